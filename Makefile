@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+STUBS_OUT ?= .
+
+SEEDS ?= 0:100000
+
+.PHONY: demo test soak bench lint stubs lock
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+soak: $(READY)
+	SHEEPGROUP_SEEDS=$(SEEDS) $(BIN)/pytest tests/simulation -m soak --timeout=0 -n auto $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m bench $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Isheepgroup/rpc=proto \
+		--python_out=$(STUBS_OUT) --grpc_python_out=$(STUBS_OUT) \
+		--mypy_out=quiet:$(STUBS_OUT) --mypy_grpc_out=quiet:$(STUBS_OUT) \
+		$(patsubst proto/%,sheepgroup/rpc/%,$(wildcard proto/*.proto))
+
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		pyproject.toml -o requirements.lock
+
+$(READY): requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@

@@ -1,0 +1,1 @@
+"""The `sheepgroup` command, one module a noun."""

@@ -1,0 +1,66 @@
+"""The calling end: channels, and what a failed call means."""
+
+import grpc
+
+from sheepgroup import errors
+from sheepgroup.limits import MAX_RPC_BYTES
+from sheepgroup.rpc.address import split_address
+from sheepgroup.rpc.credentials import SERVER_NAME, Credentials
+
+STATUS_CODES: dict[type[errors.SheepgroupError], grpc.StatusCode] = {
+    errors.InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.Denied: grpc.StatusCode.PERMISSION_DENIED,
+    errors.LimitReached: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Damaged: grpc.StatusCode.DATA_LOSS,
+    errors.SheepgroupError: grpc.StatusCode.UNKNOWN,
+}
+OWN_ERROR = "sheepgroup-error"
+"""Trailing metadata on a failure whose text is ours, and not gRPC's."""
+
+KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", MAX_RPC_BYTES),
+)
+_OPTIONS = (
+    *KEEPALIVE_OPTIONS,
+    ("grpc.ssl_target_name_override", SERVER_NAME),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A shared pool would hand a new channel the backoff of an old one.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+)
+
+
+def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    split_address(address)
+    tls = grpc.ssl_channel_credentials(
+        credentials.authorities, credentials.private_key, credentials.certificate
+    )
+    return grpc.aio.secure_channel(f"dns:///{address}", tls, _OPTIONS)
+
+
+def explain(error: grpc.aio.AioRpcError, address: str) -> errors.SheepgroupError:
+    """The error that the server raised, or a sentence on why the call did not reach it."""
+    code, details = error.code(), error.details() or ""
+    if any(key == OWN_ERROR for key, _ in tuple(error.trailing_metadata() or ())):
+        return next(kind for kind, its_code in STATUS_CODES.items() if its_code == code)(details)
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return errors.Denied(f"The node at {address} has another cluster key; check SHEEPGROUP_KEY_FILE.")
+    if "Connection refused" in details:
+        return errors.Unavailable(f"No node listens at {address}; start one, or name another with --node.")
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return errors.TimedOut(f"The node at {address} did not answer in time.")
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return errors.Unavailable(f"Cannot reach the node at {address}: {details.rpartition('error: ')[2]}.")
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return errors.LimitReached(f"The node at {address} refused the call: {details}.")
+    return errors.SheepgroupError(f"The call to {address} failed with {code.name}: {details}.")

@@ -1,0 +1,110 @@
+"""Mutual TLS from the cluster key: the key gives a certificate authority, and a certificate names a role."""
+
+import os
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from enum import IntEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from sheepgroup.errors import Denied
+from sheepgroup.rpc.keys import derive, key_path, read_keys
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+
+SERVER_NAME = "sheepgroup"
+"""The name in every node's certificate: nodes change address, and trust comes from the key."""
+
+_FILES = ("ca.pem", "cert.pem", "key.pem")
+# Whoever holds the key can make any certificate, so a wrong clock need not lock a node out.
+_ALWAYS = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+
+
+class Role(IntEnum):
+    """Each role may do all that the lower ones may. NODE is for holders of the cluster key."""
+
+    READER = 1
+    WRITER = 2
+    ADMIN = 3
+    NODE = 4
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Three PEM texts: whom to trust, who we are, and the proof."""
+
+    authorities: bytes
+    certificate: bytes
+    private_key: bytes = field(repr=False)
+
+    @classmethod
+    def find(cls) -> Self:
+        """The exported certificate in SHEEPGROUP_CERT_DIR if that is set, and otherwise the cluster key."""
+        if folder := os.environ.get("SHEEPGROUP_CERT_DIR"):
+            return cls.load(Path(folder))
+        return cls.issue(read_keys(key_path()))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            return cls(*((folder / name).read_bytes() for name in _FILES))
+        except OSError as error:
+            raise Denied(f"Cannot read the certificate file {error.filename}: {error.strerror}.") from None
+
+    def files(self) -> dict[str, bytes]:
+        """What `load` expects in its folder."""
+        return dict(zip(_FILES, (self.authorities, self.certificate, self.private_key), strict=True))
+
+    @classmethod
+    def issue(
+        cls, keys: tuple[bytes, ...], role: Role = Role.NODE, valid_for: timedelta | None = None
+    ) -> Self:
+        from cryptography.hazmat.primitives import serialization
+        from cryptography.hazmat.primitives.asymmetric import ec
+
+        authorities = {
+            f"Sheepgroup {derive(key, 'authority name')[:8].hex()}": ec.derive_private_key(
+                # 31 bytes are always below the order of the curve.
+                int.from_bytes(derive(key, "authority")[:31]) + 1,
+                ec.SECP256R1(),
+            )
+            for key in keys
+        }
+        own_key = ec.generate_private_key(ec.SECP256R1())
+        expiry = datetime.now(UTC) + valid_for if valid_for is not None else _ALWAYS[1]
+        return cls(
+            b"".join(_certify(name, key, name, key, _ALWAYS[1]) for name, key in authorities.items()),
+            _certify(role.name.lower(), own_key, *next(iter(authorities.items())), expiry),
+            own_key.private_bytes(
+                serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            ),
+        )
+
+
+def _certify(
+    subject: str,
+    subject_key: "EllipticCurvePrivateKey",
+    issuer: str,
+    issuer_key: "EllipticCurvePrivateKey",
+    expiry: datetime,
+) -> bytes:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+
+    builder = (
+        x509.CertificateBuilder()
+        .subject_name(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, subject)]))
+        .issuer_name(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, issuer)]))
+        .public_key(subject_key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(_ALWAYS[0])
+        .not_valid_after(expiry)
+        .add_extension(x509.BasicConstraints(ca=subject == issuer, path_length=None), critical=True)
+    )
+    if subject == Role.NODE.name.lower():
+        # Exported certificates lack the server's name, so that none can pose as a node.
+        builder = builder.add_extension(
+            x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False
+        )
+    return builder.sign(issuer_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)

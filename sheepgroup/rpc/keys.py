@@ -1,0 +1,74 @@
+"""The cluster key file: one key a line, in hex. The first is in use; the others are accepted."""
+
+import hmac
+import os
+import tempfile
+from pathlib import Path
+
+from sheepgroup.errors import Denied, SheepgroupError
+
+KEY_BYTES = 32
+
+
+def key_path() -> Path:
+    if named := os.environ.get("SHEEPGROUP_KEY_FILE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sheepgroup" / "cluster.key"
+
+
+def read_keys(path: Path) -> tuple[bytes, ...]:
+    try:
+        keys = tuple(bytes.fromhex(word) for word in path.read_text("utf-8-sig").split())
+    except FileNotFoundError:
+        raise Denied(
+            f"There is no cluster key at {path}: copy it from a node, or name it in SHEEPGROUP_KEY_FILE."
+        ) from None
+    except OSError as error:
+        raise Denied(f"Cannot read the cluster key {path}: {error.strerror}.") from None
+    except ValueError:
+        keys = ()
+    if not keys or any(len(key) != KEY_BYTES for key in keys):
+        raise Denied(f"{path} is not a cluster key file: each line must be {2 * KEY_BYTES} hex digits.")
+    return keys
+
+
+def write_keys(path: Path, keys: tuple[bytes, ...], *, replace: bool) -> None:
+    """Writes the file whole and with mode 0600. Without `replace`, raises `FileExistsError` if it is there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        try:
+            with open(descriptor, "w") as file:
+                file.writelines(f"{key.hex()}\n" for key in keys)
+                file.flush()
+                os.fsync(descriptor)
+            (os.replace if replace else os.link)(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and path.exists():
+            raise
+        raise SheepgroupError(f"Cannot write the cluster key {path}: {error.strerror}.") from None
+
+
+def new_key() -> bytes:
+    return os.urandom(KEY_BYTES)
+
+
+def ensure_keys(path: Path) -> bool:
+    """Makes a key file unless there is one, and says whether it did. Nodes may race to do so."""
+    if os.path.exists(path):
+        return False
+    try:
+        write_keys(path, (new_key(),), replace=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def derive(key: bytes, purpose: str) -> bytes:
+    """A secret for one purpose, which tells nothing of the key or of its other secrets."""
+    return hmac.digest(key, f"sheepgroup {purpose}".encode(), "sha256")

@@ -1,0 +1,77 @@
+"""The answering end: a server with mutual TLS, on which every call checks its caller's role."""
+
+import functools
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+import grpc
+
+from sheepgroup.errors import Denied, SheepgroupError
+from sheepgroup.limits import MAX_STREAMS_PER_CONNECTION
+from sheepgroup.rpc.address import split_address
+from sheepgroup.rpc.channels import KEEPALIVE_OPTIONS, OWN_ERROR, STATUS_CODES
+from sheepgroup.rpc.credentials import Credentials, Role
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+_MAX_ERROR_CHARACTERS = 1500  # The text travels in a header, escaped, and headers are limited.
+_OPTIONS = (
+    *KEEPALIVE_OPTIONS,
+    ("grpc.so_reuseport", 0),  # Or two daemons would share a port in silence.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.max_concurrent_streams", MAX_STREAMS_PER_CONNECTION),
+)
+
+
+def make_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server, int]:
+    """A server that is bound but not started, and its port."""
+    host, port = split_address(address)
+    server = grpc.aio.server(options=_OPTIONS)
+    tls = grpc.ssl_server_credentials(
+        [(credentials.private_key, credentials.certificate)],
+        credentials.authorities,
+        require_client_auth=True,
+    )
+    try:
+        # gRPC does not say why it cannot bind, so ask the kernel first.
+        family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(target)
+        return server, server.add_secure_port(address, tls)
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or "Address already in use"
+        raise SheepgroupError(f"Cannot listen on {address}: {cause}.") from None
+
+
+def caller_role(context: Context) -> Role:
+    (name,) = context.auth_context()["x509_common_name"]
+    return Role[name.decode().upper()]
+
+
+def requires(role: Role) -> Callable[[Handler], Handler]:
+    """Guards a servicer's coroutine, and turns its `SheepgroupError` into a status.
+
+    A streaming handler is a coroutine too, and answers with `context.write`.
+    """
+
+    def guard(handler: Handler) -> Handler:
+        @functools.wraps(handler)
+        async def guarded(servicer: object, request: object, context: Context) -> Any:
+            try:
+                if (held := caller_role(context)) < role:
+                    raise Denied(
+                        f"This call needs the role {role.name.lower()}, "
+                        f"and the certificate is for {held.name.lower()}."
+                    )
+                return await handler(servicer, request, context)
+            except SheepgroupError as error:
+                code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
+                await context.abort(code, str(error)[:_MAX_ERROR_CHARACTERS], ((OWN_ERROR, "1"),))
+
+        guarded.role = role  # type: ignore[attr-defined]
+        return cast(Handler, guarded)
+
+    return guard

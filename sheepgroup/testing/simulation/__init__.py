@@ -1,0 +1,1 @@
+"""Runs the shipped protocol code on virtual time, from one seed."""
