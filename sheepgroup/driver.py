@@ -120,7 +120,7 @@ class DriverSettings:
     timeout_s: float
     known_peers: tuple[str, ...] = ()
     """HOST:PORT of the other members of the last epoch."""
-    options: Any = NoOptions()
+    options: Any = field(default_factory=NoOptions)
     """An instance of the driver's `options_type`."""
 
 
@@ -215,6 +215,6 @@ def find_driver(spec: str) -> tuple[str, type[Driver], str]:
     if name not in installed.names or not target:
         known = ", ".join(sorted(installed.names))
         raise BadDriverSpec(
-            f"The driver spec {spec!r} is not NAME:TARGET, such as knet:10.0.0.1:7000, with NAME one of {known}."
+            f"The driver spec {spec!r} is not NAME:TARGET (as in knet:HOST:7000) with NAME one of {known}."
         )
     return name, installed[name].load(), target

@@ -33,7 +33,7 @@ def read_keys(path: Path) -> tuple[bytes, ...]:
 
 
 def write_keys(path: Path, keys: tuple[bytes, ...], *, replace: bool) -> None:
-    """Writes the file whole and with mode 0600. Without `replace`, raises `FileExistsError` if it is there."""
+    """Writes the file whole, with mode 0600. Without `replace`, an old one is a `FileExistsError`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         descriptor, draft = tempfile.mkstemp(dir=path.parent)

@@ -1,0 +1,158 @@
+"""A node's directory: its identity, its epoch log, and a folder for its storage node."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from zlib import crc32
+
+from msgspec import Struct
+
+from sheepgroup.codec import Codec
+from sheepgroup.disk import files
+from sheepgroup.disk.epoch_log import EMPTY_LOG, EpochLog
+from sheepgroup.errors import Damaged, SheepgroupError
+
+IDENTITY_FILE = "identity"
+LOG_FILE = "epochs"
+STORE_FOLDER = "store"
+ASIDE_PREFIX = "aside-"
+
+_MAGIC = b"SHEEPGRP ID "
+_NOT_CONTENT = {"lost+found", IDENTITY_FILE + files.DRAFT_SUFFIX, LOG_FILE + files.DRAFT_SUFFIX}
+
+
+class Identity(Struct, frozen=True, array_like=True):
+    id: str
+    first_name: str
+    """Its name until an epoch records one."""
+
+
+_IDENTITIES = Codec[Identity](Identity)
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
+        raise SheepgroupError(f"Cannot use the directory {folder}: {cause}.") from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps every other writer out. The lock ends with the process, however that ends."""
+    with explained(folder):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SheepgroupError(f"The directory {folder} is in use by a running node.") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochLog]]:
+    """Takes a directory to serve from, and makes a new node of an empty one."""
+    with explained(folder):
+        files.make_folder(folder)
+    with locked(folder):
+        with explained(folder):
+            if _is_blank(folder):
+                _create(folder, name)
+            identity = read_identity(folder)
+            file = _open_log_file(folder, writable=True)
+            # A killed process may have left a write in the cache; what is announced must be durable.
+            file.sync()
+            files.sync_folder(folder)
+            log = EpochLog(file, str(folder / LOG_FILE))
+        yield identity, log
+
+
+def read_identity(folder: Path) -> Identity:
+    path = folder / IDENTITY_FILE
+    with explained(folder):
+        if IDENTITY_FILE not in os.listdir(folder):
+            if (folder / LOG_FILE).is_file():
+                raise Damaged(
+                    f"The directory {folder} has an epoch log, but its file {IDENTITY_FILE} is gone."
+                )
+            raise SheepgroupError(
+                f"The directory {folder} is not a Sheepgroup node's; a new node needs an empty directory."
+            )
+        data = path.read_bytes()
+    files.check_preamble(data, _MAGIC, str(path))
+    body, checksum = data[files.PREAMBLE_BYTES : -4], data[-4:]
+    if not body or checksum != _checksum(body):
+        raise Damaged(
+            f"{path} is damaged: its checksum is wrong. Restore it from a backup, or reset the node."
+        )
+    return _IDENTITIES.decode(body)
+
+
+def read_log(folder: Path) -> EpochLog:
+    """The log as it is now, read-only. A daemon may be running on it."""
+    with explained(folder):
+        return EpochLog(_open_log_file(folder, writable=False), str(folder / LOG_FILE))
+
+
+def reset_node(folder: Path) -> Path | None:
+    """Leaves the directory blank, and returns the folder inside it that holds what was there, if anything."""
+    with locked(folder), explained(folder):
+        if _is_blank(folder):
+            return None
+        if not any((folder / name).is_file() for name in (IDENTITY_FILE, LOG_FILE)):
+            read_identity(folder)  # Says whose it is not.
+        aside = make_aside(folder)
+        # The identity goes last, so that an interrupted reset leaves a node that refuses to start.
+        for name in sorted(_content(folder), key=lambda name: (name == IDENTITY_FILE, name != LOG_FILE)):
+            (folder / name).rename(aside / name)
+            files.sync_folder(aside)
+            files.sync_folder(folder)
+        return aside
+
+
+def make_aside(folder: Path) -> Path:
+    aside = folder / f"{ASIDE_PREFIX}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}"
+    files.make_folder(aside)
+    return aside
+
+
+def _content(folder: Path) -> set[str]:
+    return {name for name in os.listdir(folder) if not name.startswith(ASIDE_PREFIX)} - _NOT_CONTENT
+
+
+def _is_blank(folder: Path) -> bool:
+    """Whether it is empty, or as an interrupted `_create` left it."""
+    content, log = _content(folder), folder / LOG_FILE
+    if content == {LOG_FILE} and log.stat().st_size == len(EMPTY_LOG):
+        return log.read_bytes() == EMPTY_LOG
+    return not content
+
+
+def _create(folder: Path, name: str | None) -> None:
+    node_id = os.urandom(16).hex()
+    body = _IDENTITIES.encode(Identity(node_id, name or f"{socket.gethostname()}-{node_id[:4]}"))
+    files.write_whole(folder / LOG_FILE, EMPTY_LOG)
+    files.write_whole(folder / IDENTITY_FILE, files.preamble(_MAGIC) + body + _checksum(body))
+
+
+def _checksum(body: bytes) -> bytes:
+    return crc32(body).to_bytes(4, "little")
+
+
+def _open_log_file(folder: Path, *, writable: bool) -> files.RealFile:
+    try:
+        return files.RealFile(folder / LOG_FILE, writable=writable)
+    except FileNotFoundError:
+        read_identity(folder)
+        raise Damaged(
+            f"The epoch log {folder / LOG_FILE} is gone; `sheepgroup epoch mend` copies it from a healthy node."
+        ) from None

@@ -1,0 +1,123 @@
+"""The epoch log on disk. The file only grows: a later frame replaces an unserved tail."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+
+from sheepgroup.codec import DecodeError
+from sheepgroup.disk import frames
+from sheepgroup.disk.files import PREAMBLE_BYTES, File, check_preamble, preamble
+from sheepgroup.errors import Damaged
+from sheepgroup.group.log import LogWrite
+from sheepgroup.group.records import Entry
+
+_MAGIC = b"SHEEPGRP LOG"
+_SCAN_BYTES = 2 * frames.MAX_FRAME_BYTES
+
+EMPTY_LOG = preamble(_MAGIC)
+
+
+class EpochLog:
+    """Checks every checksum on opening, and keeps only an index in memory."""
+
+    def __init__(self, file: File, name: str) -> None:
+        self.name = name
+        self.last_term = 0
+        self.served_term = 0
+        self.lost_term = 0
+        self.torn_bytes = 0
+        """What a broken last write left behind. It is ignored, and cut off by the next write."""
+        self._file = file
+        self._end = PREAMBLE_BYTES
+        # Frame i lies at _offsets[i], and holds the terms from _first_terms[i] up to those of frame i + 1.
+        self._first_terms = array("Q")
+        self._offsets = array("Q")
+        self._entries_at = lru_cache(maxsize=4)(self._read_frame)
+        self._scan()
+
+    def entry(self, term: int) -> Entry:
+        assert 1 <= term <= self.last_term
+        frame = bisect_right(self._first_terms, term) - 1
+        return self._entries_at(self._offsets[frame])[term - self._first_terms[frame]]
+
+    def entries(self, first_term: int = 1, last_term: int | None = None) -> Iterator[Entry]:
+        return map(self.entry, range(first_term, (self.last_term if last_term is None else last_term) + 1))
+
+    def verify(self) -> None:
+        """Checks that the records are one chain, which opening leaves out as too slow."""
+        parent = b""
+        for term, entry in enumerate(self.entries(), 1):
+            try:
+                chained = (entry.record.term, entry.record.parent) == (term, parent)
+            except DecodeError:
+                chained = False
+            if not chained:
+                raise Damaged(
+                    f"{self.name} is damaged: record {term} does not follow from the one before it."
+                )
+            parent = entry.hash
+
+    def store(self, write: LogWrite) -> bytes:
+        """Makes a write durable. It blocks, and may run in a thread while the log is read."""
+        if self.torn_bytes:
+            self._file.truncate(self._end)
+            self._file.sync()
+            self.torn_bytes = 0
+        frame = frames.encode_frame(write)
+        self._file.write(self._end, frame)
+        self._file.sync()
+        return frame
+
+    def commit(self, frame: bytes) -> None:
+        """Shows readers what `store` has returned."""
+        header = frames.header_at(frame, 0)
+        assert header is not None
+        self._index(header)
+
+    def _scan(self) -> None:
+        # The size is taken once, so that a daemon that appends meanwhile cannot make a tail look damaged.
+        size = self._file.size()
+        check_preamble(self._file.read(0, PREAMBLE_BYTES), _MAGIC, self.name)
+        while self._end < size:
+            start = self._end
+            data = self._file.read(start, min(_SCAN_BYTES, size - start))
+            offset = 0
+            while (header := frames.header_at(data, offset)) and frames.body_at(
+                data, offset, header
+            ) is not None:
+                self._index(header)
+                offset = self._end - start
+            if not offset:
+                if not frames.is_torn(data):
+                    raise self._damage(start)
+                self.torn_bytes = len(data)
+                return
+
+    def _index(self, header: frames.Header) -> None:
+        _, body_bytes, records, first_term, served_term, lost_term, _, _ = header
+        last_term = first_term + records - 1
+        if not self.served_term < first_term <= self.last_term + 1 or not (
+            self.served_term <= served_term <= last_term
+        ):
+            raise self._damage(self._end)
+        if records:
+            while self._first_terms and self._first_terms[-1] >= first_term:
+                self._first_terms.pop()
+                self._offsets.pop()
+            self._first_terms.append(first_term)
+            self._offsets.append(self._end)
+        self.last_term, self.served_term, self.lost_term = last_term, served_term, lost_term
+        self._end += frames.HEADER.size + body_bytes
+
+    def _read_frame(self, offset: int) -> list[Entry]:
+        if header := frames.header_at(self._file.read(offset, frames.HEADER.size), 0):
+            frame = self._file.read(offset, frames.HEADER.size + header.body_bytes)
+            if body := frames.body_at(frame, 0, header):
+                return frames.decode_body(body)
+        raise self._damage(offset)
+
+    def _damage(self, offset: int) -> Damaged:
+        return Damaged(
+            f"{self.name} is damaged at byte {offset}; `sheepgroup epoch mend` copies it from a healthy node."
+        )

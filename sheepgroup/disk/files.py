@@ -1,0 +1,94 @@
+"""Files that are durable when a call returns, and that say what format they are in."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Protocol
+
+from sheepgroup.errors import Damaged, SheepgroupError
+
+FORMAT_VERSION = 1
+DRAFT_SUFFIX = ".draft"
+
+# The version stands twice, once inverted, so that damage does not pass for a newer format.
+_PREAMBLE = struct.Struct("<12sHH")
+PREAMBLE_BYTES = _PREAMBLE.size
+
+
+class File(Protocol):
+    """What the epoch log needs of a disk. The simulator has one that loses what was not synced."""
+
+    def size(self) -> int: ...
+
+    def read(self, offset: int, count: int) -> bytes: ...
+
+    def write(self, offset: int, data: bytes) -> None: ...
+
+    def truncate(self, size: int) -> None: ...
+
+    def sync(self) -> None: ...
+
+
+class RealFile:
+    def __init__(self, path: Path, *, writable: bool) -> None:
+        self._file = open(path, "r+b" if writable else "rb", buffering=0)  # noqa: SIM115
+
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def read(self, offset: int, count: int) -> bytes:
+        return os.pread(self._file.fileno(), count, offset)
+
+    def write(self, offset: int, data: bytes) -> None:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._file.fileno(), data[written:], offset + written)
+
+    def truncate(self, size: int) -> None:
+        self._file.truncate(size)
+
+    def sync(self) -> None:
+        os.fdatasync(self._file.fileno())
+
+
+def preamble(magic: bytes) -> bytes:
+    return _PREAMBLE.pack(magic, FORMAT_VERSION, FORMAT_VERSION ^ 0xFFFF)
+
+
+def check_preamble(data: bytes, magic: bytes, name: str) -> None:
+    if len(data) >= PREAMBLE_BYTES:
+        found, version, inverted = _PREAMBLE.unpack_from(data)
+        if found == magic and version ^ inverted == 0xFFFF:
+            if version <= FORMAT_VERSION:
+                return
+            raise SheepgroupError(
+                f"{name} has format {version}, newer than the format {FORMAT_VERSION} that this version "
+                "of Sheepgroup reads; upgrade Sheepgroup."
+            )
+    raise Damaged(f"{name} is damaged: it does not begin as it should.")
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    missing = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for path in missing:
+        sync_folder(path.parent)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """After a crash the file is as it was, or holds all of `data`."""
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)

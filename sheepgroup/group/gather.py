@@ -1,0 +1,122 @@
+"""The gather rule: which record a stopped cluster starts from, and whom it waits for.
+
+1. Take the longest log of each history.
+2. If a gathered member of its last record lacks that record, it never became active: drop it, and go back
+   to 1. But a record that anyone has served, or built on, stands; a member that lacks it has lost state.
+3. When one last record remains and all its members are gathered, the cluster may start.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sheepgroup.group.log import Tip
+from sheepgroup.group.records import Entry, Lineage, Member, NodeId, Record, lineage_at
+
+
+class End(NamedTuple):
+    """Where a log ends, once a record that never became active is dropped."""
+
+    term: int
+    hash: bytes
+    lineage: Lineage
+
+
+@dataclass(frozen=True)
+class History:
+    last: Entry
+    holders: list[NodeId]
+    """The gathered nodes that have `last`, in the order in which they were given."""
+    absent: list[Member]
+    forgetful: list[Member]
+    """Members that are here without `last`, though they once synced it."""
+    rivalled: bool
+    """Whether another record may have been active in its place."""
+
+    @property
+    def missing(self) -> list[Member]:
+        return [*self.absent, *self.forgetful]
+
+    @property
+    def complete(self) -> bool:
+        return not self.missing and not self.rivalled
+
+
+@dataclass(frozen=True)
+class Gathering:
+    histories: list[History]
+    """The one to start first: complete before incomplete, then forced before not, then longest."""
+    undescribed: dict[NodeId, End]
+    """Records that the rule must see before it can decide, each under a node that has it."""
+
+    def history_for(self, tip: Tip) -> History | None:
+        """The history that a node with this tip would start in."""
+        return next((h for h in self.histories if follows(tip, h.last.record)), None)
+
+
+def follows(tip: Tip, last: Record) -> bool:
+    return tip.served_term <= last.term and tip.may_follow(last.lineage)
+
+
+def gather(tips: Mapping[NodeId, Tip], entries: Mapping[bytes, Entry]) -> Gathering:
+    """Applies the rule to the gathered nodes. `entries` holds, by hash, the records that are at hand."""
+    ends = {node: End(tip.term, tip.hash, tip.lineage) for node, tip in tips.items()}
+    standing = {tip.served_hash for tip in tips.values()} | {tip.parent for tip in tips.values()}
+    while True:
+        holders = _longest(ends)
+        if undescribed := {nodes[0]: end for end, nodes in holders.items() if end.hash not in entries}:
+            return Gathering([], undescribed)
+        decided = {end.lineage for end in holders if end.hash in standing}
+        dropped = [
+            end
+            for end in holders
+            if end.hash not in standing and (end.lineage in decided or never_active(entries[end.hash], ends))
+        ]
+        if not dropped:
+            break
+        for end in dropped:
+            for node in holders[end]:
+                ends[node] = End(end.term - 1, tips[node].parent, lineage_at(end.lineage, end.term - 1))
+    candidates = Counter(end.lineage for end in holders if end.hash not in standing)
+    histories = [
+        History(
+            entries[end.hash],
+            nodes,
+            absent=[member for member in entries[end.hash].record.members if member.id not in ends],
+            forgetful=_lacking(entries[end.hash], ends),
+            rivalled=candidates[end.lineage] > 1,
+        )
+        for end, nodes in holders.items()
+    ]
+    histories.sort(key=lambda h: (not h.complete, -h.last.record.forced_starts, -h.last.record.term))
+    return Gathering(histories, {})
+
+
+def never_active(last: Entry, ends: Mapping[NodeId, End]) -> bool:
+    return bool(_lacking(last, ends))
+
+
+def _lacking(last: Entry, ends: Mapping[NodeId, End]) -> list[Member]:
+    return [m for m in last.record.members if m.id in ends and ends[m.id].hash != last.hash]
+
+
+def _longest(ends: Mapping[NodeId, End]) -> dict[End, list[NodeId]]:
+    """The ends that no gathered log goes beyond, each with the nodes that have it."""
+    reach = _reach(ends.values())
+    holders: dict[End, list[NodeId]] = {}
+    for node, end in ends.items():
+        if end.term and end.term == reach[end.lineage]:
+            holders.setdefault(end, []).append(node)
+    return holders
+
+
+def _reach(ends: Iterable[End]) -> dict[Lineage, int]:
+    """For each lineage, the first term that a log must have on it so as not to be part of a longer one."""
+    reach: dict[Lineage, int] = {}
+    for end in ends:
+        reach[end.lineage] = max(reach.get(end.lineage, 0), end.term)
+    for lineage in list(reach):
+        for forced in range(1, len(lineage)):
+            reach[lineage[:forced]] = max(reach.get(lineage[:forced], 0), lineage[forced].term)
+    return reach

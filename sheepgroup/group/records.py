@@ -1,0 +1,131 @@
+"""The records of the epoch log. Their fields are the on-disk format: add at the end, with a default."""
+
+import hashlib
+from collections.abc import Iterable
+from enum import StrEnum
+from functools import cached_property
+
+from msgspec import Struct
+
+from sheepgroup.codec import Codec
+
+NodeId = str
+NAMES_IN_A_LINE = 8
+
+
+class Member(Struct, frozen=True, array_like=True):
+    id: NodeId
+    name: str
+    zone: str
+    weight: float
+    address: str
+    store_address: str
+
+
+class Change(Struct, frozen=True, array_like=True):
+    id: NodeId
+    name: str
+    kind: str
+    detail: str = ""
+
+
+class Start(StrEnum):
+    NONE = "none"
+    FORMAT = "format"
+    GATHERED = "gathered"
+    FORCED = "forced"
+
+
+class Branch(Struct, frozen=True, array_like=True):
+    """A format or a forced start: the only places where histories may part."""
+
+    term: int
+    id: str
+
+
+Lineage = tuple[Branch, ...]
+"""The format, whose id is the cluster's, and then each forced start."""
+
+
+class Record(Struct, frozen=True, array_like=True):
+    term: int
+    epoch: int
+    parent: bytes
+    lineage: Lineage
+    copies: int
+    members: tuple[Member, ...]
+    time_ms: int
+    start: Start
+    ordered_by: str
+    changes: tuple[Change, ...]
+    lease_s: float
+    """The longest that a lock holder may go on after its node was last heard."""
+
+    @property
+    def cluster_id(self) -> str:
+        return self.lineage[0].id
+
+    @property
+    def forced_starts(self) -> int:
+        return len(self.lineage) - 1
+
+    def member(self, node_id: NodeId) -> Member | None:
+        return next((member for member in self.members if member.id == node_id), None)
+
+    @property
+    def cause(self) -> str:
+        by = f" by {self.ordered_by}" if self.ordered_by else ""
+        if self.start is Start.FORMAT:
+            return f"formatted{by}"
+        alike: dict[tuple[str, str], list[str]] = {}
+        for change in self.changes:
+            alike.setdefault((_VERBS.get(change.kind, "left"), change.detail), []).append(change.name)
+        parts = [
+            f"{list_names(names)} {verb}" + (f" ({detail})" if detail else "")
+            for (verb, detail), names in alike.items()
+        ]
+        if self.start is not Start.NONE:
+            parts.insert(0, f"forced start{by}" if self.start is Start.FORCED else "restart, all gathered")
+        return "; ".join(parts) or "renewed with the same members"
+
+
+_VERBS = {
+    "joined": "joined",
+    "rejoined": "rejoined",
+    "changed": "changed",
+    "left-out": "left out",
+    "removed": "removed for good",
+}
+_RECORDS = Codec[Record](Record)
+
+
+class Entry(Struct, frozen=True, array_like=True, dict=True):
+    """A record as it was first encoded. The hash is of these bytes, so they are never encoded again."""
+
+    raw: bytes
+
+    @classmethod
+    def of(cls, record: Record) -> "Entry":
+        return cls(_RECORDS.encode(record))
+
+    @cached_property
+    def record(self) -> Record:
+        return _RECORDS.decode(self.raw)
+
+    @cached_property
+    def hash(self) -> bytes:
+        return hashlib.sha256(self.raw).digest()
+
+
+def lineage_at(lineage: Lineage, term: int) -> Lineage:
+    return tuple(branch for branch in lineage if branch.term <= term)
+
+
+def list_names(names: Iterable[str]) -> str:
+    ordered = sorted(names, key=lambda name: (len(name), name))
+    rest = len(ordered) - NAMES_IN_A_LINE
+    return ", ".join(ordered[:NAMES_IN_A_LINE]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def names_of(members: Iterable[Member]) -> str:
+    return list_names(member.name for member in members)
