@@ -1,0 +1,3 @@
+from sheepgroup.cli.main import main
+
+main()

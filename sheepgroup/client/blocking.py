@@ -1,0 +1,126 @@
+"""The blocking client: the asyncio one, run on a background thread. Any thread may use it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from sheepgroup.client.attachment import AsyncAttachment, Reporter
+from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
+from sheepgroup.client.group import BLOCK_LOCK, AsyncClient
+from sheepgroup.client.locks import AsyncLock
+from sheepgroup.client.runner import Blocking, blocking, entered, run, streaming
+from sheepgroup.client.sender import AsyncSender
+from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.group_pb2 import StorageReport
+
+
+class Lock(Blocking[AsyncLock]):
+    """As `AsyncLock`, with a `threading.Event` for `lost`."""
+
+    def __init__(self, inner: AsyncLock) -> None:
+        super().__init__(inner)
+        self.name, self.token = inner.name, inner.token
+        self.check = inner.check
+        self.lost = threading.Event()
+        inner.on_lost(self.lost.set)
+
+    @property
+    def held(self) -> bool:
+        return self.inner.held
+
+    @property
+    def valid_until(self) -> float:
+        return self.inner.valid_until
+
+    @property
+    def why_lost(self) -> str:
+        return self.inner.why_lost
+
+    release = blocking(AsyncLock.release)
+
+
+class Sender(Blocking[AsyncSender]):
+    @property
+    def delivered(self) -> int:
+        return self.inner.delivered
+
+    def send(self, payload: bytes) -> None:
+        if not self.inner.offer(payload):
+            run(self.inner.send(payload))
+
+    flush = blocking(AsyncSender.flush)
+
+
+class Attachment(Blocking[AsyncAttachment]):
+    def __init__(self, inner: AsyncAttachment) -> None:
+        super().__init__(inner)
+        self.node_id, self.name, self.timeout_s = inner.node_id, inner.name, inner.timeout_s
+
+    ended = blocking(AsyncAttachment.ended)
+    fail = blocking(AsyncAttachment.fail)
+
+
+class Client(Blocking[AsyncClient]):
+    """Has the methods of `AsyncClient`, which describes them."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        super().__init__(AsyncClient(address, credentials, timeout=timeout))
+        self.address, self.credentials = self.inner.address, self.inner.credentials
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = blocking(AsyncClient.close)
+    info = blocking(AsyncClient.info)
+    wait = blocking(AsyncClient.wait)
+    format = blocking(AsyncClient.format)
+    shutdown = blocking(AsyncClient.shutdown)
+    recover = blocking(AsyncClient.recover)
+    remove_node = blocking(AsyncClient.remove_node)
+    set_placement = blocking(AsyncClient.set_placement)
+    links = blocking(AsyncClient.links)
+    epochs = blocking(AsyncClient.epochs)
+    epoch_batches = streaming(AsyncClient.epoch_batches)
+    copy_log = blocking(AsyncClient.copy_log)
+    watch = streaming(AsyncClient.watch)
+    notify = blocking(AsyncClient.notify)
+    list_locks = blocking(AsyncClient.list_locks)
+    break_lock = blocking(AsyncClient.break_lock)
+
+    @contextmanager
+    def sender(self) -> Iterator[Sender]:
+        with entered(self.inner.sender()) as sender:
+            yield Sender(sender)
+
+    def acquire(
+        self, name: str, *, shared: bool = False, wait: float | None = None, process: str | None = None
+    ) -> Lock:
+        return Lock(run(self.inner.acquire(name, shared=shared, wait=wait, process=process)))
+
+    @contextmanager
+    def lock(
+        self, name: str, *, shared: bool = False, wait: float | None = None, process: str | None = None
+    ) -> Iterator[Lock]:
+        with entered(self.inner.lock(name, shared=shared, wait=wait, process=process)) as lock:
+            yield Lock(lock)
+
+    def block(self, name: str = BLOCK_LOCK, *, wait: float | None = None) -> Lock:
+        return Lock(run(self.inner.block(name, wait=wait)))
+
+    def unblock(self, turn: Lock, result: bytes) -> None:
+        run(self.inner.unblock(turn.inner, result))
+
+    @contextmanager
+    def attach(self, store_address: str = "", report: Reporter = StorageReport) -> Iterator[Attachment]:
+        with entered(self.inner.attach(store_address, report)) as attachment:
+            yield Attachment(attachment)

@@ -1,0 +1,93 @@
+"""One channel to one node, on which every call has a deadline and fails with a `SheepgroupError`."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from sheepgroup.errors import TimedOut
+from sheepgroup.rpc.address import DEFAULT_ADDRESS, split_address
+from sheepgroup.rpc.channels import explain, open_channel
+from sheepgroup.rpc.credentials import Credentials
+
+DEFAULT_TIMEOUT_S = 10.0
+
+T = TypeVar("T")
+
+
+class Connection:
+    def __init__(
+        self,
+        address: str | None = None,
+        credentials: Credentials | None = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        self.address = address or os.environ.get("SHEEPGROUP_NODE") or DEFAULT_ADDRESS
+        split_address(self.address)
+        self.credentials = credentials or Credentials.find()
+        self.timeout = timeout
+
+    @cached_property
+    def channel(self) -> grpc.aio.Channel:
+        """Opened at first use, since it belongs to the event loop that opens it."""
+        return open_channel(self.address, self.credentials)
+
+    async def close(self) -> None:
+        if "channel" in vars(self):
+            await self.channel.close()
+
+    @asynccontextmanager
+    async def within(self, seconds: float | None) -> AsyncIterator[None]:
+        """Bounds what the block awaits, and explains its gRPC failures. None is no bound."""
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise TimedOut(f"The node at {self.address} did not answer within {seconds:g} s.") from None
+        except grpc.aio.AioRpcError as error:
+            raise explain(error, self.address) from None
+
+    async def answer(self, call: Awaitable[T], timeout: float | None = None) -> T:
+        async with self.within(self.timeout if timeout is None else timeout):
+            return await call
+
+    async def replies(
+        self,
+        call: "grpc.aio.UnaryStreamCall[Any, T] | grpc.aio.StreamStreamCall[Any, T]",
+        *,
+        may_idle: bool = False,
+    ) -> AsyncGenerator[T, None]:
+        """A stream's replies. Each has the deadline, or with `may_idle` only the first."""
+        seconds: float | None = self.timeout
+        try:
+            while True:
+                async with self.within(seconds):
+                    reply: Any = await call.read()
+                if reply is grpc.aio.EOF:
+                    return
+                yield reply
+                if may_idle:
+                    seconds = None
+        finally:
+            call.cancel()
+
+
+class Outbox(Generic[T]):
+    """The requests of a stream, to which many tasks may add without waiting."""
+
+    def __init__(self) -> None:
+        self._requests: asyncio.Queue[T | None] = asyncio.Queue()
+
+    def put(self, request: T) -> None:
+        self._requests.put_nowait(request)
+
+    def close(self) -> None:
+        self._requests.put_nowait(None)
+
+    async def requests(self) -> AsyncIterator[T]:
+        while (request := await self._requests.get()) is not None:
+            yield request

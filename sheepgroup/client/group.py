@@ -1,0 +1,263 @@
+"""The asyncio client of the Group and Admin services."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from sheepgroup import limits
+from sheepgroup.client.attachment import AsyncAttachment, Reporter, attached
+from sheepgroup.client.connection import DEFAULT_TIMEOUT_S, Connection
+from sheepgroup.client.locks import AsyncLock, LockSession
+from sheepgroup.client.sender import AsyncSender
+from sheepgroup.errors import InvalidInput, TimedOut, Unavailable
+from sheepgroup.rpc import admin_pb2 as admin
+from sheepgroup.rpc import group_pb2 as group
+from sheepgroup.rpc.admin_pb2_grpc import AdminStub
+from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.group_pb2_grpc import GroupStub
+
+if TYPE_CHECKING:
+    from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
+    from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
+
+BLOCK_LOCK = "sheepgroup.block"
+
+_RETRY_S = 0.05
+_ORDER_TIMEOUTS = 6
+"""An order may have to outwait a silent member, and so gets this many of the client's timeouts."""
+
+
+class AsyncClient:
+    """Talks to the node at `address`, or at SHEEPGROUP_NODE, and gives it `timeout` seconds to answer."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        self._connection = Connection(address, credentials, timeout)
+        self.address = self._connection.address
+        self.credentials = self._connection.credentials
+        self._order_s = timeout * _ORDER_TIMEOUTS
+        self._sessions: list[LockSession] = []
+
+    @cached_property
+    def _group(self) -> "GroupAsyncStub":
+        return GroupStub(self._connection.channel)
+
+    @cached_property
+    def _admin(self) -> "AdminAsyncStub":
+        return AdminStub(self._connection.channel)
+
+    async def close(self) -> None:
+        for session in self._sessions:
+            await session.close()
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def info(self) -> admin.ClusterInfo:
+        """What the node knows now, in any status."""
+        return await self._connection.answer(self._admin.Info(admin.InfoRequest()))
+
+    async def wait(self, timeout: float = 60) -> admin.ClusterInfo:
+        """Returns once the node serves. It keeps trying a node that is not up yet."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not (info := await self._watch_until_running()):
+                    await asyncio.sleep(_RETRY_S)
+                return info
+        try:
+            info = await self._connection.answer(self.info(), min(self._connection.timeout, 2))
+        except Unavailable as error:
+            raise TimedOut(f"Gave up after {timeout:g} s. {error}") from None
+        if info.status != group.STATUS_RUNNING:
+            raise TimedOut(f"The cluster is not running after {timeout:g} s. {info.reason}")
+        return info
+
+    async def _watch_until_running(self) -> admin.ClusterInfo | None:
+        with suppress(Unavailable):
+            async with aclosing(self.watch()) as events:
+                async for event in events:
+                    if event.state.status == group.STATUS_RUNNING:
+                        info = await self.info()
+                        return info if info.status == group.STATUS_RUNNING else None
+        return None
+
+    async def format(self, copies: int = 0) -> group.Epoch:
+        """Makes a cluster of the gathered nodes. 0 copies means 3, or one a zone if there are fewer."""
+        if not 0 <= copies <= limits.MAX_COPIES:
+            raise InvalidInput(f"A cluster keeps from 1 to {limits.MAX_COPIES} copies, not {copies}.")
+        request = admin.FormatRequest(copies=copies, ordered_by=_user_at_host())
+        return await self._connection.answer(self._admin.Format(request), self._order_s)
+
+    async def shutdown(self) -> admin.ShutdownReply:
+        """Stops every gathered node, with no new epoch."""
+        return await self._connection.answer(self._admin.Shutdown(admin.ShutdownRequest()), self._order_s)
+
+    async def recover(self, *, force: bool = False) -> admin.Recovery:
+        """Shows what a forced start would give up, and with `force` makes it."""
+        request = admin.RecoverRequest(force=force, ordered_by=_user_at_host())
+        return await self._connection.answer(self._admin.Recover(request), self._order_s)
+
+    async def remove_node(self, node_id: str) -> group.Epoch:
+        """Records that a node's data is lost for good. It moves no data."""
+        request = admin.RemoveNodeRequest(
+            id=limits.check_name("node id", node_id), ordered_by=_user_at_host()
+        )
+        return await self._connection.answer(self._admin.RemoveNode(request), self._order_s)
+
+    async def set_placement(
+        self, node: str = "", *, zone: str | None = None, weight: float | None = None
+    ) -> group.Epoch:
+        """Changes the zone or weight of the member with this name or id, by default the one called."""
+        request = group.SetPlacementRequest(
+            node=limits.check_name("node name", node, may_be_empty=True),
+            zone=None if zone is None else limits.check_name("zone", zone, may_be_empty=True),
+            weight=None if weight is None else limits.check_weight(weight),
+        )
+        return await self._connection.answer(self._group.SetPlacement(request), self._order_s)
+
+    async def links(self) -> list[admin.Links.Link]:
+        return list((await self._connection.answer(self._admin.ListLinks(admin.ListLinksRequest()))).links)
+
+    async def epochs(self, first_term: int = 0, last_term: int = 0) -> list[group.Epoch]:
+        """Records of the epoch log, oldest first: one for each activation, restarts included."""
+        return [epoch async for batch in self.epoch_batches(first_term, last_term) for epoch in batch.epochs]
+
+    async def epoch_batches(
+        self, first_term: int = 0, last_term: int = 0
+    ) -> AsyncGenerator[group.Epochs, None]:
+        """As `epochs`, without holding a long log in memory."""
+        call = self._group.ReadEpochs(group.ReadEpochsRequest(first_term=first_term, last_term=last_term))
+        async with aclosing(self._connection.replies(call)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def copy_log(self) -> list[bytes]:
+        """The records of the epoch log as they are stored."""
+        call = self._admin.CopyLog(group.ReadEpochsRequest())
+        return [record async for batch in self._connection.replies(call) for record in batch.records]
+
+    async def watch(self, from_term: int = 0, *, notes: bool = False) -> AsyncGenerator[group.Event, None]:
+        """States, epochs and, if asked, messages, in one order. None after the first event is missed."""
+        call = self._group.Watch(group.WatchRequest(from_term=from_term, notes=notes))
+        async with aclosing(self._connection.replies(call, may_idle=True)) as batches:
+            async for batch in batches:
+                for event in batch.events:
+                    yield event
+
+    async def notify(self, *payloads: bytes) -> None:
+        """Delivers messages to the watchers on all members. Returns when they have their place in order."""
+        notes = group.Notes(payloads=map(limits.check_note, payloads))
+        if len(payloads) > 1 and (size := notes.ByteSize()) > limits.MAX_RPC_BYTES:
+            raise InvalidInput(f"One call may carry {limits.MAX_RPC_BYTES} bytes, not {size}; use a sender.")
+        await self._connection.answer(self._group.Notify(notes))
+
+    @asynccontextmanager
+    async def sender(self) -> AsyncIterator[AsyncSender]:
+        """For high rates. Leaving the block waits until all that was sent is delivered."""
+        sender = AsyncSender(self._connection, self._group)
+        try:
+            yield sender
+            await sender.flush()
+        finally:
+            sender.close()
+
+    async def acquire(
+        self, name: str, *, shared: bool = False, wait: float | None = None, process: str | None = None
+    ) -> AsyncLock:
+        """Takes a lock. After `wait` seconds behind others it raises `TimedOut`; None waits in line."""
+        if wait is not None and not wait >= 0:
+            raise InvalidInput(f"The time to wait for a lock must be 0 or more, not {wait}.")
+        request = group.LockRequest.Acquire(
+            name=limits.check_name("lock name", name), shared=shared, process=_describe_process(process)
+        )
+        started = time.monotonic()
+        while True:
+            waited = time.monotonic() - started
+            if wait is not None:
+                request.wait_s = max(0, wait - round(waited, 2))
+            if lock := await self._lock_session().acquire(request):
+                return lock
+            if wait is not None and waited > wait + self._connection.timeout:
+                raise TimedOut(f"The node at {self.address} gave no lease for the lock {name!r} in time.")
+            await asyncio.sleep(_RETRY_S)
+
+    def _lock_session(self) -> LockSession:
+        if not self._sessions or self._sessions[-1].retired:
+            self._sessions = [session for session in self._sessions if not session.reader.done()]
+            self._sessions.append(LockSession(self._connection, self._group))
+        return self._sessions[-1]
+
+    @asynccontextmanager
+    async def lock(
+        self, name: str, *, shared: bool = False, wait: float | None = None, process: str | None = None
+    ) -> AsyncIterator[AsyncLock]:
+        """Holds a lock for the block, and raises `LockLost` at its end if it was not held throughout."""
+        lock = await self.acquire(name, shared=shared, wait=wait, process=process)
+        try:
+            yield lock
+            lock.check()
+        finally:
+            await lock.release()
+
+    async def block(self, name: str = BLOCK_LOCK, *, wait: float | None = None) -> AsyncLock:
+        """Waits for this client's turn at a cluster-wide operation, which `unblock` ends."""
+        return await self.acquire(name, wait=wait)
+
+    async def unblock(self, turn: AsyncLock, result: bytes) -> None:
+        """Delivers the operation's result to all members, before the next one's turn begins."""
+        try:
+            turn.check()
+            await self.notify(result)
+            turn.check()
+        finally:
+            await turn.release()
+
+    async def list_locks(self) -> list[admin.Lock]:
+        call = self._admin.ListLocks(admin.ListLocksRequest())
+        return [lock async for lock in self._connection.replies(call)]
+
+    async def break_lock(self, name: str) -> admin.BreakLockReply:
+        """Takes a lock from its holders, and returns once they have stopped or their leases have ended."""
+        request = admin.BreakLockRequest(
+            name=limits.check_name("lock name", name), ordered_by=_user_at_host()
+        )
+        return await self._connection.answer(self._admin.BreakLock(request), self._order_s)
+
+    def attach(
+        self, store_address: str = "", report: Reporter = group.StorageReport
+    ) -> AbstractAsyncContextManager[AsyncAttachment]:
+        """Makes the node a member for the block.
+
+        `report` is called in a thread, again and again, and should touch the disk: if it raises or hangs,
+        the node leaves.
+        """
+        return attached(self._connection, self._group, store_address, report)
+
+
+def _fit(text: str) -> str:
+    return text.encode(errors="replace")[: limits.MAX_NAME_BYTES].decode(errors="ignore")
+
+
+def _user_at_host() -> str:
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    return _fit(f"{user}@{socket.gethostname()}")
+
+
+def _describe_process(program: str | None) -> str:
+    program = program or os.path.basename(sys.argv[0]) or "python"
+    return _fit(f"{program[:100]}, pid {os.getpid()} on {socket.gethostname()}")

@@ -1,0 +1,206 @@
+"""Locks, and the session whose lease makes them safe."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sheepgroup.client.connection import Connection, Outbox
+from sheepgroup.errors import InvalidInput, LimitReached, SheepgroupError, TimedOut, Unavailable
+from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
+
+if TYPE_CHECKING:
+    from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
+
+_RENEWALS_PER_LEASE = 8
+_WARNING_SHARE = 1 / 6
+"""The part of a full lease that a holder has left, at least, when it is told that a lock is lost."""
+_REFUSALS: dict[int, type[SheepgroupError]] = {
+    LockReply.Refused.WHY_TIMED_OUT: TimedOut,
+    LockReply.Refused.WHY_INVALID: InvalidInput,
+    LockReply.Refused.WHY_LIMIT: LimitReached,
+}
+
+
+class LockLost(Unavailable):
+    """The lock was lost before its holder gave it back."""
+
+
+class AsyncLock:
+    """A granted lock. When `lost` is set, stop using it before `valid_until`, and release it."""
+
+    def __init__(self, session: "LockSession", request_id: int, name: str) -> None:
+        self.name = name
+        self.token = 0
+        self.lost = asyncio.Event()
+        self.why_lost = ""
+        self._session = session
+        self._id = request_id
+        self._answered = asyncio.Event()
+        self._refusal: SheepgroupError | None = None
+        self._released = asyncio.Event()
+        self._final_until: float | None = None
+        self._listeners: list[Callable[[], object]] = []
+
+    @property
+    def valid_until(self) -> float:
+        """The `time.monotonic()` before which nobody else is granted this lock. It moves with renewals."""
+        return self._session.valid_until if self._final_until is None else self._final_until
+
+    @property
+    def held(self) -> bool:
+        """Reads the clock, and so is right even just after a pause, when `lost` is not yet set."""
+        return self._final_until is None and self._session.has_lease()
+
+    def check(self) -> None:
+        """Raises `LockLost` unless the lock is held."""
+        if not self.held:
+            raise LockLost(f"The lock {self.name!r} was lost: {self.why_lost or 'its lease has ended'}.")
+
+    async def release(self) -> None:
+        """Gives the lock back. It never fails: if the node is not told, the lease runs out instead."""
+        self._final_until = min(self.valid_until, time.monotonic())
+        await self._session.release(self)
+
+    def _lose(self, reason: str) -> None:
+        if self._final_until is None:
+            self._final_until = self.valid_until
+            self.why_lost = reason.rstrip(".")
+            self.lost.set()
+            for listener in self._listeners:
+                listener()
+
+    def on_lost(self, listener: Callable[[], object]) -> None:
+        """Has `listener` called when the lock is lost, at least once. Any thread may call this."""
+        self._listeners.append(listener)
+        if self.lost.is_set():
+            listener()
+
+
+class LockSession:
+    """One Locks stream, shared by a client's locks. Once `retired`, it ends with its last request."""
+
+    def __init__(self, connection: Connection, group: "GroupAsyncStub") -> None:
+        self.retired = False
+        self.valid_until = 0.0
+        self._connection = connection
+        self._full_s = 0.0
+        self._ids = itertools.count(1)
+        self._requests: dict[int, AsyncLock] = {}
+        self._renewal_sent: float | None = None
+        self._timers: list[asyncio.TimerHandle] = []
+        self._outbox = Outbox[LockRequest]()
+        self._call = group.Locks(self._outbox.requests())
+        self.reader = asyncio.create_task(self._read())
+        self._renew()
+
+    def has_lease(self) -> bool:
+        return time.monotonic() < self._warn_at()
+
+    async def acquire(self, request: LockRequest.Acquire) -> AsyncLock | None:
+        """None if the grant came when there was no lease to use it under, and was given back."""
+        request.id = next(self._ids)
+        lock = self._requests[request.id] = AsyncLock(self, request.id, request.name)
+        self._outbox.put(LockRequest(acquire=request))
+        try:
+            seconds = request.wait_s + self._connection.timeout if request.HasField("wait_s") else None
+            async with self._connection.within(seconds):
+                await lock._answered.wait()
+        except BaseException:
+            self._ask_release(lock)
+            raise
+        if lock._refusal:
+            raise lock._refusal
+        if lock.held:
+            return lock
+        await lock.release()
+        return None
+
+    async def release(self, lock: AsyncLock) -> None:
+        self._ask_release(lock)
+        with suppress(TimedOut):
+            await self._connection.answer(lock._released.wait())
+
+    async def close(self) -> None:
+        # With a lock still in use the stream is broken off, so that the holder has its lease to stop in.
+        if not any(lock.token for lock in self._requests.values()):
+            self._outbox.close()
+            await asyncio.wait([self.reader], timeout=self._full_s)
+        self._end(Unavailable("The client was closed."))
+
+    def _ask_release(self, lock: AsyncLock) -> None:
+        if lock._id in self._requests:
+            self._outbox.put(LockRequest(release=LockRequest.Release(id=lock._id)))
+
+    def _warn_at(self) -> float:
+        return self.valid_until - self._full_s * _WARNING_SHARE
+
+    def _renew(self) -> None:
+        self._renewal_sent = time.monotonic()
+        self._outbox.put(LockRequest(renew=LockRequest.Renew(id=next(self._ids))))
+
+    async def _read(self) -> None:
+        failure: SheepgroupError = Unavailable(f"The node at {self._connection.address} has stopped.")
+        try:
+            async for reply in self._connection.replies(self._call):
+                self._take(reply)
+        except SheepgroupError as error:
+            failure = error
+        finally:
+            self._end(failure)
+
+    def _take(self, reply: LockReply) -> None:
+        kind = reply.WhichOneof("kind")
+        if kind == "lease":
+            return self._extend(reply.lease)
+        if kind is None or (lock := self._requests.get(getattr(reply, kind).id)) is None:
+            return None
+        if kind == "granted":
+            lock.token = reply.granted.token
+        elif kind == "lost":
+            # The node extends no lease of this session until the lock is given back.
+            self.retired = True
+            lock._lose(reply.lost.reason)
+        else:
+            lock._refusal = _REFUSALS.get(reply.refused.why, Unavailable)(reply.refused.reason)
+            self._requests.pop(lock._id)._released.set()
+            if self.retired and not self._requests:
+                self._outbox.close()
+        return lock._answered.set()
+
+    def _extend(self, lease: LockReply.Lease) -> None:
+        assert self._renewal_sent is not None, "one renewal is under way at a time"
+        if not self.has_lease():
+            self._lapse()
+        self.valid_until = max(self.valid_until, self._renewal_sent + lease.valid_s)
+        self._full_s, self._renewal_sent = lease.full_s, None
+        self._cancel_timers()
+        loop = asyncio.get_running_loop()
+        self._timers = [
+            loop.call_later(min(self._full_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew),
+            loop.call_later(self._warn_at() - time.monotonic(), self._lapse),
+        ]
+
+    def _lapse(self) -> None:
+        for lock in self._requests.values():
+            if lock.token:
+                lock._lose(f"the node at {self._connection.address} did not renew its lease in time")
+
+    def _cancel_timers(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
+    def _end(self, failure: SheepgroupError) -> None:
+        self.retired = True
+        self._cancel_timers()
+        self.reader.cancel()
+        self._call.cancel()
+        for lock in self._requests.values():
+            if lock.token:
+                lock._lose(str(failure))
+            lock._refusal = failure
+            lock._answered.set()
+            lock._released.set()
+        self._requests.clear()
