@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m bench --list`. Every module here may hold cases; see `harness`."""
