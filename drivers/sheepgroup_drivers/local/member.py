@@ -1,0 +1,355 @@
+"""One incarnation: it joins, appends, reads the order log into events, and watches the others."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from sheepgroup.driver import (
+    Departure,
+    DriverError,
+    DriverSettings,
+    Event,
+    Evicted,
+    Incarnation,
+    Message,
+    View,
+)
+from sheepgroup_drivers.local import bell
+from sheepgroup_drivers.local.folder import Folder
+from sheepgroup_drivers.local.order import SEGMENT_RECORDS, LogLost, OrderLog, Unreadable, start_segment
+from sheepgroup_drivers.local.outbox import BATCH, BATCH_BYTES, Outbox
+from sheepgroup_drivers.local.peers import Peers
+from sheepgroup_drivers.local.records import MAX_MEMBERS, Kind, Record, Roster
+from sheepgroup_drivers.local.ring import Ring
+
+TICKS_PER_TIMEOUT = 8
+LONGEST_TICK_S = 1.0
+
+
+class _Dropped(Exception):
+    """Its text is the reason, for `Evicted`."""
+
+
+class Member:
+    def __init__(
+        self,
+        folder: Folder,
+        settings: DriverSettings,
+        me: Incarnation,
+        deliver: Callable[[Sequence[Event]], None],
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self._folder, self._settings, self._me = folder, settings, me
+        self._deliver, self._fail = deliver, fail
+        self._loop = asyncio.get_running_loop()
+        self._resources = ExitStack()
+        self._peers = Peers(folder, self._step_soon)
+        self._outbox = Outbox()
+        self._progress = asyncio.Event()
+        self._undelivered: deque[tuple[int, Record, View | None]] = deque()
+        self._to_expel: set[Incarnation] = set()
+        self._attached = self._joined = self._in_view = self._leaving = self._ended = False
+        self._asked_for_room = False
+        self._untidy = True
+        self._abandoned: tuple[int, set[Incarnation]] | None = None
+        """Owners of files that nobody needs once all have read up to the position."""
+        self._tidied_segment = 0
+        self._read_at = self._ticked_at = time.monotonic()
+        self._tick_s = 0.0
+        self._timer: asyncio.Handle = self._loop.call_soon(self._tick)
+        self._next_step: asyncio.Handle | None = None
+
+    @property
+    def active(self) -> bool:
+        return self._in_view and not self._leaving and not self._ended
+
+    def lease_until(self) -> float:
+        # A view without this member can only have been appended after it last read to the end.
+        return self._read_at + self._settings.timeout_s if self.active else 0.0
+
+    def send(self, payload: bytes) -> None:
+        self._outbox.add(payload)
+        self._step_soon()
+
+    def expel(self, member: Incarnation) -> None:
+        if member != self._me:
+            self._to_expel.add(member)
+            self._step_soon()
+
+    async def drain(self) -> None:
+        await self._wait_until(self._outbox.has_room)
+
+    async def leave(self) -> None:
+        self._leaving = True
+        self._step_soon()
+        try:
+            async with asyncio.timeout(self._settings.timeout_s * 0.9):
+                await self._wait_until(lambda: False)
+        except TimeoutError:
+            pass  # A goodbye would promise that every message went before it.
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        self._ended = True
+        self._timer.cancel()
+        self._peers.close()
+        self._resources.close()
+        self._progress.set()
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not self._ended and not condition():
+            self._progress.clear()
+            await self._progress.wait()
+
+    def _step_soon(self) -> None:
+        if self._next_step is None:
+            self._next_step = self._loop.call_soon(self._scheduled_step)
+
+    def _scheduled_step(self) -> None:
+        self._next_step = None
+        self._step()
+
+    def _rung(self) -> None:
+        bell.silence(self._bell)
+        self._step()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        # A tick that is far overdue means that this member was paused; the others are not to blame.
+        watched_s = min(now - self._ticked_at, 2 * self._tick_s)
+        self._ticked_at = now
+        self._set_timer()
+        self._step(watched_s)
+
+    def _set_timer(self) -> None:
+        shortest_s = self._peers.shortest_timeout_s(self._settings.timeout_s)
+        self._tick_s = min(shortest_s / TICKS_PER_TIMEOUT, LONGEST_TICK_S)
+        self._timer.cancel()
+        self._timer = self._loop.call_at(self._ticked_at + self._tick_s, self._tick)
+
+    def _step(self, watched_s: float | None = None) -> None:
+        if self._ended:
+            return
+        try:
+            events = self._advance(watched_s)
+        except (_Dropped, LogLost, FileNotFoundError) as why:
+            events = [Evicted(self._explain(why))]
+            self.end()
+        except (OSError, DriverError) as error:
+            self.end()
+            self._fail(error)
+            return
+        self._progress.set()
+        if events and not self._leaving:
+            self._in_view = True
+            self._deliver(events)
+
+    def _explain(self, why: Exception) -> str:
+        reason = str(why) if isinstance(why, _Dropped) else f"It lost its place in {self._folder.path}."
+        paused_s = time.monotonic() - self._read_at
+        if paused_s > self._settings.timeout_s:
+            return f"{reason} This process was paused, or kept from running, for {paused_s:.1f} s."
+        return reason
+
+    def _advance(self, watched_s: float | None) -> list[Event]:
+        if not self._joined and (self._leaving or not self._try_to_join()):
+            if self._leaving:
+                self.end()
+            return []
+        start = self._log.position
+        appended = self._publish()
+        self._read()
+        if watched_s is not None:
+            appended |= self._drop(Kind.SILENT, set(self._peers.silent_after(watched_s)))
+            self._tidy()
+        appended |= self._drop(Kind.GONE, self._peers.dead) | self._drop(Kind.EXPELLED, self._to_expel)
+        if self._leaving and not self._outbox:
+            self._say_goodbye()
+            return []
+        if appended:
+            self._peers.wake_all()
+        if self._outbox and self._log.position != start:
+            self._step_soon()  # What was read may have freed room in the ring.
+        return self._collect()
+
+    def _attach(self) -> None:
+        resources, folder, me = self._resources, self._folder, self._me
+        folder.prepare()
+        self._bell = bell.hang(folder, me)
+        resources.callback(self._remove_files_if_unused)
+        resources.callback(os.close, self._bell)
+        self._loop.add_reader(self._bell, self._rung)
+        resources.callback(self._loop.remove_reader, self._bell)
+        self._ring = Ring.create(folder.ring(me), me, self._settings.timeout_s, self._settings.keys)
+        resources.callback(self._ring.close)
+        self._log = self._open_log()
+        resources.callback(self._log.close)
+        self._attached = True
+
+    def _open_log(self) -> OrderLog:
+        while True:
+            try:
+                return OrderLog(self._folder, self._me)
+            except LogLost:
+                continue
+            except Unreadable as broken:
+                if self._in_use() and self._folder.segments()[-1:] == [broken.segment]:
+                    raise DriverError(
+                        f"The group in {self._folder.path} is damaged, or of another version of the local "
+                        "driver. Stop all its nodes, and start them again."
+                    ) from None
+                start_segment(self._folder, broken.segment + 1, Roster(), self._me)
+
+    def _in_use(self) -> bool:
+        rings = self._peers.follow(self._folder.owners() - {self._me})
+        reading = any(ring.cursor for ring in rings)
+        self._peers.close()
+        return reading
+
+    def _try_to_join(self) -> bool:
+        """One attempt, which fails if the view changes between the checks and the append."""
+        if not self._attached:
+            self._attach()
+        self._read()
+        roster = self._log.roster
+        if not all(ring.agrees_with(self._settings.keys) for ring in self._peers.follow(roster.members)):
+            raise DriverError(
+                f"The nodes in {self._folder.path} have another cluster key. Give this node their key file, "
+                "or another folder."
+            )
+        self._beat()
+        if self._peers.dead:
+            self._drop(Kind.GONE, self._peers.dead)
+        elif len(roster.members) >= MAX_MEMBERS:
+            raise DriverError(f"The local driver holds {MAX_MEMBERS} nodes at most, and this group is full.")
+        else:
+            self._append(Record(Kind.JOIN, self._me, roster.number))
+            self._read()
+            self._beat()
+        self._peers.wake_all()
+        self._step_soon()
+        return self._joined
+
+    def _append(self, record: Record) -> int:
+        while (position := self._log.append(record)) is None:
+            self._read()
+        return position
+
+    def _read(self) -> None:
+        now, log = time.monotonic(), self._log
+        number = log.roster.number
+        for position, record, view in log.read():
+            if view and self._me in view.left:
+                raise _Dropped(_REASONS[view.left[self._me]])
+            if view and self._me in view.joined:
+                self._joined = True
+            if self._joined and (view or (record.kind < Kind.JOIN and record.author in log.roster.members)):
+                self._undelivered.append((position, record, view))
+        self._read_at = now
+        if self._joined and log.roster.number != number:
+            self._peers.follow([member for member in log.roster.members if member != self._me])
+            self._untidy = True
+            self._set_timer()
+
+    def _publish(self) -> bool:
+        appended = False
+        while self._outbox:
+            span = self._outbox.write_batch(self._ring)
+            if span is None:
+                self._outbox.reclaim(self._peers.slowest(self._ring.cursor))
+                span = self._outbox.write_batch(self._ring)
+            if span is None:
+                if self._asked_for_room:
+                    return appended
+                self._asked_for_room = True
+                self._append(Record(Kind.RING_BACK, self._me))
+                return True
+            self._outbox.ordered(self._append(Record.batch(self._me, span)))
+            self._asked_for_room, appended = False, True
+        return appended
+
+    def _drop(self, kind: Kind, accused: set[Incarnation]) -> bool:
+        """Appends a view without those accused. If another view comes first, a later step tries again."""
+        if accused:
+            accused.intersection_update(self._log.roster.members)
+        if not accused:
+            return False
+        self._append(self._log.roster.drop(self._me, kind, accused))
+        self._read()
+        self._step_soon()
+        return True
+
+    def _say_goodbye(self) -> None:
+        self._append(Record(Kind.GOODBYE, self._me))
+        self._peers.wake_all()
+        try:
+            self._read()
+        except _Dropped:
+            # With nobody left, nobody needs the last messages in this member's ring.
+            self._joined = bool(self._log.roster.members)
+            raise
+
+    def _collect(self) -> list[Event]:
+        """The next events, few enough that the event loop soon gets its turn again."""
+        events: list[Event] = []
+        waiting, size = [], 0
+        while self._undelivered and size < BATCH_BYTES:
+            _, record, view = self._undelivered.popleft()
+            if view:
+                events.append(view)
+                self._peers.release(keep=view.members)
+            elif record.kind == Kind.RING_BACK:
+                waiting.append(record.author)
+            else:
+                author, span = record.author, record.span()
+                ring = self._ring if author == self._me else self._peers.ring_of(author)
+                batch = ring and ring.read(span)
+                if not batch:
+                    raise LogLost
+                events += [Message(author, payload) for payload in BATCH.decode(batch)]
+                size += span.size
+        self._beat()
+        for member in waiting:
+            self._peers.wake(member)
+        if self._undelivered or self._me in waiting:
+            self._step_soon()
+        return events
+
+    def _beat(self) -> None:
+        self._ring.beat(self._undelivered[0][0] if self._undelivered else self._log.position)
+
+    def _tidy(self) -> None:
+        """The oldest member removes the segments and the rings that all have finished with."""
+        if self._log.roster.members[0] != self._me:
+            return
+        folder, slowest = self._folder, self._peers.slowest(self._ring.cursor)
+        if slowest // SEGMENT_RECORDS > self._tidied_segment:
+            self._tidied_segment = slowest // SEGMENT_RECORDS
+            folder.remove_segments_before(self._tidied_segment)
+        if self._abandoned and self._abandoned[0] <= slowest:
+            for owner in self._abandoned[1]:
+                if not bell.is_alive(folder, owner):
+                    folder.remove_files_of(owner)
+            self._abandoned = None
+        if self._untidy and not self._abandoned:
+            self._untidy = False
+            outside = folder.owners().difference(self._log.roster.members)
+            dead = {owner for owner in outside if not bell.is_alive(folder, owner)}
+            self._read()  # The dead append no more, so all that they wrote lies before the position.
+            self._abandoned = (self._log.position, dead.difference(self._log.roster.members))
+
+    def _remove_files_if_unused(self) -> None:
+        if not self._joined:
+            self._folder.remove_files_of(self._me)
+
+
+_REASONS = {
+    Departure.GOODBYE: "It said goodbye.",
+    Departure.GONE: "The others took it for dead, since its files were gone.",
+    Departure.SILENT: "It was silent for longer than its timeout.",
+    Departure.EXPELLED: "Another member expelled it.",
+}

@@ -1,0 +1,97 @@
+"""A member's shared memory, which only it writes: how far it has read, a pulse, and a ring of batches."""
+
+import hmac
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from sheepgroup.driver import Incarnation
+from sheepgroup_drivers.local.folder import PRIVATE_FILE
+from sheepgroup_drivers.local.records import Span
+
+RING_BYTES = 2 << 20
+MAX_KEYS = 64
+_HEADER_BYTES = 4096
+_FILE_BYTES = _HEADER_BYTES + RING_BYTES
+_CURSOR, _PULSE = 0, 1
+_WORDS_BYTES = 16
+_FACTS = struct.Struct("<dI")
+_PROOF_BYTES = 32
+_PROOFS_AT = _WORDS_BYTES + _FACTS.size
+
+
+def _proofs(owner: Incarnation, keys: Sequence[bytes]) -> list[bytes]:
+    return [hmac.digest(key, b"local member " + owner, "sha256") for key in keys]
+
+
+class Ring:
+    def __init__(self, owner: Incarnation, memory: mmap.mmap) -> None:
+        self._owner, self._memory = owner, memory
+        # Aligned words are stored and loaded whole.
+        self._words = memoryview(memory)[:_WORDS_BYTES].cast("Q")
+        self.timeout_s: float
+        self.timeout_s, self._key_count = _FACTS.unpack_from(memory, _WORDS_BYTES)
+
+    @staticmethod
+    def create(path: Path, owner: Incarnation, timeout_s: float, keys: Sequence[bytes]) -> "Ring":
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE_FILE)
+        try:
+            # Reserved now, since a full file system would later show as SIGBUS.
+            os.posix_fallocate(file, 0, _FILE_BYTES)
+            facts = _FACTS.pack(timeout_s, len(keys)) + b"".join(_proofs(owner, keys))
+            os.pwrite(file, facts, _WORDS_BYTES)
+            return Ring(owner, mmap.mmap(file, _FILE_BYTES))
+        finally:
+            os.close(file)
+
+    @staticmethod
+    def map(path: Path, owner: Incarnation) -> "Ring | None":
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != _FILE_BYTES:
+                    return None
+                return Ring(owner, mmap.mmap(file.fileno(), _FILE_BYTES, access=mmap.ACCESS_READ))
+        except FileNotFoundError:
+            return None
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+
+    def agrees_with(self, keys: Sequence[bytes]) -> bool:
+        """Whether the owner and a holder of these keys each accept the other's first key."""
+        ours = _proofs(self._owner, keys)
+        starts = range(_PROOFS_AT, _PROOFS_AT + self._key_count * _PROOF_BYTES, _PROOF_BYTES)
+        theirs = [self._memory[start : start + _PROOF_BYTES] for start in starts]
+        return ours[0] in theirs and theirs[0] in ours
+
+    @property
+    def cursor(self) -> int:
+        """The owner needs nothing that the order log names before this position."""
+        return self._words[_CURSOR]
+
+    @property
+    def pulse(self) -> int:
+        return self._words[_PULSE]
+
+    def beat(self, cursor: int) -> None:
+        self._words[_CURSOR] = cursor
+        self._words[_PULSE] += 1
+
+    def write(self, start: int, data: bytes) -> Span:
+        at = _HEADER_BYTES + start % RING_BYTES
+        whole = memoryview(data)
+        first, wrapped = whole[: _FILE_BYTES - at], whole[_FILE_BYTES - at :]
+        self._memory[at : at + len(first)] = first
+        self._memory[_HEADER_BYTES : _HEADER_BYTES + len(wrapped)] = wrapped
+        return Span(start, len(data), zlib.crc32(data))
+
+    def read(self, span: Span) -> bytes | None:
+        """None if it is overwritten, which only a reader that has been dropped can find."""
+        at = _HEADER_BYTES + span.start % RING_BYTES
+        data = self._memory[at : at + span.size]
+        data += self._memory[_HEADER_BYTES : _HEADER_BYTES + span.size - len(data)]
+        return data if zlib.crc32(data) == span.checksum else None
