@@ -120,6 +120,8 @@ class DriverSettings:
     timeout_s: float
     known_peers: tuple[str, ...] = ()
     """HOST:PORT of the other members of the last epoch."""
+    listen_host: str = ""
+    """The host to bind, if it is not `host`: a wildcard, or an address behind a translation."""
     options: Any = field(default_factory=NoOptions)
     """An instance of the driver's `options_type`."""
 

@@ -1,5 +1,7 @@
 """The group layer's records as the messages of the public services."""
 
+from enum import StrEnum
+
 from sheepgroup.group.records import Entry, Member
 from sheepgroup.rpc import group_pb2
 
@@ -15,6 +17,10 @@ def node_message(member: Member) -> group_pb2.Node:
     )
 
 
+def status_value(status: StrEnum) -> "group_pb2.Status.ValueType":
+    return group_pb2.Status.Value(f"STATUS_{status.name}")
+
+
 def epoch_message(entry: Entry) -> group_pb2.Epoch:
     record = entry.record
     return group_pb2.Epoch(
@@ -27,7 +33,7 @@ def epoch_message(entry: Entry) -> group_pb2.Epoch:
         changes=[
             group_pb2.Change(id=c.id, name=c.name, kind=c.kind, detail=c.detail) for c in record.changes
         ],
-        start=f"START_{record.start.name}",
+        start=group_pb2.Start.Value(f"START_{record.start.name}"),
         ordered_by=record.ordered_by,
         cluster_id=record.cluster_id,
         copies=record.copies,

@@ -154,5 +154,5 @@ def _open_log_file(folder: Path, *, writable: bool) -> files.RealFile:
     except FileNotFoundError:
         read_identity(folder)
         raise Damaged(
-            f"The epoch log {folder / LOG_FILE} is gone; `sheepgroup epoch mend` copies it from a healthy node."
+            f"{folder / LOG_FILE} is gone; `sheepgroup epoch mend` copies it from a healthy node."
         ) from None

@@ -1,5 +1,6 @@
 """Files that are durable when a call returns, and that say what format they are in."""
 
+import errno
 import os
 import struct
 from pathlib import Path
@@ -49,6 +50,8 @@ class RealFile:
 
     def sync(self) -> None:
         os.fdatasync(self._file.fileno())
+        if not os.fstat(self._file.fileno()).st_nlink:
+            raise OSError(errno.ENOENT, "The file has been deleted")
 
 
 def preamble(magic: bytes) -> bytes:

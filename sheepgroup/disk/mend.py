@@ -63,7 +63,7 @@ def _check_source(entries: list[Entry], own_terms: list[int], remains: _Remains)
         raise WrongState("The healthy node has no epoch with this node in it; ask a node of its own cluster.")
     if len(entries) < served_term:
         raise WrongState(
-            f"The healthy node's log ends at term {len(entries)}, and this node has served term {served_term}; "
+            f"The healthy node's log ends at term {len(entries)}, and this one served term {served_term}; "
             "ask a node that ran later."
         )
     if served_term and served_term not in own_terms:

@@ -320,8 +320,8 @@ Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 
 @_typing.final
 class Events(_message.Message):
-    """The first batch holds a state, and nothing published after that batch is missed. STATUS_RUNNING always
-    comes after the epoch that runs.
+    """The stream opens with the past epochs that were asked for, and then a state. Nothing published after its
+    first batch is missed. STATUS_RUNNING always comes after the epoch that runs.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -501,10 +501,9 @@ class LockRequest(_message.Message):
 
     - Send a Renew first, and again several times a lease. Its Lease holds for `valid_s` from when you SENT
       the Renew. Stop using every lock of the session before the latest lease ends; after that they are lost.
-    - On Lost, stop using that lock and Release it. It passes on then, or when the lease has ended; the
-      lease is not extended in between.
-    - Closing your side of the stream releases everything at once. If the stream breaks instead, the locks
-      pass on when the lease has ended.
+    - On Lost, stop using that lock and Release it. It passes on then, or at the end of the lease that
+      you had before Lost came.
+    - Release your locks before you close the stream. Those still held pass on when the lease has ended.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -2,8 +2,8 @@
 
 import functools
 import socket
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any
 
 import grpc
 
@@ -14,7 +14,7 @@ from sheepgroup.rpc.channels import KEEPALIVE_OPTIONS, OWN_ERROR, STATUS_CODES
 from sheepgroup.rpc.credentials import Credentials, Role
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+Handler = Callable[..., Any]
 
 _MAX_ERROR_CHARACTERS = 1500  # The text travels in a header, escaped, and headers are limited.
 _OPTIONS = (
@@ -72,6 +72,6 @@ def requires(role: Role) -> Callable[[Handler], Handler]:
                 await context.abort(code, str(error)[:_MAX_ERROR_CHARACTERS], ((OWN_ERROR, "1"),))
 
         guarded.role = role  # type: ignore[attr-defined]
-        return cast(Handler, guarded)
+        return guarded
 
     return guard

@@ -1,0 +1,204 @@
+"""The Admin service."""
+
+import asyncio
+from dataclasses import asdict
+
+from sheepgroup import __version__
+from sheepgroup.daemon import requests
+from sheepgroup.daemon.attachment import StorageAttachment
+from sheepgroup.daemon.group_service import served_batches
+from sheepgroup.daemon.runner import Runner
+from sheepgroup.daemon.translate import epoch_message, node_message, status_value
+from sheepgroup.errors import InvalidInput, LimitReached, TimedOut, WrongState
+from sheepgroup.group import messages
+from sheepgroup.group.locks import MAX_FORCED_STARTS, Claim, LockTable
+from sheepgroup.group.outlook import Outlook, Status
+from sheepgroup.group.records import Entry, Member, Start
+from sheepgroup.limits import MAX_COPIES, check_name
+from sheepgroup.rpc import admin_pb2 as pb
+from sheepgroup.rpc.admin_pb2_grpc import AdminServicer
+from sheepgroup.rpc.credentials import Role
+from sheepgroup.rpc.group_pb2 import Epoch, ReadEpochsRequest
+from sheepgroup.rpc.server import Context, requires
+
+
+class AdminService(AdminServicer):
+    def __init__(self, runner: Runner, attachment: StorageAttachment, driver_spec: str) -> None:
+        self._runner = runner
+        self._attachment = attachment
+        self._driver_spec = driver_spec
+
+    @requires(Role.READER)
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.ClusterInfo:
+        runner = self._runner
+        runner.step()
+        outlook = runner.outlook()
+        return pb.ClusterInfo(
+            status=status_value(outlook.status),
+            reason=outlook.reason,
+            next_steps=outlook.next_steps,
+            last=epoch_message(outlook.last) if outlook.last else None,
+            present=map(node_message, outlook.present),
+            missing=[pb.Absentee(node=node_message(member), why=why) for member, why in outlook.missing],
+            strangers=map(node_message, outlook.strangers),
+            notices=runner.driver.report().notices,
+            since_ms=runner.status_since_ms,
+            node=node_message(runner.node.context.member),
+            version=__version__,
+            driver=self._driver_spec,
+            storage=self._attachment.report,
+        )
+
+    @requires(Role.ADMIN)
+    async def Format(self, request: pb.FormatRequest, context: Context) -> Epoch:
+        if request.copies > MAX_COPIES:
+            raise InvalidInput(f"A cluster keeps 1 to {MAX_COPIES} copies, not {request.copies}.")
+        outlook = await self._settled()
+        if outlook.status is not Status.UNFORMATTED:
+            known = "The cluster is formatted already" if outlook.last else f"The node is {outlook.status}"
+            raise WrongState(f"{known}, so nothing was changed. {outlook.reason}")
+        return epoch_message(await self._order(_who(request.ordered_by), request.copies, None))
+
+    @requires(Role.ADMIN)
+    async def Shutdown(self, request: pb.ShutdownRequest, context: Context) -> pb.ShutdownReply:
+        outlook = await self._settled()
+        if not outlook.present:
+            raise requests.not_serving(self._runner)
+        await requests.answered(self._runner, requests.submit(self._runner, messages.Shutdown()))
+        return pb.ShutdownReply(stopped=map(node_message, outlook.present + outlook.strangers))
+
+    @requires(Role.ADMIN)
+    async def Recover(self, request: pb.RecoverRequest, context: Context) -> pb.Recovery:
+        ordered_by, outlook = _who(request.ordered_by), await self._settled()
+        if outlook.status is Status.ISOLATED and outlook.last:
+            if not request.force:
+                return _recovery(outlook.last, [self._runner.node.context.member])
+            outlook = await self._end_stall()
+        initiative = self._runner.node.initiative
+        history = initiative and initiative.census and initiative.census.history
+        if outlook.status is not Status.WAITING or not history:
+            raise WrongState(
+                f"The node is {outlook.status}, with no history to force a start from. {outlook.reason}"
+            )
+        recovery = _recovery(history.last, outlook.present)
+        if request.force:
+            if history.last.record.forced_starts >= MAX_FORCED_STARTS:
+                raise LimitReached(
+                    f"This history has had {MAX_FORCED_STARTS} forced starts, which is the limit."
+                )
+            recovery.started.CopyFrom(epoch_message(await self._order(ordered_by, 0, history.last)))
+        return recovery
+
+    @requires(Role.ADMIN)
+    async def RemoveNode(self, request: pb.RemoveNodeRequest, context: Context) -> Epoch:
+        runner, ordered_by = self._runner, _who(request.ordered_by)
+        member = await self._last_known(request.id)
+        await requests.membership(runner)
+        if member.id == runner.node.context.member.id:
+            raise WrongState(f"{member.name} cannot remove itself; ask another member with --node.")
+        first_term = runner.log.served_term + 1
+        await requests.answered(
+            runner, requests.submit(runner, messages.Remove(member.id, member.name, ordered_by))
+        )
+        return epoch_message(
+            await requests.epoch_where(
+                runner,
+                first_term,
+                lambda record: any((c.id, c.kind) == (member.id, "removed") for c in record.changes),
+            )
+        )
+
+    @requires(Role.READER)
+    async def ListLocks(self, request: pb.ListLocksRequest, context: Context) -> None:
+        table = (await requests.membership(self._runner)).locks
+        for name in sorted(table.locks):
+            if lock := table.locks.get(name):
+                holders = [self._claim(claim, table) for claim in lock.holders.values()]
+                waiters = [self._claim(claim, table) for claim in lock.waiters.values()]
+                await context.write(pb.Lock(name=name, holders=holders, waiters=waiters))
+
+    @requires(Role.ADMIN)
+    async def BreakLock(self, request: pb.BreakLockRequest, context: Context) -> pb.BreakLockReply:
+        runner, name = self._runner, check_name("lock name", request.name)
+        table = (await requests.membership(runner)).locks
+        lock = table.locks.get(name)
+        if not lock or not lock.holders:
+            raise WrongState(f"Nobody holds the lock {name!r}.")
+        broken = {claim.id: self._claim(claim, table) for claim in lock.holders.values()}
+        await requests.answered(
+            runner, requests.submit(runner, messages.Break(name, _who(request.ordered_by)))
+        )
+        if not await runner.until(
+            lambda: broken.keys().isdisjoint(lock.holders), requests.patience_s(runner)
+        ):
+            raise TimedOut(
+                f"The holders of {name!r} were told to stop, but have not gone yet; see `lock list`."
+            )
+        return pb.BreakLockReply(broken=broken.values())
+
+    @requires(Role.READER)
+    async def ListLinks(self, request: pb.ListLinksRequest, context: Context) -> pb.Links:
+        return pb.Links(links=[pb.Links.Link(**asdict(link)) for link in self._runner.driver.report().links])
+
+    @requires(Role.ADMIN)
+    async def CopyLog(self, request: ReadEpochsRequest, context: Context) -> None:
+        for batch in served_batches(self._runner.log, request):
+            await context.write(pb.StoredRecords(records=[entry.raw for entry in batch]))
+
+    async def _settled(self) -> Outlook:
+        await requests.settle(self._runner)
+        return self._runner.outlook()
+
+    async def _order(self, ordered_by: str, copies: int, parent: Entry | None) -> Entry:
+        runner = self._runner
+        first_term = parent.record.term + 1 if parent else 1
+        ticket = runner.node.order(ordered_by, copies=copies, parent=parent.hash if parent else b"")
+        try:
+            await requests.answered(runner, runner.answer_to(ticket))
+        finally:
+            runner.node.cancel_order(ticket)
+        entry = await requests.epoch_where(runner, first_term, lambda record: record.start is not Start.NONE)
+        await requests.settle(runner)
+        return entry
+
+    async def _end_stall(self) -> Outlook:
+        runner = self._runner
+        runner.driver.give_up()
+        timeout_s = runner.node.context.timeout_s
+        if await runner.until(lambda: runner.status() in (Status.WAITING, Status.RUNNING), timeout_s):
+            # Those who were stalled with this node need a moment to gather, and one of them may be ahead.
+            await runner.until(lambda: runner.status() is Status.RUNNING, timeout_s / 2)
+        return await self._settled()
+
+    async def _last_known(self, node_id: str) -> Member:
+        log, wanted = self._runner.log, node_id.encode()
+        for term in range(log.served_term, 0, -1):
+            entry = log.entry(term)
+            if wanted in entry.raw and (member := entry.record.member(node_id)):
+                return member
+            if term % 1000 == 0:
+                await asyncio.sleep(0)
+        raise WrongState(f"No epoch has a node with the id {node_id[:64]!r}.")
+
+    def _claim(self, claim: Claim, table: LockTable) -> pb.Lock.Claim:
+        return pb.Lock.Claim(
+            node=claim.node,
+            process=claim.process,
+            shared=claim.shared,
+            token=claim.token,
+            age_s=max(0, self._runner.node.context.time_ms() - claim.since_ms) / 1000,
+            detail=table.obstacle(claim),
+        )
+
+
+def _who(ordered_by: str) -> str:
+    return check_name("name of who gives an order", ordered_by, may_be_empty=True)
+
+
+def _recovery(last: Entry, kept: list[Member]) -> pb.Recovery:
+    kept_ids = {member.id for member in kept}
+    return pb.Recovery(
+        last=epoch_message(last),
+        kept=map(node_message, kept),
+        left_out=[node_message(member) for member in last.record.members if member.id not in kept_ids],
+    )

@@ -1,0 +1,111 @@
+"""Hands states, epochs and messages to subscribers, none of whom can hold up another."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+from sheepgroup.daemon.translate import epoch_message
+from sheepgroup.errors import LimitReached
+from sheepgroup.group.log import Log
+from sheepgroup.limits import MAX_SUBSCRIBER_BACKLOG_BYTES, MAX_SUBSCRIBERS
+from sheepgroup.rpc.group_pb2 import STATUS_SHUTDOWN, Event, Events
+
+BATCH_BYTES = 256 << 10
+_EVENT_OVERHEAD_BYTES = 512
+
+
+class Subscriber:
+    def __init__(self, log: Log, from_term: int, notes: bool) -> None:
+        self.wants_notes = notes
+        self._log = log
+        self._next_term = from_term
+        self._queue: deque[tuple[Event | int, int]] = deque()
+        """Events and their sizes. A term stands for the epochs up to it, to be read from the log."""
+        self._backlog_bytes = 0
+        self._cut_off = False
+        self._more = asyncio.Event()
+
+    def put(self, item: Event | int, size: int) -> None:
+        if self._cut_off:
+            return
+        self._queue.append((item, size))
+        self._backlog_bytes += size
+        if self._backlog_bytes > MAX_SUBSCRIBER_BACKLOG_BYTES:
+            self._cut_off = True
+            self._queue.clear()
+        self._more.set()
+
+    async def stream(self, write: Callable[[Events], Awaitable[None]]) -> None:
+        while True:
+            await self._more.wait()
+            if self._cut_off:
+                raise LimitReached(
+                    f"This subscriber fell {MAX_SUBSCRIBER_BACKLOG_BYTES >> 20} MiB behind, and was cut off. "
+                    "It has missed messages; subscribe again."
+                )
+            if batch := self._next_batch():
+                await write(Events(events=batch))
+                if batch[-1].state.status == STATUS_SHUTDOWN:
+                    return
+
+    def _next_batch(self) -> list[Event]:
+        batch: list[Event] = []
+        room = BATCH_BYTES
+        while self._queue and room > 0:
+            item, size = self._queue[0]
+            if isinstance(item, int) and (term := self._next_term or item) <= item:
+                entry = self._log.entry(term)
+                batch.append(Event(epoch=epoch_message(entry)))
+                room -= len(entry.raw) + _EVENT_OVERHEAD_BYTES
+                self._next_term = term + 1
+                continue
+            self._queue.popleft()
+            self._backlog_bytes -= size
+            if not isinstance(item, int):
+                batch.append(item)
+                room -= size
+        if not self._queue:
+            self._more.clear()
+        return batch
+
+
+class Feed:
+    def __init__(self, log: Log) -> None:
+        self.subscribers: set[Subscriber] = set()
+        self._log = log
+        self._served_term = log.served_term
+        self._state = Event()
+
+    @contextmanager
+    def subscribe(self, from_term: int, notes: bool) -> Iterator[Subscriber]:
+        if len(self.subscribers) >= MAX_SUBSCRIBERS:
+            raise LimitReached(f"This node has {MAX_SUBSCRIBERS} subscribers, which is the limit.")
+        subscriber = Subscriber(self._log, from_term, notes)
+        if self._served_term:
+            subscriber.put(self._served_term, 0)
+        subscriber.put(self._state, 0)
+        self.subscribers.add(subscriber)
+        try:
+            yield subscriber
+        finally:
+            self.subscribers.remove(subscriber)
+
+    def publish_epoch(self, term: int) -> None:
+        self._served_term = term
+        for subscriber in self.subscribers:
+            subscriber.put(term, _EVENT_OVERHEAD_BYTES)
+
+    def publish_state(self, event: Event) -> None:
+        self._state = event
+        for subscriber in self.subscribers:
+            subscriber.put(event, _EVENT_OVERHEAD_BYTES)
+
+    def publish_notes(self, sender_id: str, payloads: list[bytes]) -> None:
+        if listeners := [subscriber for subscriber in self.subscribers if subscriber.wants_notes]:
+            event = Event()
+            event.notes.sender_id = sender_id
+            event.notes.payloads.extend(payloads)
+            size = sum(map(len, payloads)) + 16 * len(payloads) + _EVENT_OVERHEAD_BYTES
+            for subscriber in listeners:
+                subscriber.put(event, size)

@@ -1,0 +1,110 @@
+"""One client's stream of lock requests, translated to and from the group layer's sessions."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from sheepgroup.daemon import requests
+from sheepgroup.daemon.runner import Runner
+from sheepgroup.errors import InvalidInput, LimitReached
+from sheepgroup.group.effects import LockNews, TellSession
+from sheepgroup.limits import MAX_LOCK_SESSIONS, check_name
+from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
+
+UNREAD_REPLIES = 256
+"""Past this a client's requests are not read either, so that it cannot fill the daemon's memory."""
+
+_REFUSALS = {
+    LockNews.TIMED_OUT: LockReply.Refused.WHY_TIMED_OUT,
+    LockNews.UNAVAILABLE: LockReply.Refused.WHY_UNAVAILABLE,
+    LockNews.OVER_LIMIT: LockReply.Refused.WHY_LIMIT,
+}
+
+
+class LockSession:
+    def __init__(self, runner: Runner) -> None:
+        if len(runner.sessions) >= MAX_LOCK_SESSIONS:
+            raise LimitReached(f"This node has {MAX_LOCK_SESSIONS} lock sessions, which is the limit.")
+        self._runner = runner
+        self._node = runner.node
+        self._id = runner.node.sessions.open()
+        self._replies: asyncio.Queue[LockReply] = asyncio.Queue()
+
+    async def serve(
+        self, lock_requests: AsyncIterator[LockRequest], write: Callable[[LockReply], Awaitable[None]]
+    ) -> None:
+        self._runner.sessions[self._id] = self._tell
+        writing = asyncio.create_task(self._write_replies(write))
+        try:
+            async for request in lock_requests:
+                await self._handle(request)
+                if self._replies.qsize() > UNREAD_REPLIES:
+                    await self._replies.join()
+        finally:
+            writing.cancel()
+            del self._runner.sessions[self._id]
+            # gRPC shows a broken stream as one that ended, so an end does not prove that the holders know.
+            self._runner.step(lambda _: self._node.sessions.close(self._id))
+
+    async def _write_replies(self, write: Callable[[LockReply], Awaitable[None]]) -> None:
+        while True:
+            await write(await self._replies.get())
+            self._replies.task_done()
+
+    async def _handle(self, request: LockRequest) -> None:
+        match request.WhichOneof("kind"):
+            case "renew":
+                self._renew(request.renew.id)
+            case "release":
+                self._runner.step(lambda _: self._node.sessions.release(self._id, request.release.id))
+            case "acquire":
+                await self._acquire(request.acquire)
+
+    def _renew(self, request_id: int) -> None:
+        runner = self._runner
+
+        def renew(now: float) -> None:
+            lease.valid_s = self._node.renew(now, self._id, runner.driver.lease_until())
+
+        lease = LockReply.Lease(id=request_id, full_s=runner.driver.lease_s)
+        runner.step(renew)
+        self._replies.put_nowait(LockReply(lease=lease))
+
+    async def _acquire(self, wanted: LockRequest.Acquire) -> None:
+        wait_s = wanted.wait_s if wanted.HasField("wait_s") else math.inf
+        try:
+            check_name("lock name", wanted.name)
+            check_name("process description", wanted.process, may_be_empty=True)
+            if not wait_s >= 0:
+                raise InvalidInput(f"A wait is 0 seconds or more, not {wait_s}.")
+            if self._node.sessions.has(self._id, wanted.id):
+                raise InvalidInput(f"The request id {wanted.id} is in use in this session.")
+        except InvalidInput as error:
+            self._refuse(wanted.id, LockReply.Refused.WHY_INVALID, str(error))
+            return
+        if not requests.is_member(self._runner):
+            self._refuse(
+                wanted.id, LockReply.Refused.WHY_UNAVAILABLE, str(requests.not_serving(self._runner))
+            )
+            return
+        self._runner.step(
+            lambda now: self._node.acquire(
+                self._id, wanted.id, wanted.name, wanted.shared, wanted.process, now + wait_s
+            )
+        )
+
+    def _tell(self, told: TellSession) -> None:
+        match told.news:
+            case LockNews.GRANTED:
+                self._replies.put_nowait(
+                    LockReply(granted=LockReply.Granted(id=told.request, token=told.token))
+                )
+            case LockNews.RELEASED:
+                self._replies.put_nowait(LockReply(released=LockReply.Released(id=told.request)))
+            case LockNews.LOST:
+                self._replies.put_nowait(LockReply(lost=LockReply.Lost(id=told.request, reason=told.reason)))
+            case news:
+                self._refuse(told.request, _REFUSALS[news], told.reason)
+
+    def _refuse(self, request_id: int, why: "LockReply.Refused.Why.ValueType", reason: str) -> None:
+        self._replies.put_nowait(LockReply(refused=LockReply.Refused(id=request_id, why=why, reason=reason)))

@@ -1,0 +1,169 @@
+"""The life of a daemon: take the directory and the port, run until told to stop, and put everything back."""
+
+import asyncio
+import logging
+import math
+import os
+import shlex
+import signal
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+from sheepgroup import __version__
+from sheepgroup.daemon import systemd
+from sheepgroup.daemon.attachment import StorageAttachment
+from sheepgroup.daemon.reload import Reloader
+from sheepgroup.daemon.runner import Runner
+from sheepgroup.daemon.services import add_services
+from sheepgroup.daemon.settings import Configuration, Settings
+from sheepgroup.daemon.store_process import storage_node
+from sheepgroup.disk.directory import Identity, open_node
+from sheepgroup.disk.epoch_log import EpochLog
+from sheepgroup.driver import Driver, DriverSettings
+from sheepgroup.errors import SheepgroupError
+from sheepgroup.group.context import Context
+from sheepgroup.group.node import Node
+from sheepgroup.group.records import Member
+from sheepgroup.logs import set_up_logging
+from sheepgroup.rpc import keys
+from sheepgroup.rpc.address import join_address, split_address
+from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.server import make_server
+
+logger = logging.getLogger(__name__)
+
+LAST_ANSWERS_S = 0.25
+"""How long calls may still finish once the node has left."""
+
+
+async def run_daemon(read_configuration: Callable[[], Configuration]) -> None:
+    configuration = read_configuration()
+    settings = configuration.settings
+    key_file = Path(settings.key_file) if settings.key_file else keys.key_path()
+    async with AsyncExitStack() as stack:
+        identity, log = stack.enter_context(open_node(Path(settings.dir), settings.name))
+        made_key = keys.ensure_keys(key_file)
+        cluster_keys = keys.read_keys(key_file)
+        server, port = make_server(settings.listen, Credentials.issue(cluster_keys))
+        runner = _make_runner(configuration, identity, log, port, cluster_keys)
+        attachment = StorageAttachment(runner, wanted=not settings.no_store)
+        if settings.metrics:
+            from sheepgroup.daemon.metrics import serve_metrics
+
+            serve_metrics(settings.metrics, runner, attachment)
+        await add_services(server, runner, attachment, settings.driver)
+        set_up_logging(settings.log_format, runner.node.context.member.name, settings.log_level)
+        await runner.driver.open()
+        _log_start(runner, settings, key_file if made_key else None)
+        # Unwound from last to first: the goodbye is said, the last calls end, and then the storage node.
+        store = await stack.enter_async_context(AsyncExitStack())
+        stack.push_async_callback(server.stop, LAST_ANSWERS_S)
+        stack.push_async_callback(runner.close)
+        await server.start()
+        if settings.no_store:
+            runner.enter("")
+        elif not settings.attach:
+            runner.starting_until = math.inf
+            await store.enter_async_context(storage_node(configuration, key_file, runner, attachment))
+        await _run(runner, Reloader(runner, configuration, read_configuration))
+
+
+async def _run(runner: Runner, reloader: Reloader) -> None:
+    loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+
+    def begin(job: Coroutine[Any, Any, None]) -> None:
+        tasks.add(task := loop.create_task(job))
+        task.add_done_callback(tasks.discard)
+
+    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "handle" in context:
+            # A callback that raised has left a driver in a state that nobody planned for.
+            runner.fail(context["exception"])
+        elif not isinstance(context.get("exception"), SheepgroupError):  # An answer whose caller has gone.
+            loop.default_exception_handler(context)
+
+    loop.set_exception_handler(on_error)
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(stop, runner.step, lambda now: runner.node.stop(now, "It was told to."))
+    loop.add_signal_handler(signal.SIGHUP, lambda: begin(reloader.reload()))
+    runner.status_listeners.append(
+        lambda outlook: systemd.notify(STATUS=f"{outlook.status}: {outlook.reason}")
+    )
+    runner.step()
+    systemd.notify(READY="1")
+    begin(systemd.feed_watchdog())
+    try:
+        await runner.finished
+    finally:
+        systemd.notify(STOPPING="1")
+
+
+def _make_runner(
+    configuration: Configuration,
+    identity: Identity,
+    log: EpochLog,
+    port: int,
+    cluster_keys: tuple[bytes, ...],
+) -> Runner:
+    settings = configuration.settings
+    listen_host, _ = split_address(settings.listen)
+    host = settings.advertise or (socket.gethostname() if listen_host in ("0.0.0.0", "::") else listen_host)
+    member = _member(settings, identity, log, join_address(host, port))
+    last_members = log.entry(log.last_term).record.members if log.last_term else ()
+    driver_settings = DriverSettings(
+        target=configuration.driver_target,
+        name=member.name,
+        host=host,
+        port=port,
+        keys=tuple(keys.derive(key, "driver") for key in cluster_keys),
+        timeout_s=settings.timeout,
+        known_peers=tuple(other.address for other in last_members if other.id != identity.id),
+        listen_host="" if listen_host == host else listen_host,
+        options=configuration.driver_options,
+    )
+
+    def make_driver(runner: Runner) -> Driver:
+        return configuration.driver_type(driver_settings, runner.deliver, runner.fail)
+
+    context = Context(
+        member,
+        log,
+        settings.timeout,
+        random_bytes=os.urandom,
+        time_ms=lambda: time.time_ns() // 1_000_000,
+        lease_s=lambda: runner.driver.lease_s,
+        folder=shlex.quote(settings.dir),
+    )
+    runner: Runner = Runner(Node(context), log, make_driver)
+    return runner
+
+
+def _member(settings: Settings, identity: Identity, log: EpochLog, address: str) -> Member:
+    """What the settings leave open stays as it was in the node's last epoch."""
+    was = log.entry(log.served_term).record.member(identity.id) if log.served_term else None
+    was = was or Member(identity.id, identity.first_name, "", 1.0, address, "")
+    # A former witness had no weight of its own.
+    weight = was.weight if was.weight or was.store_address else 1.0
+    return Member(
+        identity.id,
+        settings.name or was.name,
+        was.zone if settings.zone is None else settings.zone,
+        0.0 if settings.no_store else weight if settings.weight is None else settings.weight,
+        address,
+        store_address="",
+    )
+
+
+def _log_start(runner: Runner, settings: Settings, new_key_file: Path | None) -> None:
+    member = runner.node.context.member
+    logger.info(
+        "Sheepgroup %s, node %s, at %s, on %s.", __version__, member.id, member.address, settings.driver
+    )
+    if new_key_file:
+        logger.warning("Made the cluster key %s. Every other node needs a copy of it.", new_key_file)
+    if runner.log.torn_bytes:
+        logger.warning("Dropped a torn last record of %d bytes from the epoch log.", runner.log.torn_bytes)

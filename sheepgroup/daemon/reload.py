@@ -1,0 +1,52 @@
+"""SIGHUP: takes what can change from the configuration file, or keeps everything as it is."""
+
+import logging
+from collections.abc import Callable
+
+from msgspec import structs
+
+from sheepgroup.daemon.group_service import place
+from sheepgroup.daemon.runner import Runner
+from sheepgroup.daemon.settings import RELOADABLE, Configuration
+from sheepgroup.errors import SheepgroupError
+from sheepgroup.logs import set_up_logging
+
+logger = logging.getLogger(__name__)
+
+
+class Reloader:
+    def __init__(
+        self, runner: Runner, started_with: Configuration, read: Callable[[], Configuration]
+    ) -> None:
+        self._runner = runner
+        self._started_with = started_with
+        self._read = read
+        self._placement = started_with.settings.zone, started_with.settings.weight
+
+    async def reload(self) -> None:
+        runner, old = self._runner, self._started_with
+        try:
+            new = self._read()
+            if new.driver_name == old.driver_name:
+                runner.driver.reconfigure(new.driver_options)
+        except SheepgroupError as error:
+            logger.error("The old settings stay in force. %s", error)
+            return
+        set_up_logging(new.settings.log_format, runner.node.context.member.name, new.settings.log_level)
+        before, after = structs.asdict(old.settings), structs.asdict(new.settings)
+        fixed = [key for key in after if key not in RELOADABLE and before[key] != after[key]]
+        if fixed := fixed + ["[store]"] * (new.store_options != old.store_options):
+            logger.warning("These settings change only with a restart: %s.", ", ".join(fixed))
+        await self._place(new.settings.zone, new.settings.weight)
+        logger.info("The configuration was reloaded.")
+
+    async def _place(self, zone: str | None, weight: float | None) -> None:
+        """Only what changed in the file is applied, so that a reload does not undo `node set`."""
+        old_zone, old_weight = self._placement
+        changes = None if zone == old_zone else zone, None if weight == old_weight else weight
+        try:
+            if changes != (None, None):
+                await place(self._runner, "", *changes)
+            self._placement = zone, weight
+        except SheepgroupError as error:
+            logger.error("The zone and the weight stay as they were. %s", error)

@@ -1,0 +1,73 @@
+"""How a call waits for the group: for a place in the order, and for the epoch that shows its effect."""
+
+import asyncio
+from collections.abc import Callable
+
+from sheepgroup.daemon.runner import Runner
+from sheepgroup.errors import TimedOut, Unavailable
+from sheepgroup.group.outlook import Status
+from sheepgroup.group.records import Entry, Record
+from sheepgroup.group.state import GroupState
+from sheepgroup.group.stay import Request
+
+PATIENCE_TIMEOUTS = 3
+"""One failure in the middle of a request may cost a timeout, and a lease after that."""
+
+
+def patience_s(runner: Runner) -> float:
+    return PATIENCE_TIMEOUTS * max(runner.node.context.timeout_s, runner.driver.lease_s)
+
+
+def is_member(runner: Runner) -> bool:
+    stay = runner.node.stay
+    return stay is not None and stay.warm and runner.status() in (Status.RUNNING, Status.CHANGING)
+
+
+def not_serving(runner: Runner) -> Unavailable:
+    outlook = runner.outlook()
+    return Unavailable(f"The node is {outlook.status}, not running. {outlook.reason}")
+
+
+async def settle(runner: Runner) -> None:
+    await runner.until(lambda: runner.status() is not Status.CHANGING, patience_s(runner))
+
+
+async def membership(runner: Runner) -> GroupState:
+    """The running group's state; a node that is just joining is waited for."""
+    if not is_member(runner):
+        await settle(runner)
+    stay = runner.node.stay
+    if not (is_member(runner) and stay and stay.state):
+        raise not_serving(runner)
+    return stay.state
+
+
+def submit(runner: Runner, request: Request) -> asyncio.Future[None]:
+    return runner.answer_to(runner.node.request(request))
+
+
+async def answered(runner: Runner, answer: asyncio.Future[None]) -> None:
+    """Gives up once the node is isolated, since a stalled group may keep a request for any time."""
+    try:
+        while not answer.done():
+            await asyncio.wait((answer,), timeout=runner.node.context.timeout_s / 4)
+            if not answer.done() and runner.status() is Status.ISOLATED:
+                raise Unavailable(f"{not_serving(runner)} The request may or may not have taken effect.")
+        answer.result()
+    finally:
+        answer.cancel()
+
+
+async def epoch_where(runner: Runner, first_term: int, shows: Callable[[Record], bool]) -> Entry:
+    """The first served epoch from `first_term` on that shows what was asked for."""
+    log = runner.log
+
+    def found() -> Entry | None:
+        return next(
+            (entry for entry in log.entries(max(first_term, 1), log.served_term) if shows(entry.record)), None
+        )
+
+    await runner.until(found, patience_s(runner))
+    if not (entry := found()):
+        raise TimedOut(f"The request was taken, but no epoch shows it yet. {runner.outlook().reason}")
+    return entry

@@ -1,0 +1,227 @@
+"""Runs one node of the group layer against a real driver, a real disk and a real clock."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from sheepgroup.daemon.feed import Feed
+from sheepgroup.daemon.translate import status_value
+from sheepgroup.disk.epoch_log import EpochLog
+from sheepgroup.driver import Driver, Event
+from sheepgroup.errors import JoinRefused, SheepgroupError
+from sheepgroup.group import effects
+from sheepgroup.group.node import Node
+from sheepgroup.group.outlook import Outlook, Status, outlook_of, status_of
+from sheepgroup.rpc import group_pb2
+
+logger = logging.getLogger(__name__)
+
+PULSE_S = 0.25
+"""How often an idle node looks at its lease, and how exactly it can measure its own pauses."""
+FIRST_JOIN_S = 1.0
+"""For this long a node that has never had a group is starting, and not yet isolated."""
+
+
+class Runner:
+    def __init__(self, node: Node, log: EpochLog, make_driver: Callable[["Runner"], Driver]) -> None:
+        self.node = node
+        self.log = log
+        self.feed = Feed(log)
+        self.driver = make_driver(self)
+        self.sessions: dict[int, Callable[[effects.TellSession], None]] = {}
+        self.status_listeners: list[Callable[[Outlook], None]] = []
+        self.status_since_ms = 0
+        self.starting_until = -math.inf
+        self.notes_delivered = 0
+        self.pauses = 0
+        self._loop = asyncio.get_running_loop()
+        self.finished: asyncio.Future[None] = self._loop.create_future()
+        self._disk = ThreadPoolExecutor(1, "epoch log")
+        self._answers: dict[int, asyncio.Future[None]] = {}
+        self._watchers: set[asyncio.Event] = set()
+        self._leaving: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_step = time.monotonic()
+        self._pause = (-math.inf, 0.0)
+        """When the last long pause ended, and its length."""
+        self._published: tuple[object, ...] = ()
+
+    def step(self, call: Callable[[float], object] | None = None) -> None:
+        """Gives the node an input and the time, and carries out all that follows from it."""
+        if self.finished.done():
+            return
+        now = time.monotonic()
+        try:
+            self._notice_pause(now)
+            if call:
+                call(now)
+            self.node.tick(now)
+            for effect in self.node.take_effects():
+                self._perform(effect)
+            self._publish_status()
+        except Exception as error:
+            # The node's state can no longer be trusted, and the others cope with a node that is gone.
+            self.fail(error)
+            return
+        self._set_timer(now)
+        for watcher in self._watchers:
+            watcher.set()
+
+    def deliver(self, events: Sequence[Event]) -> None:
+        self.step(lambda now: self.node.deliver(now, events))
+
+    def enter(self, store_address: str) -> None:
+        if not self.node.away:
+            self.starting_until = time.monotonic() + min(FIRST_JOIN_S, self.node.context.timeout_s / 2)
+        self.step(lambda now: self.node.enter(now, store_address))
+
+    def fail(self, error: BaseException) -> None:
+        if not self.finished.done():
+            self.finished.set_exception(error)
+
+    def abandon(self, reason: str, error: SheepgroupError) -> None:
+        """Tells the group why this node leaves, and ends the daemon with an error."""
+        self.step(lambda now: self.node.withdraw(now, reason))
+        self.fail(error)
+
+    def answer_to(self, ticket: int) -> asyncio.Future[None]:
+        answer = self._answers[ticket] = self._loop.create_future()
+        self.step()
+        return answer
+
+    async def until(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        """Waits for a condition on the node, and says whether it came to hold."""
+        watcher = asyncio.Event()
+        self._watchers.add(watcher)
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await watcher.wait()
+                    watcher.clear()
+        except TimeoutError:
+            return False
+        finally:
+            self._watchers.remove(watcher)
+        return True
+
+    def status(self) -> Status:
+        now = time.monotonic()
+        status = status_of(self.node, leased=self.driver.lease_until() > now)
+        return Status.CHANGING if self._is_starting(now) else status
+
+    def outlook(self) -> Outlook:
+        now = time.monotonic()
+        outlook = outlook_of(
+            self.node, leased=self.driver.lease_until() > now, trouble=self.driver.report().trouble
+        )
+        if self._is_starting(now):
+            return replace(outlook, status=Status.CHANGING, reason="This node is starting.", next_steps=[])
+        return outlook
+
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._leaving:
+            await self._leaving
+        await self.driver.close()
+        self._disk.shutdown()
+
+    def _is_starting(self, now: float) -> bool:
+        node = self.node
+        return now < self.starting_until and not (
+            node.stopping or node.away or (node.stay and node.stay.state)
+        )
+
+    def _perform(self, effect: effects.Effect) -> None:
+        match effect:
+            case effects.Send(payload):
+                self.driver.send(payload)
+            case effects.Deliver(sender, payloads):
+                self.notes_delivered += len(payloads)
+                self.feed.publish_notes(sender.id, payloads)
+            case effects.Answer(ticket, error):
+                if (answer := self._answers.pop(ticket, None)) and not answer.done():
+                    answer.set_exception(error) if error else answer.set_result(None)
+            case effects.TellSession(session):
+                if tell := self.sessions.get(session):
+                    tell(effect)
+            case effects.Store(write):
+                self._loop.run_in_executor(self._disk, self.log.store, write).add_done_callback(self._stored)
+            case effects.Serve(entry):
+                record = entry.record
+                logger.info("Epoch %d (term %d) is active: %s.", record.epoch, record.term, record.cause)
+                self.feed.publish_epoch(record.term)
+            case effects.SetStanding(admitted, running):
+                self.driver.set_standing(admitted, running)
+            case effects.Join(incarnation):
+                ended, length_s = self._pause
+                if time.monotonic() - ended < 2 * self.node.context.timeout_s:
+                    self.node.context.note = f"was paused for {length_s:.1f} s"
+                self.driver.join(incarnation)
+            case effects.Leave():
+                self._leaving = self._loop.create_task(self.driver.leave())
+                self._leaving.add_done_callback(lambda _: self.step(self.node.left))
+            case effects.Expel(member):
+                self.driver.expel(member)
+            case effects.Say(text):
+                logger.warning("%s", text)
+            case effects.Exit(refusal):
+                self.finished.set_exception(JoinRefused(refusal)) if refusal else self.finished.set_result(
+                    None
+                )
+
+    def _stored(self, result: asyncio.Future[bytes]) -> None:
+        try:
+            self.log.commit(result.result())
+        except OSError as error:
+            # After a failed sync nobody knows what the file holds, so it is read anew by the next start.
+            failure = SheepgroupError(f"Cannot write the epoch log {self.log.name}: {error.strerror}.")
+            self.abandon(f"its disk failed: {error.strerror}", failure)
+        else:
+            self.step(self.node.stored)
+
+    def _notice_pause(self, now: float) -> None:
+        gap_s, self._last_step = now - self._last_step, now
+        if gap_s > PULSE_S + self.node.context.timeout_s / 2:
+            self.pauses += 1
+            self._pause = (now, gap_s)
+            logger.warning("This node was paused for %.1f s: stopped, swapped out or starved of CPU.", gap_s)
+
+    def _publish_status(self) -> None:
+        status, initiative = self.status(), self.node.initiative
+        key = (status, self.log.served_term, initiative.census if initiative else None)
+        if key == self._published:
+            return
+        if key[:1] != self._published[:1]:
+            self.status_since_ms = self.node.context.time_ms()
+        self._published, outlook = key, self.outlook()
+        if outlook.status not in (Status.RUNNING, Status.CHANGING):
+            level = logging.WARNING if outlook.status is Status.ISOLATED else logging.INFO
+            logger.log(level, "%s: %s", outlook.status.capitalize(), outlook.reason)
+        state = group_pb2.State(
+            status=status_value(outlook.status),
+            reason=outlook.reason,
+            term=self.log.served_term,
+            lost_term=self.log.lost_term,
+        )
+        self.feed.publish_state(group_pb2.Event(state=state))
+        for listener in self.status_listeners:
+            listener(outlook)
+
+    def _set_timer(self, now: float) -> None:
+        due = min(self.node.wake_at(), now + PULSE_S)
+        if (lease_until := self.driver.lease_until()) > now:
+            due = min(due, lease_until)
+        if self._timer and self._timer.when() <= due:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(due, self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self.step()

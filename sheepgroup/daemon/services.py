@@ -1,0 +1,44 @@
+"""Puts the daemon's services on its server: Group, Admin, and the standard health and reflection."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1._async import HealthServicer
+from grpc_reflection.v1alpha import reflection
+
+from sheepgroup.daemon.admin_service import AdminService
+from sheepgroup.daemon.attachment import StorageAttachment
+from sheepgroup.daemon.group_service import GroupService
+from sheepgroup.daemon.runner import Runner
+from sheepgroup.group.outlook import Outlook, Status
+from sheepgroup.rpc import admin_pb2_grpc, group_pb2_grpc
+
+GROUP = "sheepgroup.v1.Group"
+ADMIN = "sheepgroup.v1.Admin"
+
+
+async def add_services(
+    server: grpc.aio.Server, runner: Runner, attachment: StorageAttachment, driver_spec: str
+) -> None:
+    group_pb2_grpc.add_GroupServicer_to_server(GroupService(runner, attachment), server)
+    admin_pb2_grpc.add_AdminServicer_to_server(AdminService(runner, attachment, driver_spec), server)
+    health = HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health, server)
+    reflection.enable_server_reflection(
+        (GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME), server
+    )
+    answers = health_pb2.HealthCheckResponse
+    await health.set(ADMIN, answers.SERVING)
+    updates: set[asyncio.Task[None]] = set()
+
+    def show_health(outlook: Outlook) -> None:
+        for service in ("", GROUP):
+            serving = outlook.status is Status.RUNNING
+            update = asyncio.create_task(
+                health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
+            )
+            updates.add(update)
+            update.add_done_callback(updates.discard)
+
+    runner.status_listeners.append(show_health)

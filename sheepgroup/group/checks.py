@@ -1,0 +1,101 @@
+"""The join checks, and what a refused node tells its operator."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from sheepgroup.driver import Incarnation
+from sheepgroup.group.log import Log, Tip, hash_at
+from sheepgroup.group.messages import Refuse
+from sheepgroup.group.records import Member, Record, lineage_at, names_of
+from sheepgroup.group.state import GroupState, overlap
+
+
+def clashes(state: GroupState) -> Iterator[tuple[Incarnation, Refuse]]:
+    """Each later comer that cannot stay, with the earlier one that must say so.
+
+    By speaking it proves that it lives. After a quick restart it is dead, and leaves the view instead.
+    """
+    by_id: dict[str, Incarnation] = {}
+    by_name: dict[str, list[Incarnation]] = {}
+    spoken = state.protocols
+    for comer, seat in state.seats.items():
+        namesakes = by_name.setdefault(seat.member.name, [])
+        namesake = next((other for other in namesakes if not _foreign(state, comer, other)), None)
+        if spoken and not overlap(spoken, seat.protocols):
+            yield next(iter(state.seats)), refuse_version(comer, spoken)
+        elif twin := by_id.get(seat.member.id):
+            yield twin, Refuse(comer, "duplicate-id", _whereabouts(state.seats[twin].member))
+        elif namesake:
+            yield namesake, Refuse(comer, "duplicate-name", _whereabouts(state.seats[namesake].member))
+        else:
+            by_id[seat.member.id] = comer
+            namesakes.append(comer)
+
+
+def refuse_version(comer: Incarnation, spoken: tuple[int, int]) -> Refuse:
+    return Refuse(comer, "version", _span(spoken))
+
+
+def check_history(comer: Incarnation, tip: Tip, log: Log, last: Record) -> Refuse | None:
+    """Refuses a node that has served anything but a beginning of the log, taken up to `last`."""
+    if not tip.served_term:
+        return None
+    if tip.bound_to != last.cluster_id:
+        return Refuse(comer, "foreign-cluster", last.cluster_id)
+    if tip.served_term <= last.term and hash_at(log, tip.served_term) == tip.served_hash:
+        return None
+    served = lineage_at(tip.lineage, tip.served_term)
+    for its, ours in zip_longest(served, lineage_at(last.lineage, tip.served_term)):
+        if its != ours:
+            return Refuse(comer, "diverged", "forced", min(b.term for b in (its, ours) if b) - 1)
+    # With no forced start between them, only copied or restored directories explain it.
+    return Refuse(comer, "diverged", "", min(tip.served_term - 1, last.term))
+
+
+def explain(refusal: Refuse, me: Member, log: Log, protocols: tuple[int, int], folder: str) -> str:
+    """What differs, and what to do. `folder` is the node's directory, quoted for a shell."""
+    reset = f"Its data is untouched. To join as a new, empty node: sheepgroup node reset --dir {folder}"
+    match refusal.code:
+        case "version":
+            why = f"it speaks protocol {_span(protocols)}, and the group {refusal.detail}."
+            advice = "Run a version of Sheepgroup that shares a protocol with the others."
+        case "duplicate-id":
+            why = f"{refusal.detail} is alive and has the same id, so one directory is a copy of the other."
+            advice = reset
+        case "duplicate-name":
+            why = f"{refusal.detail} is another node with the same name."
+            advice = "Start this one with another --name."
+        case "foreign-cluster":
+            own = log.entry(log.served_term).record.cluster_id
+            why = f"it belongs to the cluster {own}, and the one that runs here is {refusal.detail}."
+            advice = f"Check --dir and --driver. {reset}"
+        case _:
+            why, advice = _fork(refusal, log), reset
+    return f"{me.name} cannot join ({refusal.code}): {why} {advice}"
+
+
+def _fork(refusal: Refuse, log: Log) -> str:
+    exact = bool(refusal.detail)
+    own = log.entry(refusal.common_term + 1 if exact else log.served_term).record
+    common = log.entry(refusal.common_term).record.epoch if refusal.common_term else 0
+    served = f"it served epoch {own.epoch} ({names_of(own.members)}), which this cluster never had"
+    if exact:
+        return f"{served}; a forced start parts the two histories after epoch {common}."
+    return (
+        f"{served}; the two histories part after epoch {common} at the latest (`epoch verify` finds where)."
+    )
+
+
+def _foreign(state: GroupState, one: Incarnation, other: Incarnation) -> bool:
+    """Nodes of two clusters may share a name, or a stranger could turn the real node away."""
+    running = state.active.record.cluster_id if state.active else None
+    clusters = {running if it in state.warm else state.seats[it].tip.bound_to for it in (one, other)}
+    return len(clusters - {None}) == 2
+
+
+def _whereabouts(member: Member) -> str:
+    return f"{member.name} at {member.address}"
+
+
+def _span(protocols: tuple[int, int]) -> str:
+    return str(protocols[0]) if protocols[0] == protocols[1] else f"{protocols[0]} to {protocols[1]}"

@@ -1,0 +1,94 @@
+"""Writes the next record: its number, and the account of who came and went."""
+
+from collections.abc import Iterable, Iterator
+
+from sheepgroup.driver import Incarnation
+from sheepgroup.group.records import Branch, Change, Entry, Member, Record, Start
+from sheepgroup.group.state import GroupState
+
+DEFAULT_COPIES = 3
+
+
+def first_record(state: GroupState, time_ms: int) -> Record:
+    assert state.order
+    members = _members(state, state.seats)
+    zones = {(m.zone, "" if m.zone else m.id) for m in members if m.weight}
+    return Record(
+        term=1,
+        epoch=1,
+        parent=b"",
+        lineage=(Branch(1, state.order.branch_id),),
+        copies=state.order.copies or min(DEFAULT_COPIES, len(zones) or DEFAULT_COPIES),
+        members=members,
+        time_ms=time_ms,
+        start=Start.FORMAT,
+        ordered_by=state.order.ordered_by,
+        changes=tuple(Change(member.id, member.name, "joined") for member in members),
+        lease_s=max(seat.lease_s for seat in state.seats.values()),
+    )
+
+
+def next_record(
+    state: GroupState, parent: Entry, admitted: list[Incarnation], start: Start, time_ms: int
+) -> Record:
+    before, members = parent.record, _members(state, admitted)
+    order = state.order if start is Start.FORCED else None
+    # A cold start must remember the lease that it waits out, in case it stops again before that is over.
+    earlier_lease_s = state.locks.longest_lease_s if start is Start.NONE else before.lease_s
+    return Record(
+        term=before.term + 1,
+        epoch=before.epoch + (_placement(members) != _placement(before.members)),
+        parent=parent.hash,
+        lineage=(*before.lineage, Branch(before.term + 1, order.branch_id)) if order else before.lineage,
+        copies=before.copies,
+        members=members,
+        time_ms=time_ms,
+        start=start,
+        ordered_by=order.ordered_by if order else "",
+        changes=tuple(_changes(state, before, admitted)),
+        lease_s=max(earlier_lease_s, *(state.seats[member].lease_s for member in admitted)),
+    )
+
+
+def due_removals(state: GroupState) -> list[Change]:
+    """A live node is recorded as removed only once it has stopped."""
+    seated = {seat.member.id for seat in state.seats.values()}
+    return [change for change in state.removals.values() if change.id not in seated]
+
+
+def _members(state: GroupState, admitted: Iterable[Incarnation]) -> tuple[Member, ...]:
+    return tuple(sorted((state.seats[member].member for member in admitted), key=lambda member: member.id))
+
+
+def _placement(members: tuple[Member, ...]) -> list[tuple[str, str, float]]:
+    return [(member.id, member.zone, member.weight) for member in members]
+
+
+def _changes(state: GroupState, before: Record, admitted: list[Incarnation]) -> Iterator[Change]:
+    earlier = {member.id: member for member in before.members}
+    for incarnation in admitted:
+        seat = state.seats[incarnation]
+        member, was = seat.member, earlier.pop(seat.member.id, None)
+        if was is None:
+            yield Change(member.id, member.name, "joined", seat.note)
+            continue
+        if state.active and incarnation not in state.warm:
+            departure = state.departures.get(member.id)
+            yield Change(
+                member.id, member.name, "rejoined", seat.note or (departure.detail if departure else "")
+            )
+        if differences := _differences(was, member):
+            yield Change(member.id, member.name, "changed", differences)
+    for member in earlier.values():
+        yield state.departures.get(member.id) or Change(member.id, member.name, "left-out")
+    yield from due_removals(state)
+
+
+def _differences(was: Member, member: Member) -> str:
+    fields = (
+        ("name", was.name, member.name),
+        ("zone", was.zone or "none", member.zone or "none"),
+        ("weight", f"{was.weight:g}", f"{member.weight:g}"),
+        ("address", was.address, member.address),
+    )
+    return ", ".join(f"{label} {old} to {new}" for label, old, new in fields if old != new)

@@ -1,0 +1,130 @@
+"""The table of locks, which every member keeps alike by applying the same messages."""
+
+from msgspec import Struct, field
+
+from sheepgroup.driver import Incarnation
+from sheepgroup.group.messages import Acquire
+from sheepgroup.group.records import Record
+
+# A token is 63 bits: forced starts, then the term, then a count within the term.
+TERM_BITS = 30
+COUNT_BITS = 24
+MAX_FORCED_STARTS = (1 << 63 - TERM_BITS - COUNT_BITS) - 1
+
+
+class Claim(Struct, array_like=True):
+    id: bytes
+    name: str
+    owner: Incarnation
+    node: str
+    shared: bool
+    process: str
+    since_ms: int
+    """On the clock of the member that keeps this table; for people only."""
+    token: int = 0
+    broken_by: str | None = None
+
+
+class Lock(Struct, array_like=True):
+    holders: dict[bytes, Claim] = {}
+    waiters: dict[bytes, Claim] = {}
+    """In order of arrival."""
+
+    def admits(self, claim: Claim) -> bool:
+        return not self.holders or (claim.shared and next(iter(self.holders.values())).shared)
+
+
+class LockTable(Struct, array_like=True):
+    locks: dict[str, Lock] = {}
+    owners: dict[Incarnation, float] = {}
+    """The length of the lease of each member that has asked for a lock."""
+    leases: dict[bytes, float] = {}
+    """Leases that must run out: of owners that left holding locks, and of `earlier_run`."""
+    earlier_run: bytes = b""
+    """Set after a cold start, while unknown holders may remain. Nothing is granted meanwhile."""
+    next_token: int = 0
+    tokens_left: int = 0
+    granted: list[Claim] = field(default_factory=list)
+    """The grants made since the node last emptied this list."""
+
+    @property
+    def longest_lease_s(self) -> float:
+        return max((*self.owners.values(), *self.leases.values()), default=0.0)
+
+    def begin_term(self, record: Record, time_ms: int) -> None:
+        self.next_token = (record.forced_starts << TERM_BITS | record.term) << COUNT_BITS
+        self.tokens_left = 1 << COUNT_BITS
+        self._grant_all(time_ms)
+
+    def wait_out_earlier_run(self, run: bytes, lease_s: float) -> None:
+        self.earlier_run = run
+        self.leases[run] = lease_s
+
+    def acquire(self, request: Acquire, owner: Incarnation, node: str, lease_s: float, time_ms: int) -> None:
+        self.owners[owner] = lease_s
+        lock = self.locks.setdefault(request.name, Lock())
+        lock.waiters[request.claim] = Claim(
+            request.claim, request.name, owner, node, request.shared, request.process, time_ms
+        )
+        self._grant(request.name, time_ms)
+
+    def release(self, name: str, claim: bytes, time_ms: int) -> None:
+        if lock := self.locks.get(name):
+            lock.holders.pop(claim, None)
+            lock.waiters.pop(claim, None)
+            self._grant(name, time_ms)
+
+    def mark_broken(self, name: str, ordered_by: str) -> list[Claim]:
+        """The holders stay until their own nodes have stopped them, so that two never overlap."""
+        holders = list(self.locks[name].holders.values()) if name in self.locks else []
+        for claim in holders:
+            claim.broken_by = ordered_by
+        return holders
+
+    def owners_left(self, left: list[Incarnation], time_ms: int) -> None:
+        gone = {owner: self.owners.pop(owner) for owner in left if owner in self.owners}
+        if not gone:
+            return
+        for lock in self.locks.values():
+            lock.waiters = {key: claim for key, claim in lock.waiters.items() if claim.owner not in gone}
+            self.leases |= {
+                claim.owner: gone[claim.owner] for claim in lock.holders.values() if claim.owner in gone
+            }
+        self._grant_all(time_ms)
+
+    def lease_over(self, owner: bytes, time_ms: int) -> None:
+        self.leases.pop(owner, None)
+        if owner == self.earlier_run:
+            self.earlier_run = b""
+        for lock in self.locks.values():
+            lock.holders = {key: claim for key, claim in lock.holders.items() if claim.owner != owner}
+        self._grant_all(time_ms)
+
+    def obstacle(self, claim: Claim) -> str:
+        """Why a claim is not moving, if the list of holders and waiters does not show it."""
+        if claim.owner in self.leases:
+            return f"{claim.node} has left, and its lease of {self.leases[claim.owner]:.1f} s must run out"
+        if claim.broken_by is not None:
+            return f"broken by {claim.broken_by or 'an operator'}, and being stopped"
+        if self.earlier_run:
+            return f"leases of {self.leases[self.earlier_run]:.1f} s from before the start must run out"
+        return ""
+
+    def _grant_all(self, time_ms: int) -> None:
+        for name in list(self.locks):
+            self._grant(name, time_ms)
+
+    def _grant(self, name: str, time_ms: int) -> None:
+        lock = self.locks[name]
+        # Only the first waiter is ever served, so readers cannot starve a writer.
+        while lock.waiters and self.tokens_left and not self.earlier_run:
+            claim = next(iter(lock.waiters.values()))
+            if not lock.admits(claim):
+                break
+            lock.holders[claim.id] = lock.waiters.pop(claim.id)
+            claim.token, claim.since_ms = self.next_token, time_ms
+            self.next_token += 1
+            self.tokens_left -= 1
+            self.granted.append(claim)
+        if not lock.holders and not lock.waiters:
+            del self.locks[name]

@@ -1,0 +1,174 @@
+"""The lock sessions of one node's clients: their leases, their deadlines, and when a lock may pass on."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sheepgroup.driver import Incarnation
+from sheepgroup.group.effects import Effect, LockNews, TellSession
+from sheepgroup.group.locks import Claim, LockTable
+from sheepgroup.group.messages import Acquire, Release
+from sheepgroup.group.records import list_names
+from sheepgroup.limits import MAX_LOCK_REQUESTS_PER_NODE
+
+
+@dataclass(eq=False)
+class _Session:
+    id: int
+    lease_until: float = -math.inf
+    """The client believes its locks good until then, at the latest."""
+    requests: dict[int, "_Request"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Request:
+    session: _Session
+    id: int
+    name: str
+    claim: bytes
+    wait_until: float
+    held: bool = False
+    stop_by: float | None = None
+    """Set when the holder is told to stop; no later renewal moves it."""
+
+    @property
+    def due(self) -> float:
+        if not self.held:
+            return self.wait_until
+        return self.session.lease_until if self.stop_by is None else self.stop_by
+
+
+class Sessions:
+    def __init__(self, effects: list[Effect], send: Callable[[Acquire | Release], None]) -> None:
+        self._effects = effects
+        self._send = send
+        self._sessions: dict[int, _Session] = {}
+        self._requests: dict[bytes, _Request] = {}
+        self._alarms: list[tuple[float, bytes]] = []
+        """When to look at a request again. An alarm may be early, or for a request that is gone."""
+        self._serials = itertools.count()
+
+    @property
+    def idle(self) -> bool:
+        return not self._requests
+
+    def wake_at(self) -> float:
+        return self._alarms[0][0] if self._alarms else math.inf
+
+    def open(self) -> int:
+        session = _Session(next(self._serials))
+        self._sessions[session.id] = session
+        return session.id
+
+    def has(self, session_id: int, request_id: int) -> bool:
+        return request_id in self._sessions[session_id].requests
+
+    def close(self, session_id: int) -> None:
+        """A holder that has not released may not know yet, so its lease must run out."""
+        for request in list(self._sessions.pop(session_id).requests.values()):
+            if not request.held:
+                self._end(request)
+
+    def renew(self, session_id: int, now: float, node_lease_until: float) -> float:
+        """For how long the session's locks are safe."""
+        session = self._sessions[session_id]
+        session.lease_until = max(session.lease_until, node_lease_until)
+        return max(0.0, node_lease_until - now)
+
+    def acquire(
+        self, session_id: int, request_id: int, owner: Incarnation, wanted: Acquire, wait_until: float
+    ) -> None:
+        session = self._sessions[session_id]
+        claim = owner + next(self._serials).to_bytes(8)
+        request = _Request(session, request_id, wanted.name, claim, wait_until)
+        if len(self._requests) >= MAX_LOCK_REQUESTS_PER_NODE:
+            reason = (
+                f"This node has {MAX_LOCK_REQUESTS_PER_NODE} locks held or waited for, which is the limit."
+            )
+            self._tell(request, LockNews.OVER_LIMIT, reason)
+            return
+        session.requests[request_id] = self._requests[claim] = request
+        self._send(Acquire(wanted.name, claim, wanted.shared, wanted.process))
+
+    def release(self, session_id: int, request_id: int) -> None:
+        if request := self._sessions[session_id].requests.get(request_id):
+            self._end(request)
+        self._effects.append(TellSession(session_id, request_id, LockNews.RELEASED))
+
+    def queued(self, claim: bytes) -> None:
+        """The request has its place in the table. Only now does its deadline count, so that 0 means try."""
+        if request := self._requests.get(claim):
+            self._set_alarm(request)
+
+    def granted(self, claim: Claim, now: float) -> None:
+        if not (request := self._requests.get(claim.id)):
+            return
+        if request.session.lease_until <= now:
+            self._end(request)
+            self._tell(request, LockNews.UNAVAILABLE, "The session had no lease when the lock became free.")
+            return
+        request.held = True
+        self._set_alarm(request)
+        self._effects.append(TellSession(request.session.id, request.id, LockNews.GRANTED, claim.token))
+
+    def revoke(self, claim: bytes, reason: str) -> None:
+        if not (request := self._requests.get(claim)):
+            return
+        if not request.held:
+            self._end(request)
+            self._tell(request, LockNews.UNAVAILABLE, reason)
+        elif request.stop_by is None:
+            request.stop_by = request.session.lease_until
+            self._tell(request, LockNews.LOST, reason)
+
+    def revoke_all(self, reason: str) -> None:
+        for claim in list(self._requests):
+            self.revoke(claim, reason)
+
+    def forget_all(self, reason: str) -> None:
+        """The node is out of the group, which waits out its lease in its place."""
+        self.revoke_all(reason)
+        for request in self._requests.values():
+            request.session.requests.clear()
+        self._requests.clear()
+        self._alarms.clear()
+
+    def tick(self, now: float, table: LockTable) -> None:
+        while self._alarms and self._alarms[0][0] <= now:
+            if not (request := self._requests.get(heapq.heappop(self._alarms)[1])):
+                continue
+            if request.due > now:
+                self._set_alarm(request)
+                continue
+            if request.held:
+                self.revoke(request.claim, "The session did not renew its lease in time.")
+            else:
+                self._tell(request, LockNews.TIMED_OUT, _why_waiting(request, table))
+            self._end(request)
+
+    def _set_alarm(self, request: _Request) -> None:
+        if len(self._alarms) > 4 * len(self._requests) + 64:
+            self._alarms = sorted({alarm for alarm in self._alarms if alarm[1] in self._requests})
+        if request.due < math.inf:
+            heapq.heappush(self._alarms, (request.due, request.claim))
+
+    def _end(self, request: _Request) -> None:
+        del self._requests[request.claim]
+        request.session.requests.pop(request.id, None)
+        self._send(Release(request.name, request.claim))
+
+    def _tell(self, request: _Request, news: LockNews, reason: str) -> None:
+        self._effects.append(TellSession(request.session.id, request.id, news, reason=reason))
+
+
+def _why_waiting(request: _Request, table: LockTable) -> str:
+    lock = table.locks.get(request.name)
+    why = f"The lock {request.name!r} was not free in time"
+    if lock and lock.holders:
+        holders = list_names(f"{c.process or 'a client'} through {c.node}" for c in lock.holders.values())
+        obstacle = table.obstacle(next(iter(lock.holders.values())))
+        return f"{why}: it is held by {holders}" + (f"; {obstacle}." if obstacle else ".")
+    obstacle = table.obstacle(lock.waiters[request.claim]) if lock and request.claim in lock.waiters else ""
+    return f"{why}: {obstacle}." if obstacle else f"{why}."

@@ -1,0 +1,281 @@
+"""One incarnation's stay in a group: it learns the state, applies the stream, and stores what it must."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sheepgroup.codec import DecodeError
+from sheepgroup.driver import INCARNATION_BYTES, Incarnation, Message, View
+from sheepgroup.errors import Unavailable
+from sheepgroup.group import checks, messages
+from sheepgroup.group.context import Context
+from sheepgroup.group.effects import Answer, Deliver, Expel, Say, Send, Serve, SetStanding
+from sheepgroup.group.log import LogWrite, adopt, mark_served
+from sheepgroup.group.messages import (
+    MESSAGES,
+    Ack,
+    Acquire,
+    Backlog,
+    Break,
+    Describe,
+    Duty,
+    Farewell,
+    GroupMessage,
+    Hello,
+    LeaseOver,
+    Notes,
+    Order,
+    Overdue,
+    Place,
+    Proposal,
+    Refuse,
+    Release,
+    Remove,
+    Shutdown,
+    Welcome,
+)
+from sheepgroup.group.records import Entry, list_names
+from sheepgroup.group.sessions import Sessions
+from sheepgroup.group.state import STATES, GroupState, overlap, placed
+
+WELCOME_PART_BYTES = 512 << 10
+
+Request = Notes | Place | Remove | Break | Shutdown
+"""What a client asks for, and is answered once it has its place in the order."""
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """The group's word that this node is to stop."""
+
+    reason: str
+    refused: bool = False
+
+
+class Stay:
+    def __init__(self, context: Context, sessions: Sessions) -> None:
+        self.me: Incarnation = context.random_bytes(INCARNATION_BYTES)
+        self.view: View | None = None
+        self.state: GroupState | None = None
+        self.dismissal: Dismissal | None = None
+        self.duties_in_flight = 0
+        self.changed = True
+        """Whether duties must be looked for again. Notes and locks leave it alone, so they stay cheap."""
+        self._context = context
+        self._sessions = sessions
+        self._emit = context.effects.append
+        self._tickets: deque[int] = deque()
+        self._welcome = bytearray()
+        self._held_back: list[tuple[Incarnation, GroupMessage]] = []
+        self._standing: SetStanding | None = None
+        self._ended = False
+
+    @property
+    def warm(self) -> bool:
+        return self.state is not None and self.me in self.state.warm
+
+    def send(self, message: GroupMessage) -> None:
+        if not self._ended:
+            self.duties_in_flight += isinstance(message, Duty)
+            self._emit(Send(MESSAGES.encode(message)))
+
+    def request(self, message: Request, ticket: int) -> None:
+        self._tickets.append(ticket)
+        self.send(message)
+
+    def end(self, reason: str) -> None:
+        self._ended = True
+        for ticket in self._tickets:
+            self._emit(Answer(ticket, Unavailable(f"{reason} The request may or may not have taken effect.")))
+
+    def on_view(self, view: View, now: float) -> None:
+        self.view, self.changed = view, True
+        self._welcome.clear()
+        self._held_back.clear()
+        oldest = view.members[0] == self.me
+        if self.state:
+            self.state.change_view(view, self._context.time_ms())
+        elif oldest:
+            # A welcome reaches all members of its view, so if the oldest has no state, nobody has.
+            self.state = GroupState(unheard=set(view.members))
+        else:
+            return
+        self._tell_standing(self.state)
+        self._pass_on_grants(self.state, now)
+        if oldest and not self.state.unheard <= self.state.seats.keys():
+            self._send_welcome(self.state, view)
+
+    def on_message(self, event: Message, now: float) -> None:
+        try:
+            message = MESSAGES.decode(event.payload)
+        except DecodeError:
+            return  # From a version that the join checks turn away.
+        if self.state:
+            self._apply(self.state, event.sender, message, now)
+        elif isinstance(message, Welcome):
+            self._take_welcome(message, now)
+        elif not isinstance(message, Notes):
+            self._held_back.append((event.sender, message))
+
+    def _send_welcome(self, state: GroupState, view: View) -> None:
+        data, protocols = STATES.encode(state), state.protocols or messages.PROTOCOLS
+        for start in range(0, len(data), WELCOME_PART_BYTES):
+            end = start + WELCOME_PART_BYTES
+            self.send(Welcome(view.number, protocols, data[start:end], last=end >= len(data)))
+
+    def _take_welcome(self, welcome: Welcome, now: float) -> None:
+        if not self.view or welcome.view != self.view.number:
+            return
+        if not overlap(welcome.protocols, messages.PROTOCOLS):
+            self._refused(checks.refuse_version(self.me, welcome.protocols))
+            return
+        self._welcome += welcome.part
+        if welcome.last:
+            self.state, self.changed = STATES.decode(self._welcome), True
+            self._tell_standing(self.state)
+            for sender, message in self._held_back:
+                self._apply(self.state, sender, message, now)
+            self._welcome.clear()
+            self._held_back.clear()
+
+    def _apply(self, state: GroupState, sender: Incarnation, message: GroupMessage, now: float) -> None:
+        if isinstance(message, Notes):
+            if sender in state.warm and self.warm:
+                delivery = Deliver(state.seats[sender].member, message.payloads)
+                self._context.journal.then(now, lambda: self._emit(delivery))
+        elif isinstance(message, Acquire | Release | Break | LeaseOver):
+            self._apply_to_locks(state, sender, message)
+        else:
+            self.changed = True
+            self._apply_to_members(state, sender, message, now)
+        self._pass_on_grants(state, now)
+        if sender != self.me:
+            return
+        if isinstance(message, Duty):
+            self.duties_in_flight -= 1
+            self.changed = True
+        elif isinstance(message, Request):
+            # Only a shutdown can have cost a live sender its seat.
+            lost = not isinstance(message, Shutdown) and not self.warm
+            self._emit(
+                Answer(self._tickets.popleft(), Unavailable("The cluster has shut down.") if lost else None)
+            )
+
+    def _apply_to_members(
+        self, state: GroupState, sender: Incarnation, message: GroupMessage, now: float
+    ) -> None:
+        match message:
+            case Ack():
+                if state.acknowledge(sender, message, self._context.time_ms()) and self.warm and state.active:
+                    self._serve(state.active, now)
+            case Hello():
+                state.hello(sender, message)
+                if not state.unheard:
+                    self._tell_standing(state)
+            case Proposal() if state.propose(message):
+                self._tell_standing(state)
+                if self.me in state.unacked:
+                    self._store_and_acknowledge(state, message, now)
+            case Backlog() if sender in state.warm and state.begin_backlog(message):
+                if message.member == self.me:
+                    self._context.journal.then(
+                        now, self._adopter(message.first_term, message.entries, settled=True)
+                    )
+            case Describe():
+                state.describe(message)
+            case Order():
+                state.take_order(message)
+            case Refuse() if message.member in state.seats:
+                self._dismiss(state, [message.member], lambda: self._refused(message))
+            case Shutdown() if sender in state.seats:
+                self._dismiss(state, list(state.seats), self._shut_down)
+            case Overdue() if sender == self.me and message.progress == state.progress:
+                self._expel_awaited(state)
+            case Place():
+                state.place(message)
+                if self.warm and message.node == self._context.member.id:
+                    self._context.member = placed(self._context.member, message)
+            case Remove():
+                state.remove(message)
+            case Farewell():
+                state.farewells[sender] = message.reason
+        if self._context.member.id in state.removals and self.me in state.seats:
+            self.dismissal = self.dismissal or Dismissal("This node was removed from the cluster.")
+
+    def _apply_to_locks(
+        self, state: GroupState, sender: Incarnation, message: Acquire | Release | Break | LeaseOver
+    ) -> None:
+        table, time_ms = state.locks, self._context.time_ms()
+        if sender not in state.warm:
+            return
+        match message:
+            case Acquire():
+                seat = state.seats[sender]
+                table.acquire(message, sender, seat.member.name, seat.lease_s, time_ms)
+                self._sessions.queued(message.claim)
+            case Release():
+                table.release(message.name, message.claim, time_ms)
+            case Break():
+                for claim in table.mark_broken(message.name, message.ordered_by):
+                    self._sessions.revoke(
+                        claim.id, f"It was broken by {message.ordered_by or 'an operator'}."
+                    )
+            case LeaseOver():
+                table.lease_over(message.owner, time_ms)
+        self.changed |= not table.tokens_left
+
+    def _pass_on_grants(self, state: GroupState, now: float) -> None:
+        for claim in state.locks.granted:
+            self._sessions.granted(claim, now)
+        state.locks.granted.clear()
+
+    def _store_and_acknowledge(self, state: GroupState, proposal: Proposal, now: float) -> None:
+        entries = [*proposal.history, proposal.entry]
+        store = self._adopter(proposal.entry.record.term - len(proposal.history), entries, settled=False)
+
+        def still_open() -> bool:
+            return not self._ended and state.proposal is not None and state.proposal.round == proposal.round
+
+        self._context.journal.then(
+            now,
+            lambda: store() if still_open() else None,
+            lambda: self.send(Ack(proposal.round)) if still_open() else None,
+        )
+
+    def _adopter(self, first_term: int, entries: list[Entry], *, settled: bool) -> Callable[[], LogWrite]:
+        """`settled` says whether the last of the entries was active too."""
+        settled_term = first_term + len(entries) - (1 if settled else 2)
+        return lambda: adopt(self._context.log, self._context.member.id, first_term, entries, settled_term)
+
+    def _serve(self, entry: Entry, now: float) -> None:
+        self._context.note = ""
+        self._context.journal.then(
+            now, lambda: mark_served(self._context.log, entry.record.term), lambda: self._emit(Serve(entry))
+        )
+
+    def _dismiss(self, state: GroupState, members: list[Incarnation], if_me: Callable[[], None]) -> None:
+        state.unseat(members)
+        self._tell_standing(state)
+        if self.me in members:
+            if_me()
+
+    def _refused(self, refusal: Refuse) -> None:
+        context = self._context
+        reason = checks.explain(refusal, context.member, context.log, messages.PROTOCOLS, context.folder)
+        self.dismissal = Dismissal(reason, refused=True)
+
+    def _shut_down(self) -> None:
+        self.dismissal = Dismissal("The cluster was shut down.")
+
+    def _expel_awaited(self, state: GroupState) -> None:
+        late = sorted(state.awaited - {self.me})
+        names = list_names(state.seats[m].member.name if m in state.seats else "a joiner" for m in late)
+        self._emit(Say(f"Expelling {names}: no answer for {self._context.timeout_s:.1f} s."))
+        for member in late:
+            self._emit(Expel(member))
+
+    def _tell_standing(self, state: GroupState) -> None:
+        standing = SetStanding(state.admitted, running=bool(state.active or state.proposal))
+        if standing != self._standing:
+            self._standing = standing
+            self._emit(standing)
