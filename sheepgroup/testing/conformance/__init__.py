@@ -1,0 +1,1 @@
+"""The conformance kit: subclass `sheepgroup.testing.conformance.suite.DriverConformance` to test a driver."""

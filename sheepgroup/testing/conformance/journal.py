@@ -1,0 +1,87 @@
+"""What passes between a test and a member process: orders on its input, and a journal in a file.
+
+A file keeps all that a member had delivered when it was killed, and never makes it wait for the test.
+"""
+
+import zlib
+from typing import Any
+
+import msgspec
+
+from sheepgroup.driver import Incarnation, View
+
+
+class Setup(msgspec.Struct):
+    driver: str
+    target: str
+    name: str
+    host: str
+    port: int
+    keys: tuple[bytes, ...]
+    timeout_s: float
+    options: dict[str, Any]
+    journal: str
+
+
+class Entry(msgspec.Struct, tag=True):
+    pass
+
+
+class Joining(Entry):
+    incarnation: Incarnation
+
+
+class Leaving(Entry):
+    pass
+
+
+class SawView(Entry):
+    view: View
+    at: float
+
+
+class SawMessages(Entry):
+    messages: list[tuple[Incarnation, int]]
+
+
+class SawEviction(Entry):
+    reason: str
+
+
+class Sent(Entry):
+    fingerprints: list[int]
+
+
+class Lease(Entry):
+    until: float
+    at: float
+    longest_s: float
+
+
+class Done(Entry):
+    """The oldest unfinished order is carried out."""
+
+    took_s: float
+
+
+class Failed(Entry):
+    """The driver reported a `DriverError`."""
+
+    text: str
+
+
+class Breach(Entry):
+    """The member itself saw the contract broken."""
+
+    text: str
+
+
+AnyEntry = Joining | Leaving | SawView | SawMessages | SawEviction | Sent | Lease | Done | Failed | Breach
+
+
+def fingerprint(payload: bytes) -> int:
+    return len(payload) << 32 | zlib.crc32(payload)
+
+
+def size_of(fingerprint: int) -> int:
+    return fingerprint >> 32

@@ -1,0 +1,208 @@
+"""A member process: one driver under the least of a group layer, which obeys orders and writes a journal."""
+
+import asyncio
+import itertools
+import json
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from sheepgroup.driver import (
+    INCARNATION_BYTES,
+    Driver,
+    DriverError,
+    DriverSettings,
+    Event,
+    Evicted,
+    Incarnation,
+    Message,
+    View,
+)
+from sheepgroup.testing.conformance import journal
+from sheepgroup.testing.conformance.journal import fingerprint
+
+STANDING = b"standing "
+LEASE_POLL_S = 0.05
+_FILLER = os.urandom(251)
+
+
+class Puppet:
+    def __init__(self, setup: journal.Setup) -> None:
+        self._journal = open(setup.journal, "ab", buffering=0)  # noqa: SIM115
+        self._serial = itertools.count()
+        self._in_plain_method = self._in_view = self._leaving = False
+        self._standing: tuple[frozenset[Incarnation], bool] | None = None
+        self._last_lease = 0.0
+        self._flood: asyncio.Task[None] | None = None
+        driver_type: type[Driver] = pkgutil.resolve_name(setup.driver)
+        options = msgspec.convert(setup.options, driver_type.options_type)
+        settings = DriverSettings(
+            setup.target, setup.name, setup.host, setup.port, setup.keys, setup.timeout_s, options=options
+        )
+        self.driver = driver_type(settings, self._deliver, self.fail)
+
+    def write(self, entry: journal.Entry) -> None:
+        self._journal.write(msgspec.json.encode(entry) + b"\n")
+
+    def fail(self, error: DriverError) -> None:
+        self.write(journal.Failed(str(error)))
+
+    async def join(self) -> None:
+        self._join()
+
+    async def leave(self) -> None:
+        await self.ebb()
+        self._in_view, self._leaving = False, True
+        self.write(journal.Leaving())
+        await self.driver.leave()
+        self._leaving = False
+
+    async def close(self) -> None:
+        await self.driver.close()
+        self._in_view = False
+
+    async def send(self, sizes: list[int]) -> None:
+        self._send([self._payload(size) for size in sizes])
+
+    async def flood(self, size: int, pause_s: float) -> None:
+        self._flood = asyncio.create_task(self._keep_sending(size, pause_s))
+
+    async def ebb(self) -> None:
+        if self._flood:
+            self._flood.cancel()
+
+    async def stand(self, running: bool, admitted: list[str]) -> None:
+        self._send([STANDING + json.dumps([running, admitted, next(self._serial)]).encode()])
+
+    async def expel(self, member: str) -> None:
+        self._plain(self.driver.expel, bytes.fromhex(member))
+
+    async def give_up(self) -> None:
+        self._plain(self.driver.give_up)
+
+    async def ping(self) -> None:
+        self._plain(self.driver.report)
+
+    async def watch_lease(self) -> None:
+        while True:
+            self._note_lease()
+            await asyncio.sleep(LEASE_POLL_S)
+
+    def _note_lease(self) -> None:
+        before = time.monotonic()
+        until = self.driver.lease_until()
+        now = time.monotonic()
+        if not self._in_view and not self._leaving and until > now:
+            self.write(journal.Breach("It holds a lease outside a view."))
+        if self._in_view and until != self._last_lease and until > before:
+            self._last_lease = until
+            self.write(journal.Lease(until, now, self.driver.lease_s))
+
+    async def _keep_sending(self, size: int, pause_s: float) -> None:
+        while True:
+            await self.driver.drain()
+            self._send([self._payload(size) for _ in range(8)])
+            await asyncio.sleep(pause_s if self._in_view else LEASE_POLL_S)
+
+    def _payload(self, size: int) -> bytes:
+        pattern = next(self._serial).to_bytes(8, "little") + _FILLER
+        return (pattern * (size // len(pattern) + 1))[:size]
+
+    def _send(self, payloads: list[bytes]) -> None:
+        if self._in_view:
+            self.write(journal.Sent([fingerprint(payload) for payload in payloads]))
+        for payload in payloads:
+            self._plain(self.driver.send, payload)
+
+    def _join(self) -> None:
+        incarnation = os.urandom(INCARNATION_BYTES)
+        self._standing = None
+        self.write(journal.Joining(incarnation))
+        self._plain(self.driver.join, incarnation)
+
+    def _plain(self, method: Callable[..., object], *arguments: Any) -> None:
+        self._in_plain_method = True
+        try:
+            method(*arguments)
+        finally:
+            self._in_plain_method = False
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        if self._in_plain_method:
+            self.write(journal.Breach("It delivered from inside one of its plain methods."))
+        for kind, run in itertools.groupby(events, type):
+            if kind is Message:
+                self._take_messages([event for event in run if isinstance(event, Message)])
+                continue
+            for event in run:
+                if isinstance(event, View):
+                    self._take_view(event)
+                elif isinstance(event, Evicted):
+                    self._in_view = False
+                    self.write(journal.SawEviction(event.reason))
+                    self._join()
+
+    def _take_view(self, view: View) -> None:
+        self._in_view = True
+        plain = View(view.number, view.members, view.joined, dict(view.left))
+        self.write(journal.SawView(plain, time.monotonic()))
+        if self._standing:
+            self._stand(self._standing[0].intersection(view.members), self._standing[1])
+
+    def _take_messages(self, messages: list[Message]) -> None:
+        self.write(journal.SawMessages([(each.sender, fingerprint(each.payload)) for each in messages]))
+        for message in messages:
+            if message.payload.startswith(STANDING):
+                running, admitted, _ = json.loads(message.payload.removeprefix(STANDING))
+                self._stand(frozenset(map(bytes.fromhex, admitted)), running)
+                self._send([self._payload(16)])
+
+    def _stand(self, admitted: frozenset[Incarnation], running: bool) -> None:
+        self._standing = (admitted, running)
+        self._plain(self.driver.set_standing, admitted, running)
+
+
+async def _hold_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """The daemon listens on its address, and a driver may watch that to learn of a death."""
+    try:
+        while await reader.read(4096):
+            pass
+    except ConnectionError:
+        pass
+    writer.close()
+
+
+async def main(setup: journal.Setup) -> None:
+    loop = asyncio.get_running_loop()
+    puppet = Puppet(setup)
+
+    def uncaught(_: object, context: dict[str, Any]) -> None:
+        loop.default_exception_handler(context)
+        puppet.write(journal.Breach(f"{context['message']}: {context.get('exception')!r}"))
+
+    loop.set_exception_handler(uncaught)
+    orders = asyncio.StreamReader(limit=1 << 24)
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
+    await asyncio.start_server(_hold_connection, setup.host, setup.port)
+    try:
+        await puppet.driver.open()
+    except DriverError as error:
+        puppet.fail(error)
+        return
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(puppet.watch_lease())
+        while line := await orders.readline():
+            name, *arguments = json.loads(line)
+            began = time.monotonic()
+            await getattr(puppet, name)(*arguments)
+            puppet.write(journal.Done(time.monotonic() - began))
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(msgspec.json.decode(sys.argv[1], type=journal.Setup)))

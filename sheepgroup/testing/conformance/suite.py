@@ -1,0 +1,326 @@
+"""The tests that every driver must pass. Each ends by holding all that was delivered to `rules`."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+
+from sheepgroup.driver import INCARNATION_BYTES, MAX_PAYLOAD_BYTES, Departure
+from sheepgroup.testing.conformance.group import KEY, Group, Member
+from sheepgroup.testing.conformance.journal import size_of
+from sheepgroup.testing.conformance.rules import require
+
+NEW_KEY = b"n" * 32
+DEATHS = (Departure.GONE, Departure.SILENT)
+
+
+class DriverConformance:
+    """Subclass this under a name that starts with `Test`, set `driver`, and give it a fixture `target`.
+
+    The target is the driver spec after its colon, and is fresh for each test. `{peers}` in it stands for
+    the HOST:PORT of all members, with commas between them.
+    """
+
+    driver: ClassVar[str]
+    """The driver's class, as `module:Class`."""
+    options: ClassVar[Mapping[str, Any]] = {}
+    timeout_s: ClassVar[float] = 2.0
+    """For the tests that wait for a timeout."""
+    long_timeout_s: ClassVar[float] = 20.0
+    """For the tests in which no timeout should pass."""
+    queue_limit_bytes: ClassVar[int] = 256 << 20
+    """A driver that takes this much while a member reads nothing counts as unbounded."""
+
+    @pytest.fixture
+    def group(self, target: str, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Group]:
+        folder: Path = tmp_path_factory.mktemp("journals")
+        with closing(Group(folder, self.driver, target, self.options, self.timeout_s)) as group:
+            yield group
+
+    @pytest.fixture
+    def patient(self, group: Group) -> Group:
+        group.timeout_s = self.long_timeout_s
+        return group
+
+    def test_a_lone_member_founds_a_group_and_has_a_lease(self, patient: Group) -> None:
+        (alone,) = patient.form(1)
+        first = alone.stay.chapters[0].view
+        require(first.joined == first.members and not first.left, f"A founding view is not {first}.")
+        _wait_lease(patient, alone)
+        patient.check()
+
+    def test_members_that_start_at_once_deliver_in_one_order(self, patient: Group) -> None:
+        members = patient.form(5)
+        for _ in range(10):
+            for member in members:
+                member.order("send", [100] * 50)
+        _quiesce_undisturbed(patient, *members)
+        patient.check()
+
+    def test_messages_of_every_size_arrive_whole(self, patient: Group) -> None:
+        members = patient.form(3)
+        sizes = [0, 1, 0, 1400, 9000, 65_536, MAX_PAYLOAD_BYTES, 0, MAX_PAYLOAD_BYTES, MAX_PAYLOAD_BYTES - 1]
+        for member in members[:2]:
+            member.order("send", sizes)
+        _quiesce_undisturbed(patient, *members)
+        patient.check()
+
+    def test_a_joiner_enters_a_busy_stream_at_its_view(self, patient: Group) -> None:
+        old = patient.form(2)
+        old[0].order("flood", 100, 0.002)
+        old[1].order("flood", 40_000, 0.02)
+        stays = [member.stay for member in old]
+        joiner = patient.start(2)
+        patient.wait_view(*old, joiner)
+        _wait_traffic(patient, joiner, *old)
+        _ebb(patient, *old, joiner)
+        require(not any(stay.ended for stay in stays), "A joiner cost a running member its place.")
+        patient.check()
+
+    def test_a_goodbye_follows_the_leavers_messages_down_to_the_last_member(self, patient: Group) -> None:
+        members = sorted(patient.form(3), key=_seniority)
+        while len(members) > 1:
+            leaver = members.pop(0)
+            leaver.order("send", [20_000] * 100)
+            took_s = patient.do(leaver, "leave")
+            require(took_s <= patient.timeout_s, f"leave() took {took_s:.1f} s.")
+            why = patient.wait_departure(leaver.incarnation, *members)
+            require(why is Departure.GOODBYE, f"A member that left is said to be {why}.")
+            leaver.order("send", [100])
+            patient.gather(*members)
+        patient.check()
+
+    def test_a_member_that_left_joins_again(self, patient: Group) -> None:
+        members = patient.form(3)
+        for _ in range(3):
+            patient.do(members[1], "leave")
+            patient.do(members[1], "join")
+        patient.gather(*members)
+        patient.check()
+
+    @pytest.mark.parametrize("place", [0, 2], ids=["oldest", "youngest"])
+    def test_a_member_killed_while_sending_is_dropped(self, group: Group, place: int) -> None:
+        members = sorted(group.form(3), key=_seniority)
+        _flood(group, *members)
+        victim = members.pop(place)
+        victim.kill()
+        why = group.wait_departure(victim.incarnation, *members)
+        require(why in DEATHS, f"A killed member is said to be {why}.")
+        _ebb(group, *members)
+        group.check()
+
+    def test_a_member_that_closes_without_leaving_is_dropped(self, group: Group) -> None:
+        closer, *others = group.form(3)
+        group.do(closer, "close")
+        why = group.wait_departure(closer.incarnation, *others)
+        require(why in DEATHS, f"A member that closed is said to be {why}.")
+        group.check()
+
+    @pytest.mark.parametrize("place", [0, 2], ids=["oldest", "youngest"])
+    def test_a_member_frozen_while_sending_is_dropped_and_finds_out(self, group: Group, place: int) -> None:
+        members = sorted(group.form(3), key=_seniority)
+        _flood(group, *members)
+        victim = members.pop(place)
+        stays = [member.stay for member in members]
+        victim.freeze()
+        frozen = victim.stay
+        why = group.wait_departure(frozen.incarnation, *members)
+        require(why is Departure.SILENT, f"A frozen member is said to be {why}.")
+        _wait_traffic(group, members[0], *members)
+        victim.thaw()
+        group.wait(lambda: frozen.eviction, "the frozen member to be evicted, with a reason")
+        group.wait_view(*members, victim)
+        _ebb(group, *members, victim)
+        require(not any(stay.ended for stay in stays), "The member that woke cost another its place.")
+        group.check()
+
+    def test_an_idle_member_keeps_its_place_and_its_lease(self, group: Group) -> None:
+        members = group.form(3)
+        view = members[0].stay.view
+        later = time.monotonic() + 1.5 * group.timeout_s
+        group.wait(
+            lambda: all(any(lease.at > later for lease in member.stay.leases) for member in members),
+            "the leases to be renewed",
+        )
+        require(all(member.stay.view == view for member in members), "An idle group changed its view.")
+        group.check()
+
+    @pytest.mark.parametrize("place", [0, 2], ids=["oldest", "youngest"])
+    def test_an_expelled_member_is_evicted(self, patient: Group, place: int) -> None:
+        members = sorted(patient.form(3), key=_seniority)
+        victim = members.pop(place)
+        expelled = victim.stay
+        for member in members:
+            member.order("expel", expelled.incarnation.hex())
+        why = patient.wait_departure(expelled.incarnation, *members)
+        require(why is Departure.EXPELLED, f"An expelled member is said to be {why}.")
+        patient.wait(lambda: expelled.eviction, "the expelled member to be evicted")
+        patient.gather(*members, victim)
+        for outsider in (expelled.incarnation, os.urandom(INCARNATION_BYTES)):
+            members[0].order("expel", outsider.hex())
+        _quiesce_undisturbed(patient, *members, victim)
+        patient.check()
+
+    def test_members_that_expel_each_other_do_not_split(self, group: Group) -> None:
+        first, second = group.form(2)
+        stays = [first.stay, second.stay]
+        first.order("expel", stays[1].incarnation.hex())
+        second.order("expel", stays[0].incarnation.hex())
+        group.wait(lambda: any(stay.eviction for stay in stays), "an eviction")
+        group.gather(first, second)
+        group.check()
+
+    def test_a_quick_restart_does_not_wait_for_the_timeout(self, patient: Group) -> None:
+        members = patient.form(3)
+        members[0].kill()
+        began = time.monotonic()
+        patient.wait_view(patient.start(0), *members[1:])
+        took_s = time.monotonic() - began
+        require(took_s < patient.timeout_s / 2, f"The restart took {took_s:.1f} s.")
+        patient.check()
+
+    def test_all_restart_after_a_power_cut_without_waiting_for_the_timeout(self, patient: Group) -> None:
+        members = patient.form(3)
+        _flood(patient, *members)
+        for act in (Member.freeze, Member.kill):
+            for member in members:
+                act(member)
+        began = time.monotonic()
+        patient.form(3)
+        took_s = time.monotonic() - began
+        require(took_s < patient.timeout_s / 2, f"The restart took {took_s:.1f} s.")
+        patient.check()
+
+    def test_a_group_that_is_not_running_outlives_its_majority(self, group: Group) -> None:
+        *victims, survivor = sorted(group.form(3, running=False), key=_seniority)
+        for victim in victims:
+            victim.freeze()
+        group.gather(survivor, running=False)
+        for victim in victims:
+            victim.thaw()
+        group.gather(*victims, survivor)
+        group.check()
+
+    def test_a_running_minority_goes_on_or_gives_up_when_told(self, group: Group) -> None:
+        *victims, survivor = sorted(group.form(3), key=_seniority)
+        _wait_lease(group, survivor)
+        for act in (Member.freeze, Member.kill):
+            for victim in victims:
+                act(victim)
+        stay = survivor.stay
+
+        def goes_on() -> bool:
+            return stay.ended or all(stay.departure_of(victim.incarnation) for victim in victims)
+
+        def stalls() -> bool:
+            return stay.leases[-1].until + group.timeout_s < time.monotonic()
+
+        group.wait(lambda: goes_on() or stalls(), "a view without the dead, or the end of the lease")
+        if not goes_on():
+            group.do(survivor, "give_up")
+        group.gather(survivor)
+        group.check()
+
+    def test_a_group_that_was_frozen_as_a_whole_comes_back(self, group: Group) -> None:
+        members = group.form(3)
+        for member in members:
+            member.freeze()
+        time.sleep(1.5 * group.timeout_s)
+        for member in members:
+            member.thaw()
+        group.gather(*members)
+        group.check()
+
+    def test_a_slow_member_slows_senders_and_loses_nothing(self, patient: Group) -> None:
+        sender, other, slow = sorted(patient.form(3), key=_seniority)
+        view = sender.stay.view
+        slow.freeze()
+        sender.order("flood", 32_768, 0)
+        progress, since = 0, time.monotonic()
+
+        def held_back() -> bool:
+            nonlocal progress, since
+            sent = sum(map(size_of, sender.stay.sent))
+            require(sent < self.queue_limit_bytes, "drain() never held the sender back.")
+            if sent > progress:
+                progress, since = sent, time.monotonic()
+            return time.monotonic() > since + 0.5 or sender.stay.view != view
+
+        patient.wait(held_back, "the sender to be held back")
+        patient.do(sender, "ping")
+        require(sender.stay.view == view, "The sender was held back only until the timeout, or not at all.")
+        slow.thaw()
+        patient.do(sender, "ebb")
+        _quiesce_undisturbed(patient, sender, other, slow)
+        patient.check()
+
+    def test_members_with_different_timeouts_keep_each_other(self, group: Group) -> None:
+        hasty = [group.start(seat) for seat in (0, 1)]
+        calm = group.start(2, timeout_s=self.long_timeout_s)
+        group.gather(*hasty, calm)
+        later = time.monotonic() + 1.5 * group.timeout_s
+        view = calm.stay.view
+        group.wait(lambda: any(lease.at > later for lease in hasty[0].stay.leases), "a renewed lease")
+        require(all(each.stay.view == view for each in (*hasty, calm)), "An idle group changed its view.")
+        group.check()
+
+    def test_nobody_joins_without_the_key(self, group: Group) -> None:
+        members = group.form(2)
+        stranger = group.start(2, keys=[NEW_KEY])
+        group.wait(lambda: stranger.failures or stranger.stays, "the stranger to try")
+        enough = time.monotonic() + 1.5 * group.timeout_s
+        group.wait(lambda: stranger.failures or time.monotonic() > enough, "the stranger to have its chance")
+        group.quiesce(*members)
+        seen = {who for member in members for each in member.stay.chapters for who in each.view.members}
+        require(seen.isdisjoint(stay.incarnation for stay in stranger.stays), "The stranger got in.")
+        group.check()
+
+    def test_members_meet_at_every_step_of_a_key_rotation(self, patient: Group) -> None:
+        members = patient.form(3)
+        for keys in ([KEY, NEW_KEY], [NEW_KEY, KEY], [NEW_KEY]):
+            for seat in range(3):
+                patient.do(members[seat], "leave")
+                patient.do(members[seat], "close")
+                members[seat].kill()
+                members[seat] = patient.start(seat, keys=keys)
+                patient.gather(*members)
+        patient.check()
+
+
+def _seniority(member: Member) -> int:
+    return member.stay.chapters[-1].view.members.index(member.incarnation)
+
+
+def _wait_lease(group: Group, member: Member) -> None:
+    group.wait(lambda: member.stay.leases, f"{member.name} to have a lease")
+
+
+def _flood(group: Group, *members: Member) -> None:
+    for member in members:
+        member.order("flood", 300, 0.002)
+    _wait_traffic(group, members[0], *members)
+
+
+def _wait_traffic(group: Group, listener: Member, *senders: Member) -> None:
+    heard = listener.stay.heard
+    wanted = {sender.incarnation: len(heard.get(sender.incarnation, ())) + 50 for sender in senders}
+    group.wait(
+        lambda: all(len(heard.get(sender, ())) >= count for sender, count in wanted.items()),
+        f"messages to flow to {listener.name}",
+    )
+
+
+def _ebb(group: Group, *members: Member) -> None:
+    for member in members:
+        group.do(member, "ebb")
+    group.quiesce(*members)
+
+
+def _quiesce_undisturbed(group: Group, *members: Member) -> None:
+    view = members[0].stay.view
+    group.quiesce(*members)
+    require(all(member.stay.view == view for member in members), "The view changed without a cause.")

@@ -1,0 +1,11 @@
+import pytest
+
+from sheepgroup.testing.conformance.suite import DriverConformance
+
+
+class TestLocalDriver(DriverConformance):
+    driver = "sheepgroup_drivers.local.driver:LocalDriver"
+
+    @pytest.fixture
+    def target(self, tmp_path):
+        return str(tmp_path / "group")
