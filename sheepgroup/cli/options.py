@@ -1,8 +1,10 @@
 """What commands share: the way to a node, common options, and groups that load their commands late."""
 
-import math
 import pkgutil
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,8 @@ if TYPE_CHECKING:
     from sheepgroup.client import Client
 
 _NODE = "sheepgroup.node"
-_MAX_SECONDS = 366 * 86_400
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_MAX_SECONDS = 366 * _SECONDS_IN["d"]
 
 
 def _remember_node(context: click.Context, _: click.Parameter, address: str | None) -> None:
@@ -34,19 +37,44 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 PATH = click.Path(path_type=Path, readable=False)
 
 
-class Seconds(click.FloatRange):
+class Seconds(click.ParamType):  # type: ignore[type-arg]
     name = "seconds"
 
-    def __init__(self) -> None:
-        super().__init__(min=0, max=_MAX_SECONDS)
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        with suppress(ValueError):
+            if 0 <= (seconds := float(value)) <= _MAX_SECONDS:
+                return seconds
+        raise click.BadParameter(f"{value!r} is not a number of seconds from 0 to {_MAX_SECONDS}.")
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(seconds := super().convert(value, param, ctx)):
-            self.fail(f"{value!r} is not a number of seconds.", param, ctx)
-        return seconds
 
-    def _describe_range(self) -> str:
-        return "from 0 to a year"
+def _read_duration(text: str) -> timedelta | None:
+    match = re.fullmatch(r"([0-9]{1,6})(s|m|min|h|d)", text)
+    return timedelta(seconds=int(match[1]) * _SECONDS_IN[match[2][0]]) if match else None
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> timedelta:
+        return _read_duration(value) or self.fail(
+            f"{value!r} is not a duration such as 30m or 90d.", param, ctx
+        )
+
+
+class Moment(click.ParamType):  # type: ignore[type-arg]
+    """Milliseconds since 1970, from an age or from an ISO time. A time with no zone is UTC."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            age = _read_duration(value)
+            moment = datetime.fromisoformat(value) if age is None else datetime.now(UTC) - age
+        except (ValueError, OverflowError):
+            self.fail(
+                f"{value!r} is neither a time such as 2027-01-02T09:00Z nor an age such as 2h.", param, ctx
+            )
+        return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def node_address() -> str | None:
@@ -55,11 +83,11 @@ def node_address() -> str | None:
     return address
 
 
-def connect() -> "Client":
+def connect(timeout: float = 10) -> "Client":
     """A client of the chosen node, which is closed when the command ends."""
     from sheepgroup.client import Client
 
-    return click.get_current_context().with_resource(Client(node_address()))
+    return click.get_current_context().with_resource(Client(node_address(), timeout=timeout))
 
 
 class Noun(click.Group):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
+import shutil
 import sys
+import time
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
 
 import click
 
@@ -19,12 +21,32 @@ def on_terminal() -> bool:
     return sys.stdout.isatty()
 
 
+def _styled(text: str, color: str | None) -> str:
+    return click.style(text, fg=color, bold=True) if color and not os.environ.get("NO_COLOR") else text
+
+
 def say(text: str = "", *, color: str | None = None) -> None:
     """Prints one line, and flushes it."""
+    click.echo(_styled(printable(text), color))
+
+
+def say_prose(text: str, label: str = "", color: str | None = None) -> None:
+    """Prints sentences after a label. On a terminal they wrap at spaces, though not inside a `command`."""
     text = printable(text)
-    if color and not os.environ.get("NO_COLOR"):
-        text = click.style(text, fg=color, bold=True)
-    click.echo(text)
+    if on_terminal():
+        indent = len(label) + 1 if label else 0
+        text = f"\n{' ' * indent}".join(_wrap(text, shutil.get_terminal_size().columns - indent))
+    click.echo(f"{_styled(label, color)} {text}" if label else text)
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    lines: list[str] = []
+    for word in re.findall(r"(?:`[^`]*`|\S)+", text):
+        if lines and len(lines[-1]) + len(word) < width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return lines
 
 
 def say_to_stderr(text: str) -> None:
@@ -36,12 +58,20 @@ def say_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
+def say_json_list(values: Iterable[object]) -> None:
+    """As `say_json`, without holding a long list in memory."""
+    sys.stdout.write("[")
+    for position, value in enumerate(values):
+        sys.stdout.write(f"{', ' if position else ''}{json.dumps(value)}")
+    click.echo("]")
+
+
 def say_fields(fields: Sequence[tuple[str, str]]) -> None:
     """Prints labels and values in two columns, and leaves out the empty values."""
     width = max(len(label) for label, _ in fields)
     for label, value in fields:
         if value:
-            say(f"{label:{width}}  {value}")
+            say_prose(value, f"{label:{width}} ")
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -81,8 +111,7 @@ def listed(names: Iterable[str], most: int = 12) -> str:
 
 
 def iso_time(time_ms: int) -> str:
-    moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=time_ms // 1000)
-    return moment.isoformat().replace("+00:00", "Z")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time_ms // 1000))
 
 
 def duration(seconds: float) -> str:

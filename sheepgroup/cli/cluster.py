@@ -1,0 +1,220 @@
+"""`sheepgroup cluster`"""
+
+import os
+import time
+
+import click
+
+from sheepgroup.cli.describe import name_order, names, node_json, nodes_json, status_word
+from sheepgroup.cli.options import Noun, Seconds, connect, json_option, node_option
+from sheepgroup.cli.output import count, duration, iso_time, say, say_fields, say_json, say_prose
+from sheepgroup.errors import Unavailable
+from sheepgroup.limits import MAX_COPIES
+from sheepgroup.rpc.admin_pb2 import Absentee, ClusterInfo, Recovery
+from sheepgroup.rpc.keys import key_path
+
+_COLORS = {"running": "green", "waiting": "red", "isolated": "red"}
+_INFO_TIMEOUT_S = 5
+
+
+@click.group(cls=Noun, elsewhere={"check": "sheepgroup.cli.storage:check"})
+def cluster() -> None:
+    """See, start and stop the cluster as a whole."""
+
+
+@cluster.command()
+@node_option
+@json_option
+def info(as_json: bool) -> None:
+    """Say whether the cluster runs, why not, and what to do.
+
+    It exits 0 whenever the node answers; `cluster wait` is the test for running.
+    """
+    found = connect(_INFO_TIMEOUT_S).info()
+    if as_json:
+        say_json(_info_json(found))
+    else:
+        _say_info(found)
+
+
+def _absentees(found: ClusterInfo) -> list[Absentee]:
+    return sorted(found.missing, key=lambda absentee: name_order(absentee.node.name))
+
+
+def _info_json(found: ClusterInfo) -> dict[str, object]:
+    return {
+        "status": status_word(found.status),
+        "reason": found.reason,
+        "next_steps": list(found.next_steps),
+        "notices": list(found.notices),
+        "since": iso_time(found.since_ms),
+        "epoch": found.last.epoch,
+        "term": found.last.term,
+        "cluster_id": found.last.cluster_id,
+        "copies": found.last.copies,
+        "members": nodes_json(found.last.members),
+        "present": nodes_json(found.present),
+        "missing": [node_json(absentee.node) | {"why": absentee.why} for absentee in _absentees(found)],
+        "strangers": nodes_json(found.strangers),
+        "node": node_json(found.node),
+        "version": found.version,
+        "driver": found.driver,
+    }
+
+
+def _say_info(found: ClusterInfo) -> None:
+    status, last = status_word(found.status), found.last
+    say_prose(found.reason, f"{status.upper()}:", _COLORS.get(status, "yellow"))
+    for step in found.next_steps:
+        say_prose(step, "Next:", "cyan")
+    _say_notices(found)
+    say()
+    say_fields(
+        [
+            ("Since", f"{iso_time(found.since_ms)}, {duration(time.time() - found.since_ms / 1000)} ago"),
+            ("Epoch", f"{last.epoch}, term {last.term}: {last.cause}" if last.term else ""),
+            ("Members", names(last.members)),
+            ("Present", names(found.present)),
+            *(("Missing", f"{absentee.node.name} {absentee.why}") for absentee in _absentees(found)),
+            ("Strangers", names(found.strangers)),
+            ("Cluster", f"{last.cluster_id}, {count(last.copies, 'copy', 'copies')}" if last.term else ""),
+            ("Asked", f"{found.node.name} at {found.node.address}, version {found.version}"),
+            ("Driver", found.driver),
+        ]
+    )
+
+
+def _say_notices(found: ClusterInfo) -> None:
+    for notice in found.notices:
+        say_prose(notice, "Notice:", "yellow")
+
+
+@cluster.command("format")
+@click.option(
+    "--copies",
+    type=click.IntRange(1, MAX_COPIES),
+    metavar="N",
+    help="Copies of each object; fixed from now on. Default: 3, or one a zone if there are fewer.",
+)
+@node_option
+@json_option
+def format_cluster(copies: int | None, as_json: bool) -> None:
+    """Make a new cluster of the nodes that are gathered.
+
+    It erases nothing, and refuses if there is a cluster already.
+    """
+    client = connect()
+    first = client.format(copies or 0)
+    found = client.info()
+    if as_json:
+        say_json(_info_json(found))
+        return
+    say_prose(
+        f"Formatted: epoch {first.epoch} has {names(first.members)}, "
+        f"and keeps {count(first.copies, 'copy', 'copies')} of each object."
+    )
+    _say_notices(found)
+
+
+@cluster.command()
+@click.option("--timeout", type=Seconds(), default=60, help="When to give up. Default: 60.")
+@click.option("--recovered", is_flag=True, help="Wait also until every object has all its copies.")
+@node_option
+@json_option
+def wait(timeout: float, recovered: bool, as_json: bool) -> None:
+    """Wait until the node serves; exit 1 if it does not in time.
+
+    The node need not be up yet.
+    """
+    started = time.monotonic()
+
+    def left_s() -> float:
+        return max(0, round(timeout - (time.monotonic() - started), 1))
+
+    # The first `serve` makes the key, and may have been started only a moment ago.
+    while not os.environ.get("SHEEPGROUP_CERT_DIR") and not os.path.exists(key_path()) and left_s():
+        time.sleep(0.05)
+    client = connect()
+    found = client.wait(timeout if left_s() > timeout - 1 else left_s())
+    if recovered:
+        from sheepgroup.cli.storage import wait_recovered
+
+        wait_recovered(client, left_s())
+    if as_json:
+        say_json(_info_json(found))
+    else:
+        say_prose(found.reason)
+
+
+@cluster.command()
+@node_option
+@json_option
+def shutdown(as_json: bool) -> None:
+    """Stop all nodes together, with no new epoch."""
+    stopped = connect().shutdown().stopped
+    if as_json:
+        say_json({"stopped": nodes_json(stopped)})
+    else:
+        say_prose(f"Told {names(stopped)} to stop. To start again, start the nodes in any order.")
+
+
+@cluster.command()
+@click.option("--force", is_flag=True, help="Make the start, and give the missing nodes up.")
+@node_option
+@json_option
+def recover(force: bool, as_json: bool) -> None:
+    """Start a waiting cluster without its missing nodes.
+
+    Without --force it changes nothing, and shows what would be given up.
+    """
+    try:
+        recovery = connect().recover(force=force)
+    except Unavailable as error:
+        hint = " Look at `sheepgroup cluster info` before you try again." if force else ""
+        raise Unavailable(f"{error}{hint}") from None
+    if as_json:
+        say_json(
+            {
+                "forced": force,
+                "from_epoch": recovery.last.epoch,
+                "epoch": recovery.started.epoch if force else None,
+                "kept": nodes_json(recovery.kept),
+                "left_out": nodes_json(recovery.left_out),
+            }
+        )
+    elif force:
+        _say_forced(recovery)
+    else:
+        _say_dry_run(recovery)
+
+
+def _say_dry_run(recovery: Recovery) -> None:
+    epoch, left_out = recovery.last.epoch, names(recovery.left_out)
+    say_prose(
+        f"Nothing was changed. A forced start would go on from epoch {epoch} with {names(recovery.kept)}."
+    )
+    if left_out:
+        say_prose(
+            f"It would leave out {left_out}. Whatever was done there after epoch {epoch} would be given up, "
+            "and objects with no copy elsewhere would be unavailable.",
+            "Risk:",
+            "yellow",
+        )
+    say_prose(
+        f"Make sure that {left_out or 'the rest of the cluster'} cannot be running out of sight, "
+        "then run `sheepgroup cluster recover --force`.",
+        "Next:",
+        "cyan",
+    )
+
+
+def _say_forced(recovery: Recovery) -> None:
+    without = f", without {names(recovery.left_out)}" if recovery.left_out else ""
+    say_prose(f"Forced a start: epoch {recovery.started.epoch} runs with {names(recovery.kept)}{without}.")
+    if recovery.left_out:
+        say_prose(
+            "`sheepgroup cluster check` shows whether objects are unavailable. A node that was left out may "
+            "still be started; `sheepgroup node remove NAME` declares it lost for good.",
+            "Next:",
+            "cyan",
+        )

@@ -1,0 +1,110 @@
+"""Runs a command under a lock, so that it ends before the lock can pass on."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sheepgroup.cli import guardian
+from sheepgroup.cli.output import say_to_stderr
+from sheepgroup.client import AsyncClient, AsyncLock, LockLost
+
+_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_STEPS_PER_LEASE = 12
+"""The deadline is sent this often in a lease, and lies one such step before its end."""
+
+
+class GuardedCommand:
+    def __init__(self, command: Sequence[str]) -> None:
+        self._program = os.path.basename(command[0])
+        self._lock: AsyncLock | None = None
+        self._step_s = 0.0
+        self._interrupted_by = 0
+        guardian.adopt_orphans()
+        self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            theirs.set_inheritable(True)
+            # The command joins our process group, and so has the terminal. The guardian stays out of it,
+            # where Ctrl-Z or a kill of the whole job does not reach it.
+            self._guardian = subprocess.Popen(
+                [sys.executable, "-IS", guardian.__file__, str(theirs.fileno()), str(os.getpgrp()), *command],
+                close_fds=False,
+                process_group=0,
+            )
+        self._orders.setblocking(False)
+
+    async def run(self, address: str | None, name: str, *, shared: bool, wait: float | None) -> int:
+        """Returns the exit status."""
+        self._listen_for_signals()
+        try:
+            async with AsyncClient(address) as client:
+                self._lock = await client.acquire(name, shared=shared, wait=wait, process=self._program)
+                try:
+                    return await self._supervise(self._lock)
+                finally:
+                    self._orders.close()
+                    guardian.kill_descendants()  # Should the guardian itself have been killed.
+                    await self._lock.release()
+        except asyncio.CancelledError:
+            return 128 + self._interrupted_by
+        finally:
+            self._orders.close()
+            self._guardian.wait()
+
+    async def _supervise(self, lock: AsyncLock) -> int:
+        ended = asyncio.create_task(asyncio.to_thread(self._guardian.wait))
+        lost = asyncio.create_task(lock.lost.wait())
+        while not ended.done() and not lost.done():
+            self._step_s = max(self._step_s, (lock.valid_until - time.monotonic()) / _STEPS_PER_LEASE)
+            self._order(0)
+            await asyncio.wait([ended, lost], timeout=self._step_s, return_when=asyncio.FIRST_COMPLETED)
+        lost.cancel()
+        self._order(guardian.STOP_ALL)
+        status = await ended
+        lock.check()
+        complaint = self._complaint()
+        if complaint == guardian.EXPIRED:
+            raise LockLost(f"The command was killed, since the lock {lock.name!r} was not renewed in time.")
+        if complaint:
+            say_to_stderr(complaint.decode())
+        return status if status >= 0 else 128 - status
+
+    def _complaint(self) -> bytes:
+        # Orders that the guardian never read make the first attempt fail.
+        for _ in range(2):
+            with suppress(OSError):
+                return self._orders.recv(4096)
+        return b""
+
+    def _order(self, number: int) -> None:
+        assert self._lock
+        with suppress(OSError):
+            deadline = self._lock.valid_until - self._step_s
+            self._orders.send(guardian.ORDER.pack(self._lock.token, deadline, number))
+
+    def _listen_for_signals(self) -> None:
+        """Uses `sigwaitinfo`, which tells a signal from the terminal: the command has had that one too."""
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        numbers = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+        def take(number: int, from_terminal: bool) -> None:
+            if not self._lock and task:
+                self._interrupted_by = number
+                task.cancel()
+            elif not from_terminal:
+                self._order(number)
+
+        def listen() -> None:
+            with suppress(RuntimeError):  # The loop is closed.
+                while True:
+                    found = signal.sigwaitinfo(numbers)
+                    loop.call_soon_threadsafe(take, found.si_signo, found.si_code > 0)
+
+        threading.Thread(target=listen, daemon=True).start()

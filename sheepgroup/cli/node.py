@@ -1,0 +1,179 @@
+"""`sheepgroup node`"""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sheepgroup.cli.describe import by_name, name_order, node_json, status_word
+from sheepgroup.cli.options import PATH, Noun, connect, json_option, node_option
+from sheepgroup.cli.output import say_json, say_prose, say_table, say_to_stderr, size
+from sheepgroup.errors import SheepgroupError
+from sheepgroup.rpc.admin_pb2 import ClusterInfo, Links
+from sheepgroup.rpc.group_pb2 import Node
+
+if TYPE_CHECKING:
+    from sheepgroup.rpc.credentials import Credentials
+
+_ASK_TIMEOUT_S = 2
+_ASKED_AT_ONCE = 256
+
+
+@click.group(cls=Noun, elsewhere={"remove": "sheepgroup.cli.storage:remove"})
+def node() -> None:
+    """List, change and retire nodes."""
+
+
+@node.command("list")
+@node_option
+@json_option
+def list_nodes(as_json: bool) -> None:
+    """Show each node's state, zone, version and disk use."""
+    from sheepgroup.client.runner import run
+
+    client = connect()
+    found = client.info()
+    known = (
+        *found.last.members,
+        *(a.node for a in found.missing),
+        *found.strangers,
+        *found.present,
+        found.node,
+    )
+    nodes = by_name({each.id: each for each in known}.values())
+    answers = run(_ask_all(nodes, found, client.credentials))
+    states = {each.id: "stranger" for each in found.strangers}
+    if status_word(found.status) == "waiting":
+        states |= {absentee.node.id: "missing" for absentee in found.missing}
+    rows = [
+        (each, states.get(each.id) or _state(answer), answer)
+        for each, answer in zip(nodes, answers, strict=True)
+    ]
+    if as_json:
+        say_json([_row_json(*row) for row in rows])
+    else:
+        say_table(
+            ("NAME", "STATE", "ADDRESS", "ZONE", "WEIGHT", "VERSION", "USED", "FREE"),
+            (_row_cells(*row) for row in rows),
+        )
+
+
+async def _ask_all(
+    nodes: list[Node], first: ClusterInfo, credentials: "Credentials"
+) -> list[ClusterInfo | None]:
+    from sheepgroup.client import AsyncClient
+
+    turns = asyncio.Semaphore(_ASKED_AT_ONCE)
+
+    async def ask(asked: Node) -> ClusterInfo | None:
+        if asked.id == first.node.id:
+            return first
+        try:
+            async with turns, AsyncClient(asked.address, credentials, timeout=_ASK_TIMEOUT_S) as client:
+                answer = await client.info()
+        except SheepgroupError:
+            return None
+        # Another node may have taken over the address.
+        return answer if answer.node.id == asked.id else None
+
+    return await asyncio.gather(*map(ask, nodes))
+
+
+def _state(answer: ClusterInfo | None) -> str:
+    return status_word(answer.status) if answer else "unreachable"
+
+
+def _disk_use(answer: ClusterInfo | None) -> tuple[int, int] | None:
+    storage = answer.storage if answer else None
+    if storage and (storage.used_bytes or storage.free_bytes):
+        return storage.used_bytes, storage.free_bytes
+    return None
+
+
+def _row_json(each: Node, state: str, answer: ClusterInfo | None) -> dict[str, object]:
+    used, free = _disk_use(answer) or (None, None)
+    version = answer.version if answer else None
+    return node_json(each) | {"state": state, "version": version, "used_bytes": used, "free_bytes": free}
+
+
+def _row_cells(each: Node, state: str, answer: ClusterInfo | None) -> list[str]:
+    disk = map(size, use) if (use := _disk_use(answer)) else ("", "")
+    return [
+        each.name,
+        state,
+        each.address,
+        each.zone,
+        f"{each.weight:g}",
+        answer.version if answer else "",
+        *disk,
+    ]
+
+
+@node.command()
+@node_option
+@json_option
+def links(as_json: bool) -> None:
+    """Show this node's network links to its peers (knet).
+
+    MTU is the IP packet size in use towards the peer, and MTU-IN that from it. The active link carries the
+    traffic.
+    """
+    found = sorted(connect().links(), key=lambda link: (name_order(link.peer), link.link))
+    if as_json:
+        say_json([{name: getattr(link, name) for name in link.DESCRIPTOR.fields_by_name} for link in found])
+    elif found:
+        say_table(
+            ("PEER", "LINK", "ADDRESS", "STATE", "LATENCY", "LOSS", "MTU", "MTU-IN", "LAST-ERROR"),
+            map(_link_cells, found),
+        )
+    else:
+        say_to_stderr("This node has no links: it has no peers, or its driver is not knet.")
+
+
+def _link_cells(link: Links.Link) -> list[object]:
+    if not link.up:
+        return [link.peer, link.link, link.address, "down", "", "", "", "", link.last_error]
+    measures = f"{link.latency_s * 1000:.2f}ms", f"{link.loss:.0%}", link.mtu or "", link.mtu_in or ""
+    return [link.peer, link.link, link.address, "active" if link.active else "up", *measures, link.last_error]
+
+
+@node.command("set")
+@click.argument("name")
+@click.option("--zone", help="Nodes that fail together share a zone. '' is a zone of its own.")
+@click.option("--weight", type=float, help="Its share of the data, relative to the others; 0 empties it.")
+@node_option
+@json_option
+def set_placement(name: str, zone: str | None, weight: float | None, as_json: bool) -> None:
+    """Change the zone or weight of a live node. Data moves to match."""
+    if not name or (zone is None and weight is None):
+        raise click.UsageError("Name a node, and give --zone, --weight or both.")
+    epoch = connect().set_placement(name, zone=zone, weight=weight)
+    changed = next(member for member in epoch.members if name in (member.name, member.id))
+    if as_json:
+        say_json({"epoch": epoch.epoch, "node": node_json(changed)})
+    else:
+        place = f"in zone {changed.zone}" if changed.zone else "in a zone of its own"
+        say_prose(f"In epoch {epoch.epoch}, {changed.name} has weight {changed.weight:g} {place}.")
+
+
+@node.command()
+@click.option("--dir", "folder", type=PATH, required=True, metavar="DIR", help="A stopped node's directory.")
+@json_option
+def reset(folder: Path, as_json: bool) -> None:
+    """Make a stopped node's directory that of a new, empty node.
+
+    Nothing is deleted: the old contents move to a folder inside it.
+    """
+    from sheepgroup.disk.directory import reset_node
+
+    aside = reset_node(folder)
+    if as_json:
+        say_json({"kept_in": str(aside) if aside else None})
+    elif aside:
+        say_prose(f"{folder} is blank, and joins as a new node when it is next started.")
+        say_prose(
+            f"Its old contents are in {aside}. Move them back to undo this, or delete them to free space."
+        )
+    else:
+        say_prose(f"{folder} is blank already.")
