@@ -1,0 +1,53 @@
+"""How much may be on the way to a peer, and how long an acknowledgement may take."""
+
+from math import inf
+
+from sheepgroup_drivers.knet.transport.wire import ACK_DELAY_S, STREAM_WINDOW_BYTES
+
+MIN_WINDOW_BYTES = 16 << 10
+FIRST_WINDOW_BYTES = 64 << 10
+GROWTH, MIN_GROWTH_BYTES = 1 / 32, 1500
+"""In a round trip, after the first congestion."""
+BACK_OFF = 0.7
+MAX_QUEUE_S = 0.05
+"""A longer queue counts as congestion before anything is lost, because heartbeats stand in it too."""
+
+
+class Congestion:
+    def __init__(self, round_trip_s: float = 0.0) -> None:
+        self.window_bytes = FIRST_WINDOW_BYTES
+        self.round_trip_s = round_trip_s
+        self._variation_s = round_trip_s / 2
+        self._unloaded_s = inf
+        self._threshold_bytes = STREAM_WINDOW_BYTES
+        self._backed_off_at = -inf
+
+    @property
+    def patience_s(self) -> float:
+        return self.round_trip_s + 4 * self._variation_s + 3 * ACK_DELAY_S
+
+    def measured(self, now: float, sent_at: float) -> None:
+        sample_s = now - sent_at
+        self._variation_s += (abs(sample_s - self.round_trip_s) - self._variation_s) / 4
+        self.round_trip_s += (sample_s - self.round_trip_s) / 8
+        # A delay that outlasts the smallest window is not our queue: the path has become longer.
+        if sample_s < self._unloaded_s or self.window_bytes == MIN_WINDOW_BYTES:
+            self._unloaded_s = sample_s
+        if sample_s > self._unloaded_s + MAX_QUEUE_S:
+            self.back_off(now, sent_at)
+
+    def delivered(self, size_bytes: int, in_flight_bytes: int, sent_at: float) -> None:
+        """Only a window that was in use has shown that it may grow."""
+        if 2 * in_flight_bytes < self.window_bytes or sent_at <= self._backed_off_at:
+            return
+        if self.window_bytes >= self._threshold_bytes:
+            size_bytes = int(size_bytes * max(GROWTH, MIN_GROWTH_BYTES / self.window_bytes))
+        self.window_bytes = min(self.window_bytes + size_bytes, STREAM_WINDOW_BYTES)
+
+    def back_off(self, now: float, sent_at: float) -> None:
+        """Once for all that was on the way at the same time."""
+        if sent_at > self._backed_off_at:
+            self._backed_off_at = now
+            self.window_bytes = self._threshold_bytes = max(
+                MIN_WINDOW_BYTES, int(self.window_bytes * BACK_OFF)
+            )

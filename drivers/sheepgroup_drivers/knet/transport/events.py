@@ -1,0 +1,66 @@
+"""What the transport tells its user, and what it asks of the sockets."""
+
+from dataclasses import dataclass
+
+from sheepgroup_drivers.knet.transport.address import Endpoint
+
+PeerId = bytes
+"""One process: random bytes, so that a restart is a new peer."""
+
+
+@dataclass(slots=True)
+class PeerUp:
+    """A stream has begun. Nothing of that stream comes before this."""
+
+    peer: PeerId
+    name: str
+    addresses: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Received:
+    peer: PeerId
+    payload: bytes
+
+
+@dataclass(slots=True)
+class Datagram:
+    peer: PeerId
+    payload: bytes
+
+
+@dataclass(slots=True)
+class Reset:
+    """The stream has ended, and what was unacknowledged may be lost. What is sent now opens the next."""
+
+    peer: PeerId
+
+
+@dataclass(slots=True)
+class Unreachable:
+    """ICMP says that nobody listens at the peer's port. Firewalls say so too, and anyone can forge it."""
+
+    peer: PeerId
+
+
+@dataclass(slots=True)
+class Replaced:
+    """Another process with the key answers from the peer's address."""
+
+    peer: PeerId
+
+
+TransportEvent = PeerUp | Received | Datagram | Reset | Unreachable | Replaced
+
+
+@dataclass(slots=True)
+class Transmit:
+    link: int
+    destination: Endpoint | str
+    """Text is an address that has yet to be resolved."""
+    datagrams: list[bytes]
+    """All of one size, but the last may be shorter."""
+    train: int = 1
+    """How many of them to hand to the kernel as one buffer."""
+    peer: PeerId | None = None
+    """Whose link is at fault if sending fails; None where failure is to be expected."""

@@ -1,0 +1,187 @@
+"""One path to one peer: whether it works, how well, and when to ask again."""
+
+from dataclasses import dataclass
+from math import inf
+
+from sheepgroup_drivers.knet.transport import wire
+from sheepgroup_drivers.knet.transport.address import Endpoint, is_ipv6
+from sheepgroup_drivers.knet.transport.mtu import MtuSearch
+from sheepgroup_drivers.knet.transport.wire import Ping, Pong
+
+WATCHED_RETRY_S, WATCHED_MISSES = 0.05, 4
+"""For a link whose traffic has somewhere else to go."""
+RETRY_S, MISSES = 0.25, 6
+LOSS_SAMPLES = 100
+REFUSAL_MEMORY_S = 3.0
+
+
+@dataclass(slots=True)
+class Pace:
+    """Each link is asked less often as peers are added, so that a large cluster idles as a small one does."""
+
+    peers: int = 0
+
+    @property
+    def idle_s(self) -> float:
+        return max(1.0, 0.1 * self.peers)
+
+    @property
+    def watched_s(self) -> float:
+        return max(0.08, 0.005 * self.peers)
+
+    @property
+    def down_s(self) -> float:
+        return max(0.5, 0.03 * self.peers)
+
+    @property
+    def mtu_s(self) -> float:
+        return max(1.5, 0.4 * self.peers)
+
+    @property
+    def first_probe_s(self) -> float:
+        """Spreads the probes that a newcomer gets from everyone."""
+        return 0.005 * (self.peers - 1)
+
+
+class LinkState:
+    def __init__(self, number: int, pace: Pace) -> None:
+        self.number = number
+        self.address = ""
+        self.endpoint: Endpoint | None = None
+        self.ip_udp_bytes = wire.IP_UDP_BYTES_IPV4
+        self.up = False
+        self.up_since = inf
+        self.watched = False
+        self.misses = 0
+        """Pings in a row that were not answered in time."""
+        self.latency_s = 0.0
+        self.mtu = MtuSearch(wire.MIN_MTU_IPV4, 0, inf)
+        self.mtu_in = 0
+        self.settled_mtu = 0
+        self.last_error = ""
+        self._pace = pace
+        self._ping_at = -inf
+        self._pinged_at = -inf
+        self._awaiting = False
+        self._pings = 0
+        self._unanswered: dict[int, float] = {}
+        self._told_mtu = 0
+        self._jitter_s = 0.0
+        self._probes_in = (0, 0, False)
+        self._refused_at = -inf
+
+    @property
+    def deadline(self) -> float:
+        if not (self.address or self.endpoint):
+            return inf
+        mtu = self.mtu
+        return min(self._ping_at, mtu.start_at, mtu.ask_at if mtu.ask_at > self._pinged_at else inf)
+
+    @property
+    def reorder_s(self) -> float:
+        """How long a ping waits so as not to overtake the probes before it."""
+        return min(0.002 + 3 * self._jitter_s, 0.05)
+
+    def set_endpoint(self, endpoint: Endpoint | None) -> None:
+        self.endpoint = endpoint
+        if endpoint:
+            self.ip_udp_bytes = wire.IP_UDP_BYTES_IPV6 if is_ipv6(endpoint) else wire.IP_UDP_BYTES_IPV4
+        self.restart()
+
+    def restart(self) -> None:
+        """The link has everything to prove again, and starts on it at once."""
+        self._fall()
+        self.misses, self._awaiting, self._ping_at, self._probes_in = 0, False, -inf, (0, 0, False)
+
+    def fix_mtu(self, fixed: int) -> None:
+        self.mtu.fix(fixed)
+        if fixed > self.settled_mtu:
+            # So that a path which cannot carry it is named, even if its size stays as it was.
+            self.settled_mtu = 0
+
+    def hurry(self, now: float) -> None:
+        """Brings the next ping forward, but never makes pings more frequent than on a watched link."""
+        if not (self._awaiting and self.up):
+            self._ping_at = min(self._ping_at, max(now, self._pinged_at + self._pace.watched_s))
+
+    def fail(self, now: float, error: str) -> None:
+        self.last_error, self._refused_at = error, now
+
+    def explain(self, now: float, symptom: str) -> None:
+        """Sets the last error to a symptom, and keeps the kernel's word if that was just given."""
+        cause = self.last_error.rpartition(": ")[2] if now - self._refused_at < REFUSAL_MEMORY_S else ""
+        self.last_error = f"{symptom}: {cause}" if cause else symptom
+
+    def ping(self, now: float) -> Ping | None:
+        """The ping that is due, if one is. A pause of our own counts as one miss, however long it was."""
+        if now >= self._ping_at:
+            self.misses += self._awaiting
+            if self.up and self.misses >= (WATCHED_MISSES if self.watched else MISSES):
+                self._fall()
+                self.explain(now, "Pings were not answered")
+        elif not self._pinged_at < self.mtu.ask_at <= now:
+            return None
+        if now >= self._ping_at or not self._awaiting:
+            self._ping_at = now + self._retry_s()
+        self._awaiting, self._pinged_at, self._told_mtu = True, now, self.mtu.size
+        self._pings += 1
+        self._unanswered[self._pings] = now
+        self._unanswered.pop(self._pings - LOSS_SAMPLES, None)
+        return Ping(self._pings, self.mtu.size)
+
+    def probed(self, round_number: int, size: int, is_train: bool) -> None:
+        latest, largest, train_arrived = self._probes_in
+        if round_number != latest:
+            largest, train_arrived = 0, False
+        if round_number >= latest:
+            self._probes_in = (round_number, max(largest, size), train_arrived or is_train)
+
+    def pinged(self, now: float, ping: Ping) -> Pong:
+        self.mtu_in = ping.mtu
+        if not self.up:
+            self.hurry(now)
+        return Pong(ping.number, self.mtu.size, *self._probes_in)
+
+    def ponged(self, now: float, pong: Pong, fixed_mtu: int) -> None:
+        sent_at = self._unanswered.pop(pong.number, None)
+        if sent_at is None or not self.endpoint:
+            return
+        self._measure(now - sent_at)
+        self.misses, self._awaiting, self.mtu_in = 0, False, pong.mtu
+        if not self.up:
+            self.up, self.up_since = True, now
+            self.mtu.fix(fixed_mtu)
+            self.mtu.start_at = now + self._pace.first_probe_s
+        elif sent_at >= self.mtu.ask_at:
+            largest, train = (
+                (pong.largest_bytes, pong.train_arrived) if pong.round == self.mtu.round else (0, False)
+            )
+            self.mtu.conclude(now, largest, train, max(0.25, 8 * self.latency_s), self._pace.mtu_s)
+        if self._pinged_at >= self.mtu.ask_at or (self.mtu.settled and self._told_mtu != self.mtu.size):
+            # Either the peer has our old size, or the ping that ends the round is still on its way.
+            self._ping_at = now + (self._retry_s() if self._pinged_at >= self.mtu.ask_at else 0)
+        else:
+            self._ping_at = now + (self._pace.watched_s if self.watched else self._pace.idle_s)
+
+    def loss(self, now: float) -> float:
+        """The share of recent pings that got no answer."""
+        overdue = sum(now - sent_at > self._retry_s() for sent_at in self._unanswered.values())
+        return overdue / min(self._pings, LOSS_SAMPLES) if overdue else 0.0
+
+    def _fall(self) -> None:
+        self.up, self.up_since = False, inf
+        floor = wire.MIN_MTU_IPV6 if self.ip_udp_bytes == wire.IP_UDP_BYTES_IPV6 else wire.MIN_MTU_IPV4
+        last_round, self.mtu = self.mtu.round, MtuSearch(floor, 0, inf)
+        self.mtu.round = last_round
+
+    def _retry_s(self) -> float:
+        if not self.up:
+            return min(0.1 * (1 + self.misses), self._pace.down_s)
+        return min(max(WATCHED_RETRY_S if self.watched else RETRY_S, 2 * self.latency_s), 1.0)
+
+    def _measure(self, sample_s: float) -> None:
+        # Answers that waited for a paused peer say nothing of the path, and are soon forgotten.
+        if not self.latency_s or sample_s < self.latency_s / 4:
+            self.latency_s, self._jitter_s = sample_s, sample_s / 8
+        self._jitter_s += (abs(sample_s - self.latency_s) - self._jitter_s) / 4
+        self.latency_s += (sample_s - self.latency_s) / 8

@@ -1,0 +1,283 @@
+"""All that passes between us and one other process: a session, its stream, and the links under them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from sheepgroup.driver import Link
+from sheepgroup_drivers.knet.transport import wire
+from sheepgroup_drivers.knet.transport.address import format_address
+from sheepgroup_drivers.knet.transport.events import (
+    Datagram,
+    PeerUp,
+    Received,
+    Transmit,
+    TransportEvent,
+)
+from sheepgroup_drivers.knet.transport.greeter import Caller, Greeter
+from sheepgroup_drivers.knet.transport.inbox import Inbox
+from sheepgroup_drivers.knet.transport.link import LinkState, Pace
+from sheepgroup_drivers.knet.transport.notices import Notices
+from sheepgroup_drivers.knet.transport.outbox import Outbox
+from sheepgroup_drivers.knet.transport.seal import Session
+from sheepgroup_drivers.knet.transport.wire import CONTROLS, INTRODUCTIONS, OVERHEAD_BYTES, Ack, Ping
+
+SOUND_S = 3.0
+"""How long a better link must have been up before traffic goes back to it."""
+TOGETHER_S = 0.5
+"""Links that come up this close together have the same record."""
+BUSY_S = 3.0
+"""How long after its last traffic the active link is watched closely."""
+NUDGE_BYTES = 64
+
+
+@dataclass(slots=True)
+class Shared:
+    """What a transport has in common with all its peers."""
+
+    greeter: Greeter
+    introduction: bytes
+    priorities: Sequence[int]
+    fixed_mtu: int
+    pace: Pace = field(default_factory=Pace)
+    notices: Notices = field(default_factory=Notices)
+    events: list[TransportEvent] = field(default_factory=list)
+    transmits: list[Transmit] = field(default_factory=list)
+
+
+class Peer:
+    def __init__(self, caller: Caller, shared: Shared) -> None:
+        self.id = caller.id
+        self.caller = caller
+        self.name: str | None = None
+        self.last_heard = -inf
+        self.wake_at = inf
+        self.replaced = False
+        self.links = [LinkState(number, shared.pace) for number in range(len(shared.priorities))]
+        self.active = self.links[0]
+        self._shared = shared
+        self._ack_link = self.active
+        self._had_traffic = False
+        self._busy_until = -inf
+        self.end_session()
+
+    def end_session(self) -> None:
+        self.session: Session | None = None
+        self.outbox = Outbox()
+        self.outbox.add(self._shared.introduction)
+        self._inbox = Inbox()
+        self._introduced = False
+        for link in self.links:
+            link.restart()
+
+    def begin_session(self, session: Session) -> None:
+        self.session = session
+        for link in self.links:
+            link.restart()
+
+    def set_addresses(self, addresses: Sequence[str]) -> None:
+        for link, address in zip(self.links, addresses, strict=False):
+            link.address = address
+
+    def send(self, payload: bytes) -> None:
+        self.outbox.add(payload)
+        self._had_traffic = True
+
+    def send_datagram(self, payload: bytes) -> None:
+        if self.session:
+            self._transmit(self.active, [self.session.seal(wire.DATAGRAM, self.active.number, payload)])
+            self._had_traffic = True
+
+    # Receiving. A body that makes no sense raises DecodeError.
+
+    def receive(self, now: float, link: LinkState, kind: int, number: int, value: int, body: bytes) -> None:
+        """Takes a packet that the session has opened."""
+        if kind in (wire.PROBE, wire.TRAIN_PROBE):
+            # No sign of life: many are meant to be lost, and a recording of those would pass as new.
+            size = len(body) + OVERHEAD_BYTES + link.ip_udp_bytes
+            link.probed(min(value, wire.MAX_COUNT), min(size, wire.MAX_MTU), kind == wire.TRAIN_PROBE)
+            return
+        self.last_heard = now
+        if kind == wire.DATA:
+            self._receive_data(now, link, number, value, body)
+        elif kind == wire.CONTROL:
+            self._receive_control(now, link, body)
+        elif kind == wire.DATAGRAM:
+            self._had_traffic = True
+            if self._introduced:
+                self._shared.events.append(Datagram(self.id, body))
+
+    def _receive_data(self, now: float, link: LinkState, number: int, offset: int, data: bytes) -> None:
+        # An acknowledgement goes back the way that the data came, which the sender has found to work.
+        self._ack_link, self._had_traffic = link, True
+        events = self._shared.events
+        for message in self._inbox.add(now, number, offset, data):
+            if self._introduced:
+                events.append(Received(self.id, message))
+                continue
+            introduction = INTRODUCTIONS.decode(message)
+            self.name, self._introduced = introduction.name, True
+            self.set_addresses(introduction.addresses)
+            events.append(PeerUp(self.id, introduction.name, introduction.addresses))
+
+    def _receive_control(self, now: float, link: LinkState, body: bytes) -> None:
+        control = CONTROLS.decode(body)
+        if isinstance(control, Ack):
+            if self.outbox.acknowledged(now, control) and link.up:
+                link.misses = 0
+        elif isinstance(control, Ping):
+            self._send_control(link, link.pinged(now, control))
+        else:
+            was_up = link.up
+            link.ponged(now, control, self._shared.fixed_mtu)
+            if link.up and not was_up and link.last_error and self._is_redundant():
+                self._log(link, "is up again")
+            if link.mtu.settled and link.mtu.size != link.settled_mtu:
+                self._note_mtu(now, link)
+
+    def _note_mtu(self, now: float, link: LinkState) -> None:
+        size, before, fixed = link.mtu.size, link.settled_mtu, self._shared.fixed_mtu
+        link.settled_mtu = size
+        if size < fixed:
+            link.explain(now, f"knet.mtu is {fixed}, but packets above {size} bytes do not pass")
+        elif size < before and size != fixed:
+            link.explain(now, f"Packets above {size} bytes stopped passing")
+        elif before:
+            self._log(link, f"has an MTU of {size} now")
+            return
+        else:
+            return
+        self._log(link, f"has an MTU of {size} now. {link.last_error}", warning=True)
+
+    # Sending
+
+    def poll(self, now: float) -> float:
+        """Sends what is due, and tells when more will be."""
+        redundant = len(self.links) > 1 and self._is_redundant()
+        if redundant:
+            self._watch_links(now)
+        deadline = inf
+        for link in self.links:
+            if link.deadline <= now:
+                self._tend(now, link)
+        if redundant or not self.active.endpoint:
+            self._choose_link(now)
+        if self.session and self.active.endpoint:
+            self._send_data(now, self.session)
+            deadline = self.outbox.deadline
+        if self._inbox.ack_at <= now:
+            self._send_control(self._ack_link, self._inbox.acknowledge())
+        for link in self.links:
+            deadline = min(deadline, link.deadline)
+        return min(deadline, self._inbox.ack_at)
+
+    def _is_redundant(self) -> bool:
+        return bool(self.links[1:] and self.links[1].address)
+
+    def _watch_links(self, now: float) -> None:
+        """Traffic must learn quickly that its link has failed, and by then which of the others works."""
+        if self._had_traffic:
+            self._had_traffic, self._busy_until = False, now + BUSY_S
+        busy, troubled = now < self._busy_until, self.active.misses > 0
+        for link in self.links:
+            watched = busy and (troubled or link is self.active)
+            if watched and not link.watched:
+                link.hurry(now)
+            link.watched = watched
+
+    def _choose_link(self, now: float) -> None:
+        """If no link works, the traffic stays where it is."""
+        active, priorities = self.active, self._shared.priorities
+        for link in sorted(self.links, key=lambda link: -priorities[link.number]):
+            if link is active and link.up:
+                return
+            proven = link.up_since <= max(now - SOUND_S, active.up_since + TOGETHER_S)
+            if link.up and proven and not link.misses:
+                self.active = link
+                self.outbox.change_path(now, link.latency_s)
+                if active.settled_mtu:
+                    self._log(link, f"takes the traffic over from link {active.number}")
+                return
+
+    def _tend(self, now: float, link: LinkState) -> None:
+        session, was_up = self.session, link.up
+        if session and link.mtu.start_at <= now:
+            self._send_probes(now, link, session)
+        if not (ping := link.ping(now)):
+            return
+        self._send_control(link, ping)
+        if was_up and not link.up and self._is_redundant():
+            self._log(link, f"is down. {link.last_error}", warning=True)
+        # The peer may have lost the session, or moved, and neither can be told without the cluster key.
+        if not link.up and (link.misses or not (session and link.endpoint)):
+            echo = session.remote_token if session else 0
+            to = link.address or link.endpoint or ""
+            self._shared.transmits.append(self._shared.greeter.greet(self.caller, link.number, to, echo))
+
+    def _send_probes(self, now: float, link: LinkState, session: Session) -> None:
+        sizes, train = link.mtu.begin(now + link.reorder_s)
+
+        def probe(kind: int, size: int) -> bytes:
+            padding = bytes(size - link.ip_udp_bytes - OVERHEAD_BYTES)
+            return session.seal(kind, link.number, padding, link.mtu.round)
+
+        for size in sizes:
+            self._transmit(link, [probe(wire.PROBE, size)], may_fail=size > link.mtu.size)
+        if train:
+            self._transmit(
+                link, [probe(wire.TRAIN_PROBE, link.mtu.size) for _ in range(train)], train, may_fail=True
+            )
+
+    def _send_data(self, now: float, session: Session) -> None:
+        link, outbox = self.active, self.outbox
+        if not outbox.backlog_bytes:
+            return
+        mtu, overhead = link.mtu, link.ip_udp_bytes + OVERHEAD_BYTES
+        if outbox.find_losses(now) > mtu.floor - overhead:
+            mtu.doubt(now)
+        if outbox.nudge_at <= now:
+            self._transmit(link, session.seal_data(link.number, *outbox.nudge(now, NUDGE_BYTES), NUDGE_BYTES))
+            if link.up:
+                link.hurry(now)
+        chunk_bytes = mtu.usable - overhead
+        while taken := outbox.take(now, session.next_number, chunk_bytes):
+            packets = session.seal_data(link.number, *taken, chunk_bytes)
+            self._transmit(link, packets, mtu.train_for(len(packets)) if len(packets) > 1 and link.up else 1)
+
+    def _send_control(self, link: LinkState, control: wire.Control) -> None:
+        if self.session:
+            self._transmit(link, [self.session.seal(wire.CONTROL, link.number, CONTROLS.encode(control))])
+
+    def _transmit(
+        self, link: LinkState, packets: list[bytes], train: int = 1, *, may_fail: bool = False
+    ) -> None:
+        if link.endpoint:
+            blamed = None if may_fail else self.id
+            self._shared.transmits.append(Transmit(link.number, link.endpoint, packets, train, blamed))
+
+    # Reporting
+
+    def report(self, now: float) -> list[Link]:
+        if self.name is None or (self.replaced and not self.active.up):
+            return []
+        return [
+            Link(
+                peer=self.name,
+                link=link.number,
+                address=format_address(link.endpoint) if link.endpoint else link.address,
+                up=link.up,
+                active=link.up and link is self.active,
+                latency_s=link.latency_s,
+                loss=link.loss(now),
+                mtu=link.mtu.size,
+                mtu_in=link.mtu_in,
+                last_error=link.last_error or ("" if link.up else "No answer yet"),
+            )
+            for link in self.links
+            if link.address
+        ]
+
+    def _log(self, link: LinkState, news: str, *, warning: bool = False) -> None:
+        self._shared.notices.log(
+            f"Link {link.number} to {self.name or 'a new peer'} {news}.", warning=warning
+        )

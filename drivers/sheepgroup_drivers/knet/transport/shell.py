@@ -1,0 +1,154 @@
+"""The transport on real sockets, under asyncio."""
+
+import asyncio
+import errno
+import logging
+import os
+import time
+from functools import partial
+
+from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
+from sheepgroup_drivers.knet.transport.address import Endpoint, format_address, is_ipv6
+from sheepgroup_drivers.knet.transport.core import Transport
+from sheepgroup_drivers.knet.transport.events import Transmit
+from sheepgroup_drivers.knet.transport.options import KnetOptions, plan_links
+from sheepgroup_drivers.knet.transport.resolver import Resolver, look_up
+from sheepgroup_drivers.knet.transport.runner import Deliver, Runner
+from sheepgroup_drivers.knet.transport.sockets import LinkSocket
+from sheepgroup_drivers.knet.transport.wire import MIN_MTU_IPV6
+
+BURST_READS = 256
+BURST_BYTES = 512 << 10
+"""After this much, acknowledgements and the rest of the daemon get their turn."""
+WILDCARDS = ("0.0.0.0", "::")
+
+log = logging.getLogger(__name__)
+
+
+class UdpTransport(Runner):
+    def __init__(self, settings: DriverSettings, deliver: Deliver) -> None:
+        """Checks the settings without I/O, and raises `BadDriverSpec`."""
+        options = settings.options if isinstance(settings.options, KnetOptions) else KnetOptions()
+        address = format_address((settings.host, settings.port))
+        super().__init__(Transport(settings.name, address, settings.keys, options, os.urandom), deliver)
+        self._settings = settings
+        self._first_mtu = options.mtu
+        self._sockets: list[LinkSocket] = []
+        self._alarm: asyncio.Handle | None = None
+
+    async def open(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._resolver = Resolver(self._complain)
+        try:
+            for link, address in enumerate(self.addresses):
+                try:
+                    local = await asyncio.to_thread(self._local_endpoint, link)
+                    self._sockets.append(
+                        LinkSocket(local, partial(self._bounced, link), may_be_absent=link > 0)
+                    )
+                except OSError as error:
+                    raise DriverError(f"Cannot listen on UDP at {address}: {error.strerror}.") from None
+            self._check_mtu(self._first_mtu)
+        except BaseException:
+            self.close()
+            raise
+        for link, link_socket in enumerate(self._sockets):
+            self._loop.add_reader(link_socket.socket, self._read, link)
+        self._start()
+
+    def close(self) -> None:
+        """Sends what it can at once, and waits for nothing."""
+        self.flush()
+        self._running = False
+        if self._alarm:
+            self._alarm.cancel()
+        while self._sockets:
+            with self._sockets.pop().socket as udp:
+                self._loop.remove_reader(udp)
+
+    def reconfigure(self, options: KnetOptions) -> None:
+        plan_links(options, self._settings.host)
+        self._check_mtu(options.mtu)
+        super().reconfigure(options)
+
+    def _local_endpoint(self, link: int) -> Endpoint:
+        settings, links = self._settings, self.core.own_links
+        listen_host = settings.listen_host if link == 0 else ""
+        if listen_host and listen_host not in WILDCARDS:
+            return look_up(listen_host, settings.port)[0]
+        endpoint = look_up(links[link].host, settings.port)[0]
+        # A wildcard would take the port from the other links.
+        if listen_host and len(links) == 1:
+            return (WILDCARDS[is_ipv6(endpoint)], settings.port)
+        return endpoint
+
+    def _check_mtu(self, mtu: int) -> None:
+        if not (mtu and self._sockets):
+            return
+        if mtu < MIN_MTU_IPV6 and any(is_ipv6(link.local) for link in self._sockets):
+            raise BadDriverSpec(f"knet.mtu cannot be {mtu}: a link on IPv6 needs {MIN_MTU_IPV6} at least.")
+        if mtu > (largest := max(link.largest_interface_mtu() for link in self._sockets)):
+            raise BadDriverSpec(f"knet.mtu cannot be {mtu}: no interface here has an MTU above {largest}.")
+
+    def _read(self, link: int) -> None:
+        link_socket, core, now, total = self._sockets[link], self.core, time.monotonic(), 0
+        for count in range(BURST_READS):
+            if not (received := link_socket.receive()):
+                if not count:
+                    link_socket.drain_errors()
+                break
+            data, source, size = received
+            if size:
+                core.receive_train(now, link, source, data, size)
+            else:
+                core.receive(now, link, source, data)
+            total += len(data)
+            if total >= BURST_BYTES:
+                break
+        self._turn()
+
+    def _bounced(self, link: int, endpoint: Endpoint, number: int) -> None:
+        if number != errno.EMSGSIZE:
+            port_closed = number == errno.ECONNREFUSED
+            self.core.bounced(self._now(), link, endpoint, os.strerror(number), port_closed=port_closed)
+
+    def _transmit(self, transmit: Transmit) -> None:
+        if isinstance(transmit.destination, str):
+            self._resolver.resolve(transmit.destination, partial(self._send_resolved, transmit))
+        else:
+            self._send(transmit, transmit.destination)
+
+    def _send_resolved(self, transmit: Transmit, endpoints: list[Endpoint]) -> None:
+        if not self._running:
+            return
+        ipv6 = is_ipv6(self._sockets[transmit.link].local)
+        for endpoint in (usable := [endpoint for endpoint in endpoints if is_ipv6(endpoint) == ipv6]):
+            self._send(transmit, endpoint)
+        # A dial goes out on every link, and needs only one of them to fit.
+        if not usable and (transmit.peer or all(is_ipv6(link.local) == ipv6 for link in self._sockets)):
+            self._complain(
+                f"The peer {transmit.destination} has no IPv{6 if ipv6 else 4} address, "
+                f"which link {transmit.link} of this node needs."
+            )
+        self._arm()
+
+    def _send(self, transmit: Transmit, destination: Endpoint) -> None:
+        send, datagrams, train = self._sockets[transmit.link].send, transmit.datagrams, transmit.train
+        for start in range(0, len(datagrams), train):
+            if (error := send(datagrams[start : start + train], destination)) and transmit.peer:
+                self.core.send_failed(self._now(), transmit.peer, transmit.link, str(error.strerror))
+
+    def _complain(self, text: str) -> None:
+        self.core.notices.complain(self._now(), text)
+
+    def _now(self) -> float:
+        return time.monotonic()
+
+    def _set_alarm(self, time: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        loop = self._loop
+        self._alarm = loop.call_soon(self._ring) if time <= self._now() else loop.call_at(time, self._ring)
+
+    def _log(self, warning: bool, line: str) -> None:
+        log.log(logging.WARNING if warning else logging.INFO, "%s", line)
