@@ -1,6 +1,7 @@
 """The MTU, failover and congestion, in virtual time, where a bound on a delay is exact."""
 
 from functools import partial
+from math import inf
 
 import msgspec
 import pytest
@@ -158,14 +159,16 @@ def test_an_hour_of_outage_loses_nothing_and_costs_little(world):
     network.both_ways(a.hosts[0], b.hosts[0], cut=True)
     for _ in range(10):
         a.say(b, 1 << 20)
+    began = world.now
     world.run(1)
     sizes = count_datagrams(network)
     world.run(3600)
     assert len(sizes) < 3600 * 15 and sum(sizes) < 3600 * 2000
-    assert not a.link(b).up
+    assert not a.link(b).up and a.stalled_since(b.id) == began
     network.both_ways(a.hosts[0], b.hosts[0], cut=False)
     assert world.run(0.5, lambda: b.has_all_from(a))
     assert [type(event) for event in a.events + b.events] == [PeerUp, PeerUp]
+    assert world.run(0.01, lambda: a.stalled_since(b.id) == inf)
 
 
 def test_a_backlog_past_the_limit_resets_the_stream_on_both_sides(world):

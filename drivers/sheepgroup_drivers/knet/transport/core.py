@@ -95,6 +95,9 @@ class Transport:
     def backlog(self, peer_id: PeerId) -> int:
         return peer.outbox.backlog_bytes if (peer := self._peers.get(peer_id)) else 0
 
+    def stalled_since(self, peer_id: PeerId) -> float:
+        return peer.outbox.stalled_since if (peer := self._peers.get(peer_id)) else inf
+
     def last_heard(self, peer_id: PeerId) -> float:
         return peer.last_heard if (peer := self._peers.get(peer_id)) else -inf
 

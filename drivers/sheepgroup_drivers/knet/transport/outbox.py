@@ -36,6 +36,7 @@ class Outbox:
     def __init__(self) -> None:
         self.congestion = Congestion()
         self.nudge_at = inf
+        self.stalled_since = inf
         self._buffer = bytearray()
         self._complete = 0
         """Where the buffer begins in the stream."""
@@ -94,6 +95,8 @@ class Outbox:
         is_news = ack.newest > self._newest or ack.complete > self._complete
         if not self._complete <= ack.complete <= self._sent or ack.newest < self._newest:
             return False
+        if ack.complete > self._complete:
+            self.stalled_since = now if ack.complete < self._complete + len(self._buffer) else inf
         del self._buffer[: ack.complete - self._complete]
         self._complete, self._newest, self._held = ack.complete, ack.newest, ack.held
         self._land_flights(now)

@@ -162,6 +162,8 @@ class Peer:
                 self._tend(now, link)
         if redundant or not self.active.endpoint:
             self._choose_link(now)
+        if self.outbox.stalled_since == inf and self.outbox.backlog_bytes:
+            self.outbox.stalled_since = now
         if self.session and self.active.endpoint:
             self._send_data(now, self.session)
             deadline = self.outbox.deadline

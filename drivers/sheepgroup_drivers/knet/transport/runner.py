@@ -57,6 +57,10 @@ class Runner(ABC):
         """The bytes that the peer has not acknowledged."""
         return self.core.backlog(peer)
 
+    def stalled_since(self, peer: PeerId) -> float:
+        """Since when a backlog has stood with no byte of it acknowledged; infinite if there is none."""
+        return self.core.stalled_since(peer)
+
     def last_heard(self, peer: PeerId) -> float:
         return self.core.last_heard(peer)
 
