@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from sheepgroup.testing.cluster_host import Processes
+
 JAR = Path("/usr/share/java/zookeeper.jar")
 LOGGER_JAR = JAR.with_name("slf4j-simple.jar")
 START_TIMEOUT_S = 120.0
@@ -51,6 +53,7 @@ class ZooKeeperServer:
         self.log = folder / "zookeeper.log"
         self.java_options = java_options
         self._reserved: list[socket.socket] = []
+        self._processes = Processes()
         self._process: subprocess.Popen[bytes] | None = None
         self.port = self.reserve_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -76,7 +79,7 @@ class ZooKeeperServer:
         command = ["java", *self.java_options, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
         command += ["-cp", f"{JAR}:{LOGGER_JAR}", self.main_class, str(config)]
         with self.log.open("ab") as log:
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._process = self._processes.spawn(command, stdout=log, stderr=log)
         return self
 
     def wait_until_serving(self) -> Self:
@@ -130,7 +133,7 @@ class ZooKeeperServer:
         return self.figures().get("zk_server_state", "")
 
     def close(self) -> None:
-        self.kill()
+        self._processes.close()
         for holder in self._reserved:
             holder.close()
 

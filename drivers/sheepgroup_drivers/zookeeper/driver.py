@@ -1,0 +1,263 @@
+"""The driver contract on ZooKeeper. Each incarnation has a session, and a task, of its own."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from sheepgroup.codec import DecodeError
+from sheepgroup.driver import (
+    Departure,
+    Driver,
+    DriverError,
+    DriverSettings,
+    Event,
+    Evicted,
+    Incarnation,
+    Report,
+)
+from sheepgroup_drivers.zookeeper.access import Access
+from sheepgroup_drivers.zookeeper.joining import join
+from sheepgroup_drivers.zookeeper.lease import Lease
+from sheepgroup_drivers.zookeeper.member import Member
+from sheepgroup_drivers.zookeeper.options import Target, ZooKeeperOptions
+from sheepgroup_drivers.zookeeper.records import Seat, Ticket
+from sheepgroup_drivers.zookeeper.session import Broken, Ended, LoginRefused, Session
+from sheepgroup_drivers.zookeeper.stream import Stream
+from sheepgroup_drivers.zookeeper.tree import Tree
+from sheepgroup_drivers.zookeeper.writer import out_of_touch
+
+log = logging.getLogger(__name__)
+
+SPARED_S = 600.0
+"""For so long after it was wrongly taken for dead, a node joins as one whose port is not to be probed."""
+LOGIN_TRIES = 3
+RETRY_S = 0.2
+CLOSE_S = 0.5
+
+
+@dataclass(slots=True)
+class _Stay:
+    incarnation: Incarnation
+    ordered: asyncio.Future[Exception | None]
+    task: asyncio.Task[None] | None = None
+    member: Member | None = None
+
+    def order(self, ending: Exception | None) -> None:
+        """Tells the task to end with this error, or else with a goodbye."""
+        if not self.ordered.done():
+            self.ordered.set_result(ending)
+
+
+class ZooKeeperDriver(Driver):
+    options_type = ZooKeeperOptions
+
+    def __init__(
+        self,
+        settings: DriverSettings,
+        deliver: Callable[[Sequence[Event]], None],
+        fail: Callable[[DriverError], None],
+    ) -> None:
+        super().__init__(settings, deliver, fail)
+        self._target = Target.parse(settings.target)
+        self._options = (
+            settings.options if isinstance(settings.options, ZooKeeperOptions) else ZooKeeperOptions()
+        )
+        self._options.check()
+        self._access = Access(settings.keys, self._target.path)
+        self._client_arguments: dict[str, Any] = {}
+        self._process = os.urandom(8)
+        self._stay: _Stay | None = None
+        self._winding_down: set[asyncio.Future[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lease_s = settings.timeout_s
+        self._has_joined = False
+        self._refused_logins = 0
+        self._spared_until = 0.0
+        self._broken_group = b""
+        self._trouble = ""
+        self._retry_at = 0.0
+
+    async def open(self) -> None:
+        self._client_arguments = await asyncio.to_thread(self._options.client_arguments)
+
+    async def close(self) -> None:
+        self._stay = None
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+        if self._winding_down:
+            await asyncio.wait(self._winding_down, timeout=CLOSE_S)
+
+    def join(self, incarnation: Incarnation) -> None:
+        loop = asyncio.get_running_loop()
+        self._stay = stay = _Stay(incarnation, loop.create_future())
+        stay.task = loop.create_task(self._live(stay))
+        self._tasks.add(stay.task)
+        stay.task.add_done_callback(self._tasks.discard)
+
+    async def leave(self) -> None:
+        stay, self._stay = self._stay, None
+        if not stay or not stay.task:
+            return
+        stay.order(None)
+        try:
+            await asyncio.wait([stay.task], timeout=0.9 * self.settings.timeout_s if stay.member else 0)
+        finally:
+            stay.task.cancel()
+
+    def send(self, payload: bytes) -> None:
+        if member := self._member():
+            member.send(payload)
+
+    async def drain(self) -> None:
+        if member := self._member():
+            await member.wait_until(lambda: member.stream.has_room)
+
+    def expel(self, member: Incarnation) -> None:
+        if (own := self._member()) and member != own.stream.member:
+            own.lookout.accuse(member, Departure.EXPELLED)
+
+    def lease_until(self) -> float:
+        member = self._member()
+        return member.lease.until if member else 0.0
+
+    @property
+    def lease_s(self) -> float:
+        return self._lease_s
+
+    def give_up(self) -> None:
+        if self._stay and self._member() and self.lease_until() < time.monotonic():
+            self._stay.order(Ended("An operator ended the wait for ZooKeeper."))
+
+    def report(self) -> Report:
+        member = self._member()
+        notices = member.lookout.notices() if member else []
+        if self._lease_s != self.settings.timeout_s:
+            notices.append(self._timeout_notice())
+        if member and member.stream.roster.seats[member.stream.rank].spared:
+            notices.append(
+                "This node was taken for dead while it ran, so its death would now take the timeout to show: "
+                "check that the others can reach its address, and that none has the same."
+            )
+        if self.lease_until() > time.monotonic():
+            return Report("", tuple(notices))
+        return Report(
+            self._trouble or f"Waiting for an answer from ZooKeeper at {self._target.servers}.",
+            tuple(notices),
+        )
+
+    def _member(self) -> Member | None:
+        member = self._stay.member if self._stay else None
+        return member if member and member.in_view else None
+
+    async def _live(self, stay: _Stay) -> None:
+        await asyncio.sleep(self._retry_at - time.monotonic())
+        session = None
+        try:
+            session = Session(
+                self._target, self._access, self.settings.timeout_s, self._client_arguments, self._on_trouble
+            )
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(session.watch_for_end())
+                tasks.create_task(self._obey(stay))
+                lease = Lease(await session.granted_timeout_s(), time.monotonic())
+                tasks.create_task(_give_up_when_out_of_touch(lease))
+                await self._take_part(stay, Tree(session, self._access), lease)
+        except Exception as error:
+            self._end(stay, _first_cause(error))
+        finally:
+            if session:
+                closed = session.close()
+                self._winding_down.add(closed)
+                closed.add_done_callback(self._winding_down.discard)
+
+    async def _obey(self, stay: _Stay) -> NoReturn:
+        error = await asyncio.shield(stay.ordered)
+        if not error and stay.member:
+            await stay.member.say_goodbye()
+        raise error or Ended("This node has left.")
+
+    async def _take_part(self, stay: _Stay, tree: Tree, lease: Lease) -> None:
+        settings = self.settings
+        if lease.length_s != self._lease_s:
+            self._lease_s = lease.length_s
+            log.warning("%s", self._timeout_notice())
+        spared = time.monotonic() < self._spared_until
+        seat = Seat(
+            stay.incarnation,
+            settings.name,
+            settings.host,
+            settings.port,
+            self._process,
+            lease.length_s,
+            spared,
+        )
+        roster, position = await join(tree, Ticket(seat, not self._has_joined, self._broken_group))
+        self._has_joined, self._refused_logins, self._broken_group = True, 0, b""
+
+        def deliver(events: Sequence[Event]) -> None:
+            if self._stay is stay:
+                self.deliver(events)
+
+        stay.member = Member(tree, Stream(stay.incarnation, roster, position), lease, deliver)
+        await stay.member.run()
+
+    def _timeout_notice(self) -> str:
+        return (
+            f"ZooKeeper has changed the timeout from {self.settings.timeout_s:g} s to {self._lease_s:g} s, "
+            "which is now in use: see minSessionTimeout and maxSessionTimeout in its zoo.cfg."
+        )
+
+    def _on_trouble(self, trouble: str, settings_are_wrong: bool) -> None:
+        if settings_are_wrong and not self._has_joined and self._stay:
+            self._stay.order(DriverError(trouble))
+        elif trouble and not self._trouble:
+            log.warning("%s Waiting for it.", trouble)
+        elif self._trouble and not trouble:
+            log.info("Connected to ZooKeeper at %s.", self._target.servers)
+        self._trouble = trouble
+
+    def _end(self, stay: _Stay, cause: BaseException) -> None:
+        if self._stay is not stay:
+            return
+        self._stay = None
+        now = time.monotonic()
+        if not stay.member:
+            self._retry_at = now + RETRY_S
+        elif isinstance(cause, Broken):
+            self._broken_group = stay.member.stream.roster.group
+        elif stay.member.stream.departure is Departure.GONE:
+            self._spared_until = now + SPARED_S
+        self._refused_logins += isinstance(cause, LoginRefused)
+        if isinstance(cause, Ended) and self._refused_logins < LOGIN_TRIES:
+            self.deliver([Evicted(str(cause))])
+        elif isinstance(cause, Ended | DriverError):
+            self.fail(DriverError(str(cause)))
+        elif isinstance(cause, DecodeError):
+            path = self._target.path
+            self.fail(
+                DriverError(
+                    f"{path} in ZooKeeper holds data that this version cannot read: choose another path."
+                )
+            )
+        else:
+            log.error("The ZooKeeper driver has failed.", exc_info=cause)
+            self.fail(DriverError(f"The ZooKeeper driver has failed: {cause!r}."))
+
+
+async def _give_up_when_out_of_touch(lease: Lease) -> NoReturn:
+    # kazoo has no such timer, and a server that has lost its data refuses an old client for ever.
+    while (remaining_s := lease.give_up_at - time.monotonic()) > 0:
+        await asyncio.sleep(remaining_s)
+    raise out_of_touch(lease)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,60 @@
+"""Where things are, under the cluster's path.
+
+roster                 the newest view; changed only by compare-and-set, together with its queue entry
+members/INCARNATION    the fence: each write of the member sets it, and the view that drops it deletes it
+alive/INCARNATION      ephemeral: first the request to join, then the sign that the session lives
+alive/INCARNATION-bye  ephemeral: the wish to leave, so that those who leave together share a view
+queue                  its data is the floor, below which all is trimmed
+queue/SEGMENT/eINDEX   the entries, numbered by the server; a segment is open while its version is 0
+packs/POSITION         copies of the entries from there on, which the members of a large group read instead
+"""
+
+from sheepgroup.driver import Incarnation
+
+Position = int
+"""A place in the queue: the segment, and below it 32 bits of index."""
+
+ENTRY_PREFIX = "e"
+GOODBYE_SUFFIX = "-bye"
+OPEN_SEGMENT_VERSION = 0
+
+
+def position_of(segment: int, index: int) -> Position:
+    return segment << 32 | index
+
+
+def segment_of(position: Position) -> int:
+    return position >> 32
+
+
+def index_of(position: Position) -> int:
+    return position & 0xFFFF_FFFF
+
+
+class Layout:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.roster = f"{root}/roster"
+        self.members = f"{root}/members"
+        self.alive = f"{root}/alive"
+        self.queue = f"{root}/queue"
+        self.packs = f"{root}/packs"
+        self.folders = (self.members, self.alive, self.queue, self.packs)
+
+    def fence(self, member: Incarnation) -> str:
+        return f"{self.members}/{member.hex()}"
+
+    def ticket(self, member: Incarnation) -> str:
+        return f"{self.alive}/{member.hex()}"
+
+    def goodbye(self, member: Incarnation) -> str:
+        return self.ticket(member) + GOODBYE_SUFFIX
+
+    def segment(self, segment: int) -> str:
+        return f"{self.queue}/{segment}"
+
+    def entry(self, position: Position) -> str:
+        return f"{self.segment(segment_of(position))}/{ENTRY_PREFIX}{index_of(position):010}"
+
+    def pack(self, position: Position) -> str:
+        return f"{self.packs}/{position}"

@@ -1,0 +1,41 @@
+"""What a member may conclude from the times of its own answered writes. No I/O."""
+
+RENEWALS_PER_LEASE = 6
+
+
+class Lease:
+    def __init__(self, length_s: float, now: float) -> None:
+        self.length_s = length_s
+        self.period_s = length_s / RENEWALS_PER_LEASE
+        self.until = 0.0
+        self._sent_at = self._answered_at = self._steady_since = now
+
+    @property
+    def renew_at(self) -> float:
+        return self._sent_at + self.period_s
+
+    @property
+    def give_up_at(self) -> float:
+        """When the incarnation ends, even if the server should still know its session.
+
+        A server that returns may have been restored to a time before this member was dropped. Nothing on it
+        would show that, and to go on would give a view a second successor.
+        """
+        return self._sent_at + 2 * self.length_s
+
+    def renew(self, sent_at: float, now: float) -> bool:
+        """Counts a fenced write that a quorum has answered, unless the answer has come too late."""
+        if now >= self.give_up_at:
+            return False
+        if not self._is_steady(now):
+            self._steady_since = now
+        self._sent_at, self._answered_at = sent_at, now
+        self.until = sent_at + self.length_s
+        return True
+
+    def witnessed_s(self, since: float, now: float) -> float:
+        """How much of another's silence is its own fault: the part in which our writes were answered."""
+        return now - max(since, self._steady_since) if self._is_steady(now) else 0.0
+
+    def _is_steady(self, now: float) -> bool:
+        return now - self._answered_at <= self.length_s / 2

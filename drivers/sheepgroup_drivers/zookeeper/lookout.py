@@ -1,0 +1,179 @@
+"""Finds the members that have died or stuck, and drops them. A mistake costs an epoch, and never safety."""
+
+import asyncio
+import logging
+import socket
+import time
+from typing import NoReturn
+
+from sheepgroup.driver import Departure, Incarnation
+from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper.lease import Lease
+from sheepgroup_drivers.zookeeper.reader import Reader
+from sheepgroup_drivers.zookeeper.records import Seat
+from sheepgroup_drivers.zookeeper.session import Bell, Put
+from sheepgroup_drivers.zookeeper.stream import Stream
+from sheepgroup_drivers.zookeeper.tree import Tree
+
+log = logging.getLogger(__name__)
+
+REDIAL_S = 0.05
+KNOCK_S = 0.1
+"""How long a member whose port refuses has to show through ZooKeeper that it lives."""
+
+
+async def dial(seat: Seat, timeout_s: float, *, hold: bool) -> bool | None:
+    """True if the port took a connection, False if it refused, None if there is no telling.
+
+    With `hold`, a connection is kept until the other end closes it, as the kernel does for a killed process.
+    """
+    loop = asyncio.get_running_loop()
+    reached = None
+    try:
+        async with asyncio.timeout(timeout_s):
+            family, kind, _, _, address = (
+                await loop.getaddrinfo(seat.host, seat.port, type=socket.SOCK_STREAM)
+            )[0]
+        with socket.socket(family, kind) as connection:
+            connection.setblocking(False)
+            # If this end closes first, the port that it used stays taken for a minute, unless this is set.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            async with asyncio.timeout(timeout_s):
+                await loop.sock_connect(connection, address)
+            reached = True
+            while hold and await loop.sock_recv(connection, 4096):
+                pass
+    except ConnectionRefusedError:
+        return False
+    except (OSError, UnicodeError):
+        pass
+    return reached
+
+
+class Lookout:
+    def __init__(self, tree: Tree, stream: Stream, reader: Reader, lease: Lease) -> None:
+        self._tree, self._stream, self._reader, self._lease = tree, stream, reader, lease
+        self._accused: dict[Incarnation, Departure] = {}
+        self._accusation = Bell()
+        self._new_view = Bell()
+        self._unreachable: set[Incarnation] = set()
+        """Members that live although their ports refuse this node."""
+
+    def accuse(self, member: Incarnation, departure: Departure) -> None:
+        self._accused.setdefault(member, departure)
+        self._accusation.ring()
+
+    def on_view(self) -> None:
+        self._unreachable.intersection_update(self._stream.roster.members)
+        self._new_view.ring()
+
+    def notices(self) -> list[str]:
+        return [
+            _unreachable_notice(seat)
+            for seat in self._stream.roster.seats
+            if seat.incarnation in self._unreachable
+        ]
+
+    async def drop_the_accused(self) -> NoReturn:
+        while True:
+            await self._accusation.wait()
+            accused, self._accused = self._accused, {}
+            await self._tree.drop(self._stream.member, accused)
+            self._reader.hurry()
+
+    async def answer_knocks(self) -> NoReturn:
+        session, ticket, bell = self._tree.session, self._tree.layout.ticket(self._stream.member), Bell()
+        while znode := await session.get(ticket, bell):
+            if not znode.data:
+                await session.commit(Put(ticket, b"alive"))
+            await bell.wait()
+        self._lease.until = 0.0
+        await self._reader.learn_why_dropped()
+
+    async def watch_ward(self) -> NoReturn:
+        stream = self._stream
+        while True:
+            ward = rules.ward(stream.roster, stream.member)
+            async with asyncio.TaskGroup() as tasks:
+                watches = (self._watch_session, self._watch_writes, self._watch_port)
+                running = [tasks.create_task(watch(ward)) for watch in watches if ward]
+                while rules.ward(stream.roster, stream.member) == ward:
+                    await self._new_view.wait()
+                for task in running:
+                    task.cancel()
+
+    async def _watch_session(self, ward: Seat) -> None:
+        bell = Bell()
+        while await self._tree.session.stat(self._tree.layout.ticket(ward.incarnation), bell):
+            await bell.wait()
+        # Whether it has said goodbye, or has been dropped already, shows when the view is made.
+        self._accusation.ring()
+
+    async def _watch_writes(self, ward: Seat) -> None:
+        """kazoo's thread keeps a session alive even when the daemon's event loop is stuck."""
+        version, since = None, 0.0
+        while True:
+            asked_at = time.monotonic()
+            stat = await self._tree.session.stat(self._tree.layout.fence(ward.incarnation))
+            if not stat:
+                self._accusation.ring()
+                return
+            if stat.version != version:
+                version, since = stat.version, time.monotonic()
+            remaining_s = ward.lease_s - self._lease.witnessed_s(since, asked_at)
+            if remaining_s <= 0:
+                self.accuse(ward.incarnation, Departure.SILENT)
+                return
+            await asyncio.sleep(min(remaining_s, self._lease.period_s))
+
+    async def _watch_port(self, ward: Seat) -> None:
+        reached = False
+        while self._may_probe(ward):
+            dialled_at = time.monotonic()
+            answer = await dial(ward, self._lease.length_s, hold=True)
+            if answer is False and reached:
+                self.accuse(ward.incarnation, Departure.GONE)
+                return
+            if answer is False:
+                await self._survey()
+            reached |= bool(answer)
+            pause_s = self._lease.period_s if answer is None else REDIAL_S
+            await asyncio.sleep(dialled_at + pause_s - time.monotonic())
+
+    def _may_probe(self, seat: Seat) -> bool:
+        return not seat.spared and seat.incarnation not in self._unreachable
+
+    async def _survey(self) -> None:
+        """Drops all the dead in one view, as after a power cut.
+
+        A port that never took a connection may be behind a firewall, so its member may first answer a knock.
+        """
+        seats = [
+            s
+            for s in self._stream.roster.seats
+            if s.incarnation != self._stream.member and self._may_probe(s)
+        ]
+        verdicts = await asyncio.gather(*map(self._answers_knock_only, seats))
+        for seat, alive in zip(seats, verdicts, strict=True):
+            if alive:
+                self._unreachable.add(seat.incarnation)
+                log.warning("%s", _unreachable_notice(seat))
+            elif alive is False:
+                self.accuse(seat.incarnation, Departure.GONE)
+
+    async def _answers_knock_only(self, seat: Seat) -> bool | None:
+        """None unless its port refuses."""
+        if await dial(seat, KNOCK_S, hold=False) is not False:
+            return None
+        session, ticket = self._tree.session, self._tree.layout.ticket(seat.incarnation)
+        await session.commit(Put(ticket, b""))
+        await asyncio.sleep(KNOCK_S)
+        znode = await session.get(ticket)
+        return bool(znode and znode.data)
+
+
+def _unreachable_notice(seat: Seat) -> str:
+    return (
+        f"{seat.name} is alive, but {seat.host} refuses this node's connections to port {seat.port}: "
+        "check its address and the firewall."
+    )

@@ -1,0 +1,92 @@
+"""One incarnation, from its first view on: the tasks that it runs, and what passes between them."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from sheepgroup.codec import DecodeError
+from sheepgroup.driver import Departure, Event
+from sheepgroup_drivers.zookeeper.lease import Lease
+from sheepgroup_drivers.zookeeper.lookout import Lookout
+from sheepgroup_drivers.zookeeper.reader import Reader
+from sheepgroup_drivers.zookeeper.session import Broken, Ended
+from sheepgroup_drivers.zookeeper.stream import Stream
+from sheepgroup_drivers.zookeeper.tree import Tree
+from sheepgroup_drivers.zookeeper.trimmer import Trimmer
+from sheepgroup_drivers.zookeeper.writer import Writer
+
+REASONS = {
+    Departure.GOODBYE: "This node has said goodbye.",
+    Departure.GONE: "This node was taken for dead: its port refused a connection, or another node took it.",
+    Departure.SILENT: "This node was dropped for being silent past its timeout.",
+    Departure.EXPELLED: "Another member expelled this node.",
+}
+
+
+class Member:
+    def __init__(
+        self, tree: Tree, stream: Stream, lease: Lease, deliver: Callable[[Sequence[Event]], None]
+    ) -> None:
+        self.stream = stream
+        self.lease = lease
+        self.in_view = False
+        self._tree = tree
+        self._deliver = deliver
+        self._roster = stream.roster
+        self._ended = False
+        self._progress = asyncio.Event()
+        self._reader = Reader(tree, stream, lease.length_s, self._on_read)
+        self._writer = Writer(tree, stream, self._reader, lease)
+        self._trimmer = Trimmer(tree, stream, self._reader, lease.length_s)
+        self.lookout = Lookout(tree, stream, self._reader, lease)
+
+    async def run(self) -> None:
+        self._tree.session.verify = self._reader.verify
+        try:
+            # The first view comes with a lease.
+            await self._writer.write()
+            await self._reader.read_first_view()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._reader.run())
+                tasks.create_task(self._writer.run())
+                tasks.create_task(self._trimmer.run())
+                tasks.create_task(self.lookout.watch_ward())
+                tasks.create_task(self.lookout.answer_knocks())
+                tasks.create_task(self.lookout.drop_the_accused())
+        except* DecodeError:
+            raise Broken("A znode of the group is damaged.") from None
+        finally:
+            self._ended, self.in_view = True, False
+            self._progress.set()
+
+    def send(self, payload: bytes) -> None:
+        self.stream.send(payload)
+        if not self.stream.under_way:
+            self._writer.bell.ring()
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Or until the incarnation has ended."""
+        while not (condition() or self._ended):
+            self._progress.clear()
+            await self._progress.wait()
+
+    async def say_goodbye(self) -> None:
+        await self.wait_until(lambda: self.stream.flushed)
+        await self._tree.say_goodbye(self.stream.member)
+
+    def _on_read(self, events: Sequence[Event]) -> None:
+        stream = self.stream
+        self.in_view = True
+        if stream.departure:
+            self.lease.until = 0.0
+        if events:
+            self._deliver(events)
+        if stream.departure:
+            raise Ended(REASONS[stream.departure])
+        if stream.roster is not self._roster:
+            self._roster = stream.roster
+            self.lookout.on_view()
+        if self._writer.has_work:
+            self._writer.bell.ring()
+        if self._trimmer.has_work:
+            self._trimmer.bell.ring()
+        self._progress.set()

@@ -1,0 +1,127 @@
+"""The driver spec and the [zookeeper] table of the configuration file."""
+
+import re
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from sheepgroup.driver import BadDriverSpec, DriverError
+
+MAX_PATH_LENGTH = 255
+
+_SERVER = re.compile(r"(?:\[[0-9A-Fa-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII)
+_FORBIDDEN_IN_PATH = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]")
+
+
+class TlsOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    key_password_file: str | None = None
+    check_hostname: bool = True
+
+
+class SaslOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    mechanism: Literal["DIGEST-MD5", "GSSAPI"] = "DIGEST-MD5"
+    username: str | None = None
+    password_file: str | None = None
+    service: str = "zookeeper"
+    principal: str | None = None
+
+
+class ZooKeeperOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    tls: TlsOptions | None = None
+    sasl: SaslOptions | None = None
+
+    def check(self) -> None:
+        if self.tls and bool(self.tls.cert_file) != bool(self.tls.key_file):
+            raise BadDriverSpec("In [zookeeper.tls], give both cert_file and key_file, or neither.")
+        sasl = self.sasl
+        if sasl and sasl.mechanism == "DIGEST-MD5" and not (sasl.username and sasl.password_file):
+            raise BadDriverSpec("In [zookeeper.sasl], DIGEST-MD5 needs a username and a password_file.")
+
+    def client_arguments(self) -> dict[str, Any]:
+        """For `KazooClient`. Reads the files, so that a bad one is an error now, and not an endless retry."""
+        arguments = _tls_arguments(self.tls) if self.tls else {}
+        if self.sasl:
+            arguments["sasl_options"] = _sasl_options(self.sasl)
+        return arguments
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    servers: str
+    path: str
+
+    @classmethod
+    def parse(cls, target: str) -> "Target":
+        servers, _, path = target.partition("/")
+        for server in servers.split(","):
+            match = _SERVER.fullmatch(server)
+            if not match or not 0 < int(match[1]) < 65536:
+                raise BadDriverSpec(f"The ZooKeeper server {server!r} is not HOST:PORT, such as zk1:2181.")
+        if not path:
+            raise BadDriverSpec(
+                f"The driver spec needs a path for the cluster: zookeeper:{servers}/sheepgroup."
+            )
+        names = path.split("/")
+        if len(path) >= MAX_PATH_LENGTH:
+            raise BadDriverSpec(f"A ZooKeeper path may have {MAX_PATH_LENGTH} characters at most.")
+        if {"", ".", ".."} & set(names) or _FORBIDDEN_IN_PATH.search(path):
+            raise BadDriverSpec(
+                f"{'/' + path!r} is not a ZooKeeper path: it may not end in a slash, "
+                "or hold an empty name, a . or .., or a control character."
+            )
+        if names[0] == "zookeeper":
+            raise BadDriverSpec(
+                "The path /zookeeper is the server's own: choose another, such as /sheepgroup."
+            )
+        return cls(servers, f"/{path}")
+
+
+def _read_password(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8").rstrip("\r\n")
+    except (OSError, ValueError) as error:
+        raise DriverError(f"Cannot read the ZooKeeper password file {path}: {_cause(error)}.") from None
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _tls_arguments(tls: TlsOptions) -> dict[str, Any]:
+    # With no password at all, OpenSSL would prompt for that of an encrypted key.
+    password = _read_password(tls.key_password_file) if tls.key_password_file else ""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    files = tls.ca_file
+    try:
+        if tls.ca_file:
+            context.load_verify_locations(tls.ca_file)
+        if tls.cert_file:
+            files = f"{tls.cert_file} and {tls.key_file}"
+            context.load_cert_chain(tls.cert_file, tls.key_file, password)
+    except (OSError, ValueError) as error:
+        raise DriverError(f"Cannot load {files} for TLS to ZooKeeper: {_cause(error)}.") from None
+    return {
+        "use_ssl": True,
+        "ca": tls.ca_file,
+        "certfile": tls.cert_file,
+        "keyfile": tls.key_file,
+        "keyfile_password": password,
+        "check_hostname": tls.check_hostname,
+    }
+
+
+def _sasl_options(sasl: SaslOptions) -> dict[str, str]:
+    options = {
+        "mechanism": sasl.mechanism,
+        "service": sasl.service,
+        "username": sasl.username,
+        "password": _read_password(sasl.password_file) if sasl.password_file else None,
+        "principal": sasl.principal,
+    }
+    return {name: value for name, value in options.items() if value is not None}

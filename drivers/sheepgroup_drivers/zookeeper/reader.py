@@ -1,0 +1,196 @@
+"""Follows the queue. A watch is only a doorbell: what happened is always read, by its position."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from sheepgroup.driver import Event
+from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper.layout import Position, segment_of
+from sheepgroup_drivers.zookeeper.records import ENTRY, PACK, Batch, Piece
+from sheepgroup_drivers.zookeeper.session import Bell, Broken, Check, Create, Ended, Interrupted, Stat, Znode
+from sheepgroup_drivers.zookeeper.stream import ENTRY_BYTES, Stream
+from sheepgroup_drivers.zookeeper.tree import Tree
+
+READ_AHEAD_ENTRIES = 48
+PACK_ENTRIES = 192
+DROPPED = "This node was dropped from the group."
+
+
+class Reader:
+    def __init__(
+        self, tree: Tree, stream: Stream, lease_s: float, on_read: Callable[[Sequence[Event]], None]
+    ) -> None:
+        self._tree, self._session, self._layout = tree, tree.session, tree.layout
+        self._stream = stream
+        self._lease_s = lease_s
+        self._on_read = on_read
+        self.cursor = stream.position
+        """Where the znode that was read last is. It is kept, as proof that the server has lost nothing."""
+        self._anchor: tuple[str, Stat] | None = None
+        self._bell = Bell()
+        self._ahead: deque[Znode] = deque()
+        """Entries from the stream's position on, which were read over the present connection."""
+        self._interruptions = self._session.interruptions
+        self._hurried = False
+        self._wanted: Position = 0
+        """Up to here this member reads the queue itself, and waits for nobody's pack."""
+        self._packed_at = 0.0
+
+    def hurry(self) -> None:
+        """There is news that the member who makes the packs may not live to pass on."""
+        self._hurried = True
+        self._bell.ring()
+
+    async def learn_why_dropped(self) -> NoReturn:
+        """Leaves `run` a moment to reach the view that says why, which ends the caller's task."""
+        self.hurry()
+        await asyncio.sleep(min(self._lease_s / 4, 0.25))
+        raise Ended(DROPPED)
+
+    async def read_first_view(self) -> None:
+        await self._fetch(1)
+        self._take_entries()
+
+    async def verify(self) -> None:
+        """Raises if the server no longer has what was read last, as after a restore from a backup."""
+        if self._anchor:
+            path, old = self._anchor
+            new = await self._session.stat(path)
+            if not new or (new.czxid, new.ctime) != (old.czxid, old.ctime):
+                raise await self._loss()
+
+    async def run(self) -> None:
+        stream, rung = self._stream, False
+        while True:
+            before = stream.position
+            if self._interruptions != self._session.interruptions:
+                self._interruptions = self._session.interruptions
+                self._ahead.clear()
+            if self._hurried:
+                self._hurried = False
+                self._wanted = await self._tail()
+            more = await (
+                self._follow_packs() if rules.reads_packs(stream.roster) else self._follow_entries(rung)
+            )
+            # What this member was hurried for may be in the next segment.
+            self._hurried |= before < self._wanted and segment_of(stream.position) != segment_of(before)
+            rung = False
+            if not more and not self._hurried:
+                rung = await self._bell.wait(rules.patience_s(stream.roster, stream.rank, self._lease_s))
+                self._hurried |= not rung
+
+    async def _follow_entries(self, rung: bool) -> bool:
+        """Says whether there may be more to read. If not, the bell will ring when there is."""
+        position = self._stream.position
+        if rung and not self._ahead:
+            # Most often there is just one new entry, and then this is the only round trip.
+            znode, following = await asyncio.gather(
+                self._session.get(self._layout.entry(position)),
+                self._session.stat(self._layout.entry(position + 1), self._bell),
+            )
+            if znode:
+                self._ahead.append(znode)
+                self._take_entries()
+                return bool(following) or self._stream.position != position + 1 or self._reads_packs()
+        if not await self._has_entry():
+            return False
+        await self._fetch(READ_AHEAD_ENTRIES)
+        self._take_entries()
+        return True
+
+    async def _follow_packs(self) -> bool:
+        stream = self._stream
+        path = self._layout.pack(stream.position)
+        if not await self._session.stat(path, self._bell):
+            if stream.position >= self._wanted and not (stream.rank == 0 and await self._has_entry()):
+                return False
+            await self._make_pack()
+        if pack := await self._session.get(path):
+            self._take(path, pack.stat, PACK.decode(pack.data))
+        return True
+
+    def _reads_packs(self) -> bool:
+        return rules.reads_packs(self._stream.roster)
+
+    async def _has_entry(self) -> bool:
+        position = self._stream.position
+        if self._ahead or position < self._wanted:
+            return True
+        return bool(await self._session.stat(self._layout.entry(position), self._bell))
+
+    async def _make_pack(self) -> None:
+        """Any member may: the first pack for a position counts, and it only copies the queue."""
+        stream = self._stream
+        await asyncio.sleep(self._packed_at + rules.pack_interval_s(stream.roster) - time.monotonic())
+        while len(self._ahead) < PACK_ENTRIES and sum(len(znode.data) for znode in self._ahead) < ENTRY_BYTES:
+            if await self._fetch(READ_AHEAD_ENTRIES) < READ_AHEAD_ENTRIES:
+                break
+        entries: list[bytes] = []
+        size = 0
+        for znode in self._ahead:
+            size += len(znode.data)
+            if entries and size > ENTRY_BYTES:
+                break
+            entries.append(znode.data)
+            # Joiners start after a view, so a pack must start there too.
+            if not isinstance(ENTRY.decode(znode.data), Batch | Piece):
+                break
+        if self._interruptions != self._session.interruptions:
+            return
+        fence = Check(self._layout.fence(stream.member))
+        pack = Create(self._layout.pack(stream.position), PACK.encode(entries), self._tree.access.read_only)
+        with contextlib.suppress(Interrupted):
+            if (await self._session.commit(fence, pack, repeat=False)).failed is fence:
+                await self._read_up_to_own_drop()
+        self._packed_at = time.monotonic()
+
+    async def _read_up_to_own_drop(self) -> None:
+        while True:
+            self._take_entries()
+            await self._fetch(READ_AHEAD_ENTRIES)
+
+    async def _tail(self) -> Position:
+        tail = await self._tree.tail(segment_of(self._stream.position))
+        if tail is None or tail < self._stream.position:
+            raise await self._loss()
+        return tail
+
+    async def _fetch(self, most: int) -> int:
+        """Reads ahead, where at least the next entry is known to exist, and says how many entries came."""
+        first = self._stream.position + len(self._ahead)
+        paths = [self._layout.entry(at) for at in range(first, min(await self._tail(), first + most))]
+        found = await asyncio.gather(*map(self._session.get, paths))
+        self._ahead.extend(filter(None, found))
+        if not self._ahead or None in found:
+            raise await self._loss()
+        return len(found)
+
+    def _take_entries(self) -> None:
+        """Takes what was read ahead, up to a view that makes the members read packs."""
+        events: list[Event] = []
+        stream = self._stream
+        packs = self._reads_packs()
+        while self._ahead and not stream.departure and packs == self._reads_packs():
+            znode = self._ahead.popleft()
+            self.cursor, self._anchor = stream.position, (self._layout.entry(stream.position), znode.stat)
+            events += stream.read(ENTRY.decode(znode.data), len(znode.data))
+        self._on_read(events)
+
+    def _take(self, path: str, stat: Stat, entries: list[bytes]) -> None:
+        events: list[Event] = []
+        self.cursor, self._anchor = self._stream.position, (path, stat)
+        for data in entries:
+            events += self._stream.read(ENTRY.decode(data), len(data))
+            if self._ahead:
+                self._ahead.popleft()
+        self._on_read(events)
+
+    async def _loss(self) -> Ended:
+        """Nothing is trimmed that a member needs: so either this is none, or the server has lost it."""
+        if await self._session.stat(self._layout.fence(self._stream.member)):
+            return Broken("ZooKeeper has lost a part of the group's queue.")
+        return Ended(DROPPED)

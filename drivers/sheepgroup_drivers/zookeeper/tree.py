@@ -1,0 +1,157 @@
+"""The cluster's znodes: making them, and the transactions that change the view."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from sheepgroup.driver import Departure, DriverError, Incarnation
+from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper.access import Access
+from sheepgroup_drivers.zookeeper.layout import ENTRY_PREFIX, GOODBYE_SUFFIX, Layout, Position, position_of
+from sheepgroup_drivers.zookeeper.records import ENTRY, FLOOR, MARK, ROSTER, Entry, Mark, Roster, SegmentEnd
+from sheepgroup_drivers.zookeeper.session import Bell, Check, Create, Delete, Put, Session, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    """Who is there now. A change that builds on it fails if the roster has changed since."""
+
+    roster: Roster | None
+    version: int
+    fenced: set[Incarnation]
+    alive: set[Incarnation]
+    leaving: set[Incarnation]
+
+    def departures(self) -> dict[Incarnation, Departure]:
+        return rules.departures(self.roster, self.alive & self.fenced, self.leaving) if self.roster else {}
+
+
+def _incarnations(names: list[str], suffix: str = "") -> set[Incarnation]:
+    digits = (name.removesuffix(suffix) for name in names if name.endswith(suffix))
+    return {
+        bytes.fromhex(name) for name in digits if not name.strip("0123456789abcdef") and len(name) % 2 == 0
+    }
+
+
+class Tree:
+    def __init__(self, session: Session, access: Access) -> None:
+        self.session = session
+        self.access = access
+        self.layout = Layout(session.target.path)
+
+    async def prepare(self) -> None:
+        """Makes what is missing, and closes all to keys that this node lacks, such as a retired one."""
+        session, layout, acl = self.session, self.layout, self.access.full
+        if not await session.stat(layout.root):
+            await self._make_root()
+        found = {f"{layout.root}/{name}" for name in await session.children(layout.root)}
+        if found and not found & {layout.roster, *layout.folders}:
+            raise DriverError(
+                f"{layout.root} in ZooKeeper holds something else's znodes: choose another path."
+            )
+        await session.restrict(layout.root, acl)
+        missing = [Create(path, b"", acl) for path in layout.folders if path not in found]
+        await asyncio.gather(*map(session.commit, missing))
+        shared = [layout.roster, *layout.folders, *map(layout.segment, await self.numbers(layout.queue))]
+        await asyncio.gather(*(session.restrict(path, acl) for path in shared))
+
+    async def _make_root(self) -> None:
+        path = ""
+        for name in self.layout.root.split("/")[1:]:
+            path += f"/{name}"
+            acl = self.access.full if path == self.layout.root else self.access.shared
+            if not await self.session.stat(path):
+                await self.session.commit(Create(path, b"", acl))
+
+    async def numbers(self, folder: str) -> list[int]:
+        names = (name.removeprefix(ENTRY_PREFIX) for name in await self.session.children(folder))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    async def tail(self, segment: int) -> Position | None:
+        """Where the segment's next entry will be; None if there is no such segment."""
+        stat = await self.session.stat(self.layout.segment(segment))
+        # The server counts both creations and deletions in cversion.
+        return position_of(segment, (stat.cversion + stat.numChildren) // 2) if stat else None
+
+    async def floor(self, watch: Bell | None = None) -> Position:
+        znode = await self.session.get(self.layout.queue, watch)
+        return FLOOR.decode(znode.data) if znode and znode.data else 0
+
+    async def census(self) -> Census:
+        # The roster comes first: then a member that it names and the listings lack has really gone.
+        znode = await self.session.get(self.layout.roster)
+        fences, tickets = await asyncio.gather(
+            self.session.children(self.layout.members), self.session.children(self.layout.alive)
+        )
+        return Census(
+            ROSTER.decode(znode.data) if znode else None,
+            znode.stat.version if znode else 0,
+            _incarnations(fences),
+            _incarnations(tickets),
+            _incarnations(tickets, GOODBYE_SUFFIX),
+        )
+
+    def append(self, segment: int, entry: Entry) -> Create:
+        path = f"{self.layout.segment(segment)}/{ENTRY_PREFIX}"
+        return Create(path, ENTRY.encode(entry), self.access.read_only, sequence=True)
+
+    def view_change(self, census: Census, new: Roster, cursor: Position = 0) -> list[Step]:
+        """The view, its entry and its fences change as one: no entry follows the view that drops its writer.
+
+        The view's entry will be at `cursor` or after it, which is where its joiners look.
+        """
+        layout, acl, data = self.layout, self.access.full, ROSTER.encode(new)
+        members = set(new.members)
+        dropped = {*census.fenced, *(census.roster.members if census.roster else ())} - members
+        steps: list[Step] = [
+            Put(layout.roster, data, census.version) if census.roster else Create(layout.roster, data, acl)
+        ]
+        if not census.roster or census.roster.group != new.group:
+            steps += [Create(layout.segment(new.segment), b"", acl), Put(layout.queue, FLOOR.encode(cursor))]
+        steps += [Delete(layout.fence(member)) for member in dropped & census.fenced]
+        # With its ticket gone, an incarnation can never be let in again.
+        steps += [Delete(layout.ticket(member)) for member in dropped & census.alive]
+        for joiner in new.joined:
+            steps += [
+                Check(layout.ticket(joiner)),
+                Create(layout.fence(joiner), MARK.encode(Mark(0, cursor)), acl),
+            ]
+        return [*steps, self.append(new.segment, new)]
+
+    async def drop(self, writer: Incarnation, accused: Mapping[Incarnation, Departure]) -> None:
+        """Makes a view without these members, or any that have gone, unless the writer is out itself."""
+        while True:
+            census = await self.census()
+            old = census.roster
+            if not old or writer not in census.fenced or writer not in old.members:
+                return
+            new = rules.successor(
+                old, {**census.departures(), **accused, **dict.fromkeys(census.leaving, Departure.GOODBYE)}
+            )
+            if not new.left:
+                return
+            outcome = await self.session.commit(
+                Check(self.layout.fence(writer)), *self.view_change(census, new)
+            )
+            if not outcome.failed or isinstance(outcome.failed, Create):
+                return
+
+    async def say_goodbye(self, member: Incarnation) -> None:
+        await self.session.commit(Create(self.layout.goodbye(member), b"", self.access.full, ephemeral=True))
+        await self.drop(member, {})
+
+    async def end_segment(self, writer: Incarnation, segment: int) -> None:
+        """Moves the queue on to a new parent, with a new counter: a server's counter has only 32 bits."""
+        layout = self.layout
+        znode = await self.session.get(layout.roster)
+        if znode and (roster := ROSTER.decode(znode.data)).segment == segment:
+            moved = msgspec.structs.replace(roster, segment=segment + 1)
+            await self.session.commit(
+                Check(layout.fence(writer)),
+                Put(layout.roster, ROSTER.encode(moved), znode.stat.version),
+                Put(layout.segment(segment), b""),
+                Create(layout.segment(segment + 1), b"", self.access.full),
+                self.append(segment, SegmentEnd()),
+            )
