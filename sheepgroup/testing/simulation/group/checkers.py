@@ -1,0 +1,160 @@
+"""The guarantees, checked from outside. Nothing here is shared with the product, not even decoding."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import msgpack
+
+from sheepgroup.testing.simulation.group.disk import Directory
+from sheepgroup.testing.simulation.world import Violation
+
+
+def require(holds: object, template: str, *values: object) -> None:
+    if not holds:
+        raise Violation(template % values)
+
+
+@dataclass(eq=False)
+class Fact:
+    """A record that some node has tried to store."""
+
+    raw: bytes
+    term: int
+    epoch: int
+    parent_hash: bytes
+    start: str
+    placement: list[tuple[str, str, float]]
+    names: list[str]
+    stored_by: set[bytes] = field(default_factory=set)
+    """The incarnations that were asked to acknowledge it."""
+    branch: "Fact | None" = None
+    """The format or forced start that it descends from; set once it is known to have been active."""
+
+    def __post_init__(self) -> None:
+        self.ids = {node_id for node_id, _, _ in self.placement}
+
+    def __str__(self) -> str:
+        return f"term {self.term} ({', '.join(sorted(self.names))})"
+
+    @staticmethod
+    def of(raw: bytes) -> "Fact":
+        term, epoch, parent, _, _, members, _, start, *_ = msgpack.unpackb(raw)
+        placement = sorted((node_id, zone, weight) for node_id, _, zone, weight, *_ in members)
+        return Fact(raw, term, epoch, parent, start, placement, [member[1] for member in members])
+
+
+class HistoryChecker:
+    """One history, the one start rule, and terms that only grow."""
+
+    def __init__(self) -> None:
+        self.latest: Fact | None = None
+        """The record that was the last to be served for the first time."""
+        self.facts: dict[bytes, Fact] = {}
+        self.forced_from: set[bytes] = set()
+        """The hashes of the records from which an operator has forced a start."""
+        self.impersonated = False
+        """Whether a copy of a directory has acted for the original, which no protocol could notice."""
+        self.directories: defaultdict[str, list[Directory]] = defaultdict(list)
+        """For each node id the original, and then its copies."""
+        self._by_hash: dict[bytes, Fact] = {}
+        self._history: dict[tuple[Fact, int], Fact] = {}
+        self._notes: dict[tuple[bytes, int], bytes] = {}
+
+    @property
+    def branches(self) -> int:
+        return len({branch for branch, _ in self._history})
+
+    def learn(self, raw: bytes) -> Fact:
+        if raw not in self.facts:
+            self.facts[raw] = self._by_hash[hashlib.sha256(raw).digest()] = Fact.of(raw)
+        return self.facts[raw]
+
+    def storing(self, directory: Directory, incarnation: bytes, raw: bytes) -> None:
+        self.learn(raw).stored_by.add(incarnation)
+        self.impersonated |= directory is not self.directories[directory.node_id][0]
+
+    def reopened(self, name: str, directory: Directory, served_term: int) -> None:
+        term = self.facts[directory.served[-1]].term if directory.served else 0
+        require(served_term >= term, "%s served term %d, and has forgotten it", name, term)
+
+    def serving(self, name: str, directory: Directory, raw: bytes) -> None:
+        fact = self.facts[raw]
+        require(directory.node_id in fact.ids, "%s serves %s, and is no member of it", name, fact)
+        if fact.branch is None:
+            self._check_activation(fact)
+            self.latest = fact
+        if directory.served:
+            before = self.facts[directory.served[-1]]
+            require(fact.term > before.term, "%s serves %s after %s", name, fact, before)
+            require(
+                self._ancestor(fact, before.term) is before, "G1: %s abandons %s for %s", name, before, fact
+            )
+        directory.served.append(raw)
+
+    def note(self, name: str, directory: Directory, place: int, payload: bytes) -> None:
+        """`place` counts the notes that the node has delivered since it last began to serve a record."""
+        first = self._notes.setdefault((directory.served[-1], place), payload)
+        require(first == payload or self.impersonated, "%s delivers %r in place of %r", name, payload, first)
+
+    def needed_to_start(self) -> set[str]:
+        """With all these gathered the cluster must start: the members of whatever may have run last."""
+        term = self.latest.term if self.latest else 0
+        later = [fact for fact in self.facts.values() if fact.term > term]
+        return set().union(*(fact.ids for fact in (self.latest, *later) if fact))
+
+    def _ancestor(self, fact: Fact, term: int) -> Fact:
+        while fact.term > term:
+            fact = self._by_hash[fact.parent_hash]
+        return fact
+
+    def _check_activation(self, fact: Fact) -> None:
+        """A record that is served was active, and so were all before it, back to a forced start."""
+        parent = self._by_hash.get(fact.parent_hash)
+        forced = fact.start == "forced"
+        if parent and parent.branch is None and not forced:
+            self._check_activation(parent)
+        require(fact.term == (parent.term + 1 if parent else 1), "%s does not follow %s", fact, parent)
+        require(len(fact.ids) == len(fact.placement), "%s holds a node twice", fact)
+        require(not forced or fact.parent_hash in self.forced_from, "G2: nobody forced %s", fact)
+        fact.branch = parent.branch if parent and not forced else fact
+        assert fact.branch
+        rival = self._history.setdefault((fact.branch, fact.term), fact)
+        require(rival is fact or self.impersonated, "G1: a fork, of %s and %s", rival, fact)
+        if parent:
+            epoch = parent.epoch + (fact.placement != parent.placement)
+            require(fact.epoch == epoch, "%s has the epoch number %d, not %d", fact, fact.epoch, epoch)
+            warm = not fact.stored_by.isdisjoint(parent.stored_by)
+            require(warm or forced or parent.ids <= fact.ids, "G2: %s starts without all of %s", fact, parent)
+        for node_id in sorted(fact.ids):
+            synced = any(fact.raw in copy.file.durable for copy in self.directories[node_id])
+            require(synced, "%s is served, and one of its members has not synced it", fact)
+
+
+@dataclass(eq=False)
+class Hold:
+    """A client's belief that it holds a lock."""
+
+    client: str
+    lock: str
+    shared: bool
+    token: int
+    until: float
+
+
+class LockChecker:
+    """Never an exclusive holder beside another holder, and tokens that only grow."""
+
+    def __init__(self) -> None:
+        self.holds: list[Hold] = []
+
+    def granted(self, hold: Hold, now: float) -> None:
+        for earlier in self._conflicting(hold):
+            require(earlier.until <= now, "%s and %s both hold %r", earlier.client, hold.client, hold.lock)
+            require(earlier.token < hold.token, "the token %x comes after %x", hold.token, earlier.token)
+        require(all(each.token != hold.token for each in self.holds), "the token %x is reused", hold.token)
+        self.holds.append(hold)
+
+    def _conflicting(self, hold: Hold) -> Iterable[Hold]:
+        return (each for each in self.holds if each.lock == hold.lock and not (each.shared and hold.shared))

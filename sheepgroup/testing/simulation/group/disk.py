@@ -1,0 +1,93 @@
+"""A node's directory, on a disk that loses or tears what was not synced, fills up, and hangs."""
+
+import errno
+import math
+from dataclasses import dataclass, field
+from random import Random
+
+from sheepgroup.disk.epoch_log import EMPTY_LOG
+
+SECTOR_BYTES = 64
+"""Far smaller than a real one, so that small records tear too."""
+
+
+class Interrupted(Exception):
+    """The process died before this call to the disk."""
+
+
+class SimulatedFile:
+    def __init__(self, chance: Random, content: bytes = EMPTY_LOG) -> None:
+        self.durable = content
+        self.full = False
+        self.calls_left = math.inf
+        self._chance = chance
+        self._cached = content
+        self._unsynced: list[tuple[int, bytes | None]] = []
+        """Writes, and as `None` truncations."""
+
+    def size(self) -> int:
+        return len(self._cached)
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._cached[offset : offset + count]
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._change(offset, data[: self._chance.randrange(len(data))] if self.full else data)
+        if self.full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def truncate(self, size: int) -> None:
+        self._change(size, None)
+
+    def sync(self) -> None:
+        self._count_call()
+        self.durable = self._cached
+        self._unsynced.clear()
+
+    def lose_power(self) -> None:
+        """Each change since the last sync is kept, lost, cut short or left with holes."""
+        for offset, data in self._unsynced:
+            if self._chance.random() < 0.7:
+                self.durable = _changed(self.durable, offset, data and self._torn(data))
+        self._cached = self.durable
+        self._unsynced.clear()
+
+    def _torn(self, data: bytes) -> bytes:
+        chance = self._chance
+        match chance.choice(("whole", "cut", "holes")):
+            case "cut":
+                return data[: chance.randrange(len(data))]
+            case "holes":
+                sectors = (data[at : at + SECTOR_BYTES] for at in range(0, len(data), SECTOR_BYTES))
+                return b"".join(each if chance.random() < 0.7 else bytes(len(each)) for each in sectors)
+        return data
+
+    def _change(self, offset: int, data: bytes | None) -> None:
+        self._count_call()
+        self._unsynced.append((offset, data))
+        self._cached = _changed(self._cached, offset, data)
+
+    def _count_call(self) -> None:
+        self.calls_left -= 1
+        if self.calls_left < 0:
+            raise Interrupted
+
+
+def _changed(content: bytes, offset: int, data: bytes | None) -> bytes:
+    before = content[:offset].ljust(offset, b"\0")
+    return before if data is None else before + data + content[offset + len(data) :]
+
+
+@dataclass(eq=False)
+class Directory:
+    node_id: str
+    file: SimulatedFile
+    served: list[bytes] = field(default_factory=list)
+    """The checkers' own account of the records that were served from this directory."""
+
+    @staticmethod
+    def blank(chance: Random) -> "Directory":
+        return Directory(chance.randbytes(16).hex(), SimulatedFile(chance))
+
+    def copy(self, chance: Random) -> "Directory":
+        return Directory(self.node_id, SimulatedFile(chance, self.file.durable), self.served.copy())

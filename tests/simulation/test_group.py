@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sheepgroup.group import duties, locks, stay
+from sheepgroup.testing.simulation.group.schedule import schedule
+from sheepgroup.testing.simulation.world import World, run_batch
+
+
+def schedule_with_any_limits(world):
+    """One in four runs with limits so small that backlogs, split welcomes and spent tokens are common."""
+    with pytest.MonkeyPatch.context() as patch:
+        if world.seed % 4 == 3:
+            patch.setattr(duties, "HISTORY_BYTES", 1)
+            patch.setattr(stay, "WELCOME_PART_BYTES", 400)
+            patch.setattr(locks, "COUNT_BITS", 1)
+        schedule(world)
+
+
+@pytest.mark.soak
+def test_the_group_keeps_its_guarantees_through_faults_and_comes_back():
+    run_batch(schedule_with_any_limits, quick=500)
+
+
+def trace_of(seed):
+    world = World(seed, tracing=True)
+    schedule(world)
+    return [*world.trace, world.random.random()]
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    program = "from tests.simulation.test_group import *; print([trace_of(seed) for seed in range(20)])"
+    outputs = {
+        subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": hashes})
+        for hashes in ("1", "2")
+    }
+    assert outputs == {f"{[trace_of(seed) for seed in range(20)]}\n".encode()}

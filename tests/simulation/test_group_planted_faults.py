@@ -1,0 +1,132 @@
+"""The simulator can fail: each wrong shortcut is planted in the shipped code, and must be caught."""
+
+import re
+
+import pytest
+from msgspec import structs
+
+from sheepgroup.disk import frames
+from sheepgroup.disk.epoch_log import EpochLog
+from sheepgroup.group import drafting, gather
+from sheepgroup.group.locks import LockTable
+from sheepgroup.group.messages import Ack
+from sheepgroup.group.records import Start
+from sheepgroup.group.state import GroupState
+from sheepgroup.group.stay import Stay
+from sheepgroup.testing.simulation.group.schedule import schedule
+from sheepgroup.testing.simulation.world import ScheduleFailed, Violation, World, run_seed
+
+SEEDS = 5000
+
+
+def first_seed_that_shows(complaint):
+    for seed in range(SEEDS):
+        try:
+            schedule(World(seed))
+        except Violation as violation:
+            if re.search(complaint, str(violation)):
+                return seed
+        except AssertionError:
+            pass  # The product's own assertions prove nothing about the checkers.
+    pytest.fail(f"No schedule of {SEEDS} showed {complaint!r}.")
+
+
+def replace(monkeypatch, owner, name):
+    """Puts the decorated function in place of `owner.name`, and hands it the original first."""
+    original = getattr(owner, name)
+    return lambda planted: monkeypatch.setattr(owner, name, lambda *args: planted(original, *args))
+
+
+def test_serving_before_the_last_acknowledgement_is_caught(monkeypatch):
+    @replace(monkeypatch, GroupState, "acknowledge")
+    def all_but_one_will_do(acknowledge, state, sender, ack, time_ms):
+        if state.proposal and ack.round == state.proposal.round and len(state.unacked - {sender}) == 1:
+            state.unacked = {sender}
+        return acknowledge(state, sender, ack, time_ms)
+
+    first_seed_that_shows("one of its members has not synced it")
+
+
+def test_keeping_a_record_that_never_became_active_is_caught(monkeypatch):
+    monkeypatch.setattr(gather, "never_active", lambda last, ends: False)
+    first_seed_that_shows("G2: all of the last record are gathered, and the cluster does not run")
+
+
+def test_a_restart_without_a_record_is_caught(monkeypatch):
+    @replace(monkeypatch, drafting, "next_record")
+    def reuse_the_last_record(next_record, state, parent, admitted, start, time_ms):
+        record = next_record(state, parent, admitted, start, time_ms)
+        return parent.record if start is Start.GATHERED and record.epoch == parent.record.epoch else record
+
+    @replace(monkeypatch, Stay, "_store_and_acknowledge")
+    def have_nothing_to_store(store, stay, state, proposal, now):
+        if proposal.entry.hash in state.described:
+            stay.send(Ack(proposal.round))
+        else:
+            store(stay, state, proposal, now)
+
+    @replace(monkeypatch, GroupState, "_activate")
+    def activate_again(activate, state, proposal, time_ms):
+        state.described.setdefault(proposal.entry.record.parent, proposal.entry)
+        activate(state, proposal, time_ms)
+
+    first_seed_that_shows(r"serves term (\d+) .* after term \1 ")
+
+
+def test_a_dropped_member_that_keeps_a_group_warm_is_caught(monkeypatch):
+    @replace(monkeypatch, Stay, "on_view")
+    def stay_warm(on_view, stay, view, now):
+        founds_alone = not stay.state and view.members == (stay.me,)
+        on_view(stay, view, now)
+        log, was_active = stay._context.log, stay._context.remembered
+        if founds_alone and log.served_term and was_active == log.entry(log.served_term):
+            stay.state.active, stay.state.warm, stay.state.outdated = was_active, {stay.me}, True
+
+    first_seed_that_shows("G1: a fork")
+    first_seed_that_shows("G2: .* starts without all of")
+
+
+def test_a_missing_sync_is_caught_with_a_seed_and_a_trace(monkeypatch):
+    def store_without_sync(log, write):
+        frame = frames.encode_frame(write)
+        log._file.truncate(log._end)
+        log._file.write(log._end, frame)
+        return frame
+
+    monkeypatch.setattr(EpochLog, "store", store_without_sync)
+    seed = first_seed_that_shows("has not synced it")
+    with pytest.raises(ScheduleFailed, match=f"(?s)has sent Proposal.*SERVES.*SHEEPGROUP_SEED={seed}"):
+        run_seed(schedule, seed)
+
+
+def test_a_served_mark_that_is_not_synced_is_caught(monkeypatch):
+    @replace(monkeypatch, EpochLog, "store")
+    def sync_only_records(store, log, write):
+        if write.entries:
+            return store(log, write)
+        log._file.write(log._end, frame := frames.encode_frame(write))
+        return frame
+
+    first_seed_that_shows("has forgotten it")
+
+
+def test_passing_a_lock_on_before_the_lease_has_ended_is_caught(monkeypatch):
+    @replace(monkeypatch, LockTable, "owners_left")
+    def wait_half_the_lease(owners_left, table, left, time_ms):
+        owners_left(table, left, time_ms)
+        table.leases |= {owner: table.leases[owner] / 2 for owner in left if owner in table.leases}
+
+    first_seed_that_shows("both hold")
+
+
+def test_granting_at_once_after_a_cold_start_is_caught(monkeypatch):
+    monkeypatch.setattr(LockTable, "wait_out_earlier_run", lambda table, run, lease_s: None)
+    first_seed_that_shows("both hold")
+
+
+def test_tokens_that_begin_anew_in_each_term_are_caught(monkeypatch):
+    @replace(monkeypatch, LockTable, "begin_term")
+    def ignore_the_term(begin_term, table, record, time_ms):
+        begin_term(table, structs.replace(record, term=1), time_ms)
+
+    first_seed_that_shows("the token")
