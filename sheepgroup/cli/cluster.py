@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 
 import click
 
@@ -129,13 +130,14 @@ def wait(timeout: float, recovered: bool, as_json: bool) -> None:
     started = time.monotonic()
 
     def left_s() -> float:
-        return max(0, round(timeout - (time.monotonic() - started), 1))
+        return max(0, timeout - round(time.monotonic() - started, 1))
 
     # The first `serve` makes the key, and may have been started only a moment ago.
     while not os.environ.get("SHEEPGROUP_CERT_DIR") and not os.path.exists(key_path()) and left_s():
         time.sleep(0.05)
+    patience_s = left_s()
     client = connect()
-    found = client.wait(timeout if left_s() > timeout - 1 else left_s())
+    found = client.wait(patience_s)
     if recovered:
         from sheepgroup.cli.storage import wait_recovered
 
@@ -167,8 +169,9 @@ def recover(force: bool, as_json: bool) -> None:
 
     Without --force it changes nothing, and shows what would be given up.
     """
+    client = connect()
     try:
-        recovery = connect().recover(force=force)
+        recovery = client.recover(force=force)
     except Unavailable as error:
         hint = " Look at `sheepgroup cluster info` before you try again." if force else ""
         raise Unavailable(f"{error}{hint}") from None
@@ -185,10 +188,12 @@ def recover(force: bool, as_json: bool) -> None:
     elif force:
         _say_forced(recovery)
     else:
-        _say_dry_run(recovery)
+        from sheepgroup.cli.roll_call import ask_each
+
+        _say_dry_run(recovery, ask_each(recovery.left_out, client.credentials).values())
 
 
-def _say_dry_run(recovery: Recovery) -> None:
+def _say_dry_run(recovery: Recovery, answers: Iterable[ClusterInfo]) -> None:
     epoch, left_out = recovery.last.epoch, names(recovery.left_out)
     say_prose(
         f"Nothing was changed. A forced start would go on from epoch {epoch} with {names(recovery.kept)}."
@@ -200,6 +205,14 @@ def _say_dry_run(recovery: Recovery) -> None:
             "Risk:",
             "yellow",
         )
+    if running := names(answer.node for answer in answers if status_word(answer.status) == "running"):
+        say_prose(
+            f"The cluster is running now on {running}, and a forced start would split it in two. "
+            "Do not force: mend the path between the nodes, or their --driver.",
+            "Next:",
+            "red",
+        )
+        return
     say_prose(
         f"Make sure that {left_out or 'the rest of the cluster'} cannot be running out of sight, "
         "then run `sheepgroup cluster recover --force`.",

@@ -68,7 +68,7 @@ def _open(folders: list[Path]) -> History:
         say_to_stderr(f"{fork} This is the history in {newest.folder}.")
     if newest.log.last_term > newest.last_term:
         proposed = newest.log.entry(newest.log.last_term).record.epoch
-        say_to_stderr(f"{newest.folder} also holds a proposal for epoch {proposed}, which it has not served.")
+        say_to_stderr(f"{newest.folder} also holds a record of epoch {proposed}, which it has not served.")
     return newest
 
 

@@ -85,7 +85,7 @@ def fold(records: Iterable[Activation]) -> Iterator[Epoch]:
 
 class History(ABC):
     last_term: int
-    """The last record that is known to have been active."""
+    """The last record that the node has served."""
 
     @abstractmethod
     def records(self, first_term: int, last_term: int) -> Iterator[Activation]: ...
@@ -127,9 +127,7 @@ class NodeHistory(History):
     def __init__(self, client: "Client") -> None:
         self._client = client
         with client.watch() as events:
-            served_term = next(event.state.term for event in events if event.HasField("state"))
-        with client.epoch_batches(served_term) as batches:
-            self.last_term = max((epoch.term for batch in batches for epoch in batch.epochs), default=0)
+            self.last_term = next(event.state.term for event in events if event.HasField("state"))
 
     def records(self, first_term: int, last_term: int) -> Iterator[group_pb2.Epoch]:
         if first_term <= last_term:
@@ -153,8 +151,7 @@ class DirectoryHistory(History):
     def __init__(self, folder: Path, log: EpochLog) -> None:
         self.folder = folder
         self.log = log
-        # Only an active record is built on, so at most the very last is in doubt.
-        self.last_term = max(log.served_term, log.last_term - 1)
+        self.last_term = log.served_term
 
     def records(self, first_term: int, last_term: int) -> Iterator[Record]:
         return (entry.record for entry in self.log.entries(first_term, last_term))

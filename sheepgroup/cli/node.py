@@ -1,23 +1,14 @@
 """`sheepgroup node`"""
 
-import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from sheepgroup.cli.describe import by_name, name_order, node_json, status_word
 from sheepgroup.cli.options import PATH, Noun, connect, json_option, node_option
 from sheepgroup.cli.output import say_json, say_prose, say_table, say_to_stderr, size
-from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc.admin_pb2 import ClusterInfo, Links
 from sheepgroup.rpc.group_pb2 import Node
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.credentials import Credentials
-
-_ASK_TIMEOUT_S = 2
-_ASKED_AT_ONCE = 256
 
 
 @click.group(cls=Noun, elsewhere={"remove": "sheepgroup.cli.storage:remove"})
@@ -30,7 +21,7 @@ def node() -> None:
 @json_option
 def list_nodes(as_json: bool) -> None:
     """Show each node's state, zone, version and disk use."""
-    from sheepgroup.client.runner import run
+    from sheepgroup.cli.roll_call import ask_each
 
     client = connect()
     found = client.info()
@@ -42,14 +33,13 @@ def list_nodes(as_json: bool) -> None:
         found.node,
     )
     nodes = by_name({each.id: each for each in known}.values())
-    answers = run(_ask_all(nodes, found, client.credentials))
-    states = {each.id: "stranger" for each in found.strangers}
+    answers = ask_each([each for each in nodes if each.id != found.node.id], client.credentials)
+    answers[found.node.id] = found
+    states = {id_: status_word(answer.status) for id_, answer in answers.items()}
     if status_word(found.status) == "waiting":
-        states |= {absentee.node.id: "missing" for absentee in found.missing}
-    rows = [
-        (each, states.get(each.id) or _state(answer), answer)
-        for each, answer in zip(nodes, answers, strict=True)
-    ]
+        states |= {a.node.id: "missing" for a in found.missing if states.get(a.node.id) != "running"}
+    states |= {each.id: "stranger" for each in found.strangers}
+    rows = [(each, states.get(each.id, "unreachable"), answers.get(each.id)) for each in nodes]
     if as_json:
         say_json([_row_json(*row) for row in rows])
     else:
@@ -57,31 +47,6 @@ def list_nodes(as_json: bool) -> None:
             ("NAME", "STATE", "ADDRESS", "ZONE", "WEIGHT", "VERSION", "USED", "FREE"),
             (_row_cells(*row) for row in rows),
         )
-
-
-async def _ask_all(
-    nodes: list[Node], first: ClusterInfo, credentials: "Credentials"
-) -> list[ClusterInfo | None]:
-    from sheepgroup.client import AsyncClient
-
-    turns = asyncio.Semaphore(_ASKED_AT_ONCE)
-
-    async def ask(asked: Node) -> ClusterInfo | None:
-        if asked.id == first.node.id:
-            return first
-        try:
-            async with turns, AsyncClient(asked.address, credentials, timeout=_ASK_TIMEOUT_S) as client:
-                answer = await client.info()
-        except SheepgroupError:
-            return None
-        # Another node may have taken over the address.
-        return answer if answer.node.id == asked.id else None
-
-    return await asyncio.gather(*map(ask, nodes))
-
-
-def _state(answer: ClusterInfo | None) -> str:
-    return status_word(answer.status) if answer else "unreachable"
 
 
 def _disk_use(answer: ClusterInfo | None) -> tuple[int, int] | None:

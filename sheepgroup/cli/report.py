@@ -109,7 +109,8 @@ def _chart(chart: Chart, number: int, columns: int) -> Iterator[str]:
         f"{'wide' if columns <= _MAX_WIDE_COLUMNS else 'narrow'} {'dense' * (len(lanes) > _MAX_TALL_LANES)}"
     )
     yield f"<h2>The history in {_text(chart.source)}</h2><p>{_summary(chart)}</p>"
-    yield f'<div class="scroller"><div class="chart {shape}" style="--columns:{columns};--lanes:{len(lanes)}">'
+    yield '<div class="scroller">'
+    yield f'<div class="chart {shape}" style="--columns:{columns};--lanes:{len(lanes)}">'
     yield '<div class="corner">epoch</div>'
     for column, record in enumerate(chart.records, 2):
         yield _heading(chart, number, record, column)
@@ -118,15 +119,23 @@ def _chart(chart: Chart, number: int, columns: int) -> Iterator[str]:
         yield f'<div class="lane" style="grid-row:{rows[id_]}" title="{_text(label)}">{_text(label)}</div>'
     yield from _bars(chart, rows)
     for column, record in enumerate(chart.records, 2):
-        # A node may have two changes in one record; the first is drawn, and the table has both.
-        for change in {change.id: change for change in reversed(record.changes)}.values():
-            sign, words = _MARKS.get(change.kind, ("•", change.kind))
-            tip = f"{change.name}, epoch {record.epoch}: {change.detail or words}"
-            yield (
-                f'<div class="mark" style="grid-area:{rows[change.id]}/{column}" title="{_text(tip)}">'
-                f'<b class="{_text(change.kind)}">{sign}</b><span>{_text(change.detail or words)}</span></div>'
-            )
+        yield from _marks(record, column, rows)
     yield "</div></div>"
+
+
+def _marks(record: Activation, column: int, rows: dict[str, int]) -> Iterator[str]:
+    drawn = set()
+    for change in record.changes:
+        # A node may have two changes in one record; the first is drawn, and the table has both.
+        if change.id not in drawn:
+            drawn.add(change.id)
+            sign, words = _MARKS.get(change.kind, ("•", change.kind))
+            detail = _text(change.detail or words)
+            yield (
+                f'<div class="mark" style="grid-area:{rows[change.id]}/{column}" '
+                f'title="{_text(change.name)}, epoch {record.epoch}: {detail}">'
+                f'<b class="{_text(change.kind)}">{sign}</b><span>{detail}</span></div>'
+            )
 
 
 def _heading(chart: Chart, number: int, record: Activation, column: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sheepgroup.cli.describe import name_order
 from sheepgroup.cli.history import DirectoryHistory
 from sheepgroup.cli.output import iso_time, listed
 from sheepgroup.disk.directory import Identity, read_identity, read_log
@@ -26,7 +27,7 @@ class Directory(DirectoryHistory):
         self.name = next((member.name for member in recorded if member), self.identity.first_name)
 
     def shared_terms(self, other: "Directory") -> int:
-        """How many active records the two have in common. A hash vouches for all before it."""
+        """How many served records the two have in common. A hash vouches for all before it."""
         terms = range(1, min(self.last_term, other.last_term) + 1)
         return bisect_left(terms, True, key=lambda t: hash_at(self.log, t) != hash_at(other.log, t))
 
@@ -42,7 +43,7 @@ class Branch:
 
     @property
     def names(self) -> str:
-        return listed(directory.name for directory in self.holders)
+        return listed(sorted((directory.name for directory in self.holders), key=name_order), most=5)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The asyncio client of the Group and Admin services."""
 
 import asyncio
+import getpass
 import os
 import socket
 import sys
@@ -254,7 +255,10 @@ def _fit(text: str) -> str:
 
 
 def _user_at_host() -> str:
-    user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    try:
+        user = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a user that has no name.
+        user = str(os.getuid())
     return _fit(f"{user}@{socket.gethostname()}")
 
 

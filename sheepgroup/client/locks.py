@@ -57,7 +57,7 @@ class AsyncLock:
     def check(self) -> None:
         """Raises `LockLost` unless the lock is held."""
         if not self.held:
-            raise LockLost(f"The lock {self.name!r} was lost: {self.why_lost or 'its lease has ended'}.")
+            raise LockLost(f"The lock {self.name!r} was lost. {self.why_lost or 'Its lease has ended.'}")
 
     async def release(self) -> None:
         """Gives the lock back. It never fails: if the node is not told, the lease runs out instead."""
@@ -67,7 +67,7 @@ class AsyncLock:
     def _lose(self, reason: str) -> None:
         if self._final_until is None:
             self._final_until = self.valid_until
-            self.why_lost = reason.rstrip(".")
+            self.why_lost = reason
             self.lost.set()
             for listener in self._listeners:
                 listener()
@@ -86,6 +86,7 @@ class LockSession:
         self.retired = False
         self.valid_until = 0.0
         self._connection = connection
+        self._closed = False
         self._full_s = 0.0
         self._ids = itertools.count(1)
         self._requests: dict[int, AsyncLock] = {}
@@ -121,14 +122,19 @@ class LockSession:
     async def release(self, lock: AsyncLock) -> None:
         self._ask_release(lock)
         with suppress(TimedOut):
-            await self._connection.answer(lock._released.wait())
+            await self._connection.answer(lock._released.wait(), self._lease_left_s())
 
     async def close(self) -> None:
-        # With a lock still in use the stream is broken off, so that the holder has its lease to stop in.
-        if not any(lock.token for lock in self._requests.values()):
-            self._outbox.close()
-            await asyncio.wait([self.reader], timeout=self._full_s)
-        self._end(Unavailable("The client was closed."))
+        """Lets the last releases arrive. A lock still in use is lost, and passes on after its lease."""
+        self._outbox.close()
+        self._closed = True
+        await asyncio.wait([self.reader], timeout=self._lease_left_s())
+        self.reader.cancel()
+        await asyncio.wait([self.reader])
+
+    def _lease_left_s(self) -> float:
+        """How long it is worth waiting to tell the node something."""
+        return min(max(0, self.valid_until - time.monotonic()), self._connection.timeout)
 
     def _ask_release(self, lock: AsyncLock) -> None:
         if lock._id in self._requests:
@@ -149,7 +155,7 @@ class LockSession:
         except SheepgroupError as error:
             failure = error
         finally:
-            self._end(failure)
+            self._end(Unavailable("The client was closed.") if self._closed else failure)
 
     def _take(self, reply: LockReply) -> None:
         kind = reply.WhichOneof("kind")
@@ -186,7 +192,7 @@ class LockSession:
     def _lapse(self) -> None:
         for lock in self._requests.values():
             if lock.token:
-                lock._lose(f"the node at {self._connection.address} did not renew its lease in time")
+                lock._lose(f"The node at {self._connection.address} did not renew its lease in time.")
 
     def _cancel_timers(self) -> None:
         for timer in self._timers:
@@ -195,7 +201,6 @@ class LockSession:
     def _end(self, failure: SheepgroupError) -> None:
         self.retired = True
         self._cancel_timers()
-        self.reader.cancel()
         self._call.cancel()
         for lock in self._requests.values():
             if lock.token:

@@ -45,11 +45,11 @@ class AsyncSender:
         with self._batch_lock:
             if self._batch_bytes >= _BATCH_BYTES:
                 return False
-            if not self._batch:
-                self._loop.call_soon_threadsafe(self._send_batch)
             self._batch.append(bytes(payload))
             self._batch_bytes += len(payload) + _FRAMING_BYTES
             self._accepted += 1
+            if len(self._batch) == 1:
+                self._loop.call_soon_threadsafe(self._send_batch)
         return True
 
     async def send(self, payload: bytes) -> None:
