@@ -1,0 +1,194 @@
+"""The knet driver: the core, on the event loop and the UDP transport."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sheepgroup.codec import Codec, DecodeError
+from sheepgroup.driver import Driver, DriverError, DriverSettings, Event, Incarnation, Report
+from sheepgroup_drivers.knet.core import Core
+from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
+from sheepgroup_drivers.knet.messages import AnyPacket, Packet, PeerId
+from sheepgroup_drivers.knet.timing import NEVER, Timing
+from sheepgroup_drivers.knet.transport.address import parse_address
+from sheepgroup_drivers.knet.transport.events import (
+    Datagram,
+    PeerUp,
+    Received,
+    Replaced,
+    Reset,
+    TransportEvent,
+    Unreachable,
+)
+from sheepgroup_drivers.knet.transport.options import KnetOptions
+from sheepgroup_drivers.knet.transport.shell import UdpTransport
+
+log = logging.getLogger(__name__)
+PACKETS = Codec[Packet](AnyPacket)
+
+
+class KnetDriver(Driver):
+    options_type = KnetOptions
+
+    def __init__(
+        self,
+        settings: DriverSettings,
+        deliver: Callable[[Sequence[Event]], None],
+        fail: Callable[[DriverError], None],
+    ) -> None:
+        super().__init__(settings, deliver, fail)
+        given = settings.target.split(",")
+        for address in given:
+            parse_address(address)
+        self._transport = transport = UdpTransport(settings, self._hear)
+        self._core = Core(
+            transport.id,
+            settings.name,
+            transport.addresses,
+            (*given, *settings.known_peers),
+            Timing(settings.timeout_s),
+            transport.stalled_since,
+        )
+        self._open = False
+        self._step_due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = NEVER
+        self._stepped = asyncio.Event()
+        self._garbled: PeerId | None = None
+
+    async def open(self) -> None:
+        await self._transport.open()
+        self._open = True
+        self._step_soon()
+
+    async def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._transport.close()
+        if self._timer:
+            self._timer.cancel()
+        self._core.leave(time.monotonic())
+        self._stepped.set()
+
+    def join(self, incarnation: Incarnation) -> None:
+        self._core.join(time.monotonic(), incarnation)
+        self._step_soon()
+
+    async def leave(self) -> None:
+        self._core.leave(time.monotonic())
+        self._step_soon()
+        await self._until(lambda: self._core.idle)
+
+    def send(self, payload: bytes) -> None:
+        self._core.send(payload)
+        self._step_soon()
+
+    async def drain(self) -> None:
+        if not self._core.has_room:
+            await self._until(lambda: self._core.has_room)
+
+    def expel(self, member: Incarnation) -> None:
+        self._core.expel(time.monotonic(), member)
+        self._step_soon()
+
+    def lease_until(self) -> float:
+        return self._core.lease_until(time.monotonic())
+
+    def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
+        self._core.set_standing(admitted, running)
+        self._step_soon()
+
+    def give_up(self) -> None:
+        self._core.give_up(time.monotonic())
+        self._step_soon()
+
+    def reconfigure(self, options: Any) -> None:
+        self._transport.reconfigure(options)
+        self.settings = replace(self.settings, options=options)
+
+    def report(self) -> Report:
+        report = self._core.report(time.monotonic())
+        return Report(report.trouble, (*report.notices, *self._transport.notices()), self._transport.links())
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while self._open and not condition():
+            self._stepped.clear()
+            await self._stepped.wait()
+
+    def _hear(self, events: list[TransportEvent]) -> None:
+        core, now = self._core, time.monotonic()
+        for event in events:
+            match event:
+                case Received() | Datagram():
+                    if packet := self._decode(event.peer, event.payload):
+                        core.receive(now, event.peer, packet)
+                case PeerUp():
+                    core.peer_up(now, event.peer, event.name, event.addresses)
+                case Unreachable():
+                    core.unreachable(now, event.peer)
+                case Replaced():
+                    core.replaced(now, event.peer)
+                case Reset():
+                    core.reset(now, event.peer)
+        self._step()
+
+    def _decode(self, peer: PeerId, payload: bytes) -> Packet | None:
+        try:
+            return PACKETS.decode(payload)
+        except DecodeError as error:
+            if peer != self._garbled:
+                self._garbled = peer
+                log.warning("A peer sends what this version of knet cannot read: %s.", error)
+            return None
+
+    def _step_soon(self) -> None:
+        if self._open and not self._step_due:
+            self._step_due = True
+            asyncio.get_running_loop().call_soon(self._step)
+
+    def _on_timer(self) -> None:
+        self._timer_at = NEVER
+        self._step()
+
+    def _step(self) -> None:
+        self._step_due = False
+        if not self._open:
+            return
+        core = self._core
+        core.advance(time.monotonic())
+        self._carry_out()
+        # A timer that fires early costs one idle step, which is less than moving it at every step.
+        if core.deadline < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at = core.deadline
+            self._timer = asyncio.get_running_loop().call_later(
+                core.deadline - time.monotonic(), self._on_timer
+            )
+        self._stepped.set()
+        if events := core.outbox.take_events():
+            self.deliver(events)
+
+    def _carry_out(self) -> None:
+        transport, effects = self._transport, self._core.outbox.take_effects()
+        for effect in effects:
+            match effect:
+                case Send():
+                    send = transport.send if effect.packet.reliable else transport.send_datagram
+                    payload = PACKETS.encode(effect.packet)
+                    for peer in effect.peers:
+                        send(peer, payload)
+                case Connect():
+                    transport.connect(effect.peer, effect.addresses)
+                case Forget():
+                    transport.forget(effect.peer)
+                case Contact():
+                    (transport.contact if effect.wanted else transport.drop_contact)(effect.address)
+                case Warn():
+                    log.warning("%s", effect.text)
+        if effects:
+            # The others get on with their part while this node's group layer does its own.
+            transport.flush()

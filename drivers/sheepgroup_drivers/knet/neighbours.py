@@ -1,0 +1,98 @@
+"""The processes that this one knows of, and the addresses at which it looks for more."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Outbox
+from sheepgroup_drivers.knet.messages import MAX_MEMBERS, Banner, Hello, PeerId
+from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
+
+_REMEMBERED_ADDRESSES = 2 * MAX_MEMBERS
+
+
+@dataclass(slots=True)
+class Neighbour:
+    name: str
+    addresses: tuple[str, ...]
+    wanted_at: float
+    """When it last spoke, or was needed."""
+    hello: Hello | None = None
+    hello_at: float = LONG_AGO
+    answered_at: float = LONG_AGO
+    refuses: bool = False
+
+
+class Neighbours:
+    def __init__(self, me: PeerId, given: Iterable[str], timing: Timing, outbox: Outbox) -> None:
+        self._me = me
+        self._timing = timing
+        self._outbox = outbox
+        self._given = dict.fromkeys(given)
+        self._learnt: dict[str, None] = {}
+        self.known: dict[PeerId, Neighbour] = {}
+        outbox.effects += [Contact(address, True) for address in self._given]
+
+    @property
+    def greet_s(self) -> float:
+        return self._timing.greet_s(len(self.known))
+
+    def fresh_since(self, now: float) -> float:
+        """What was heard before this time no longer counts."""
+        return now - 3 * self.greet_s
+
+    def meet(self, now: float, peer: PeerId, name: str, addresses: tuple[str, ...]) -> bool:
+        """Keeps a way to the peer open, and says whether it is new."""
+        if peer == self._me:
+            return False
+        if known := self.known.get(peer):
+            known.name, known.wanted_at = name or known.name, now
+            return False
+        self.known[peer] = Neighbour(name, addresses, now)
+        self._outbox.effects.append(Connect(peer, addresses))
+        return True
+
+    def hear(self, now: float, peer: PeerId, hello: Hello) -> None:
+        known = self.known.get(peer)
+        if known and not (known.hello and hello.life < known.hello.life):
+            known.hello, known.hello_at, known.wanted_at, known.refuses = hello, now, now, False
+            if hello.answers:
+                known.answered_at = now
+
+    def refused(self, peer: PeerId) -> None:
+        if known := self.known.get(peer):
+            known.hello, known.refuses = None, True
+
+    def start_afresh(self, now: float) -> None:
+        for known in self.known.values():
+            known.hello, known.answered_at, known.wanted_at = None, LONG_AGO, now
+
+    def banners(self, now: float) -> dict[PeerId, Banner]:
+        """The groups that would take a joiner now, by who says so."""
+        fresh = self.fresh_since(now)
+        return {
+            peer: known.hello.banner
+            for peer, known in self.known.items()
+            if known.hello and known.hello.banner and known.hello.banner.open and known.hello_at >= fresh
+        }
+
+    def remember(self, address: str) -> None:
+        """A member's address is worth dialling after it has gone: groups that were apart meet that way."""
+        if address not in self._given and address not in self._learnt:
+            self._learnt[address] = None
+            self._outbox.effects.append(Contact(address, True))
+            if len(self._learnt) > _REMEMBERED_ADDRESSES:
+                self.let_go(next(iter(self._learnt)))
+
+    def let_go(self, address: str) -> None:
+        if address in self._learnt:
+            del self._learnt[address]
+            self._outbox.effects.append(Contact(address, False))
+
+    def forget_the_silent(self, now: float, needed: Container[PeerId]) -> None:
+        oldest = self.fresh_since(now) - 2 * self._timing.timeout_s
+        for peer, known in list(self.known.items()):
+            if peer in needed:
+                known.wanted_at = now
+            elif known.wanted_at < oldest:
+                del self.known[peer]
+                self._outbox.effects.append(Forget(peer))

@@ -1,0 +1,69 @@
+"""Beats: they show that a member lives, carry its condition, and earn its lease."""
+
+from sheepgroup_drivers.knet.ballots import Voter
+from sheepgroup_drivers.knet.circle import Circle
+from sheepgroup_drivers.knet.lease import Lease
+from sheepgroup_drivers.knet.messages import Beat, Condition, PeerId
+from sheepgroup_drivers.knet.suspicion import Watch
+from sheepgroup_drivers.knet.timing import NEVER
+
+
+class Pulse:
+    def __init__(
+        self, now: float, circle: Circle, watch: Watch, voter: Voter, lease: Lease, beat_s: float
+    ) -> None:
+        self._circle = circle
+        self._watch = watch
+        self._voter = voter
+        self._lease = lease
+        self._beat_s = beat_s
+        self._me = circle.members[circle.me]
+        self._owed: dict[int, bool] = {}
+        """Who gets a beat with the next batch, and whether it asks for an answer."""
+        self._round_at = now
+        self.condition = Condition()
+
+    def hear(self, place: int, beat: Beat) -> bool:
+        """Says whether the sender's condition has changed."""
+        fellow = self._watch.fellows[place]
+        if beat.asks:
+            self.owe(place)
+        if fellow.stamp is not None and beat.stamp < fellow.stamp:
+            return False
+        fellow.stamp = beat.stamp
+        if beat.echo is not None:
+            self._lease.echo(place, beat.echo)
+        if beat.condition == fellow.condition:
+            return False
+        for suspect in self._watch.take_report(place, beat.condition):
+            self._owed[suspect] = True
+        return True
+
+    def owe(self, place: int) -> None:
+        self._owed.setdefault(place, False)
+
+    def owe_all(self) -> None:
+        for place in self._circle.others:
+            self.owe(place)
+
+    def tick(self, now: float, tick_s: float) -> None:
+        if self._lease.until(now) - now < self._me.timeout_s / 3:
+            self._owed = dict.fromkeys(self._circle.others, True)
+        elif now + tick_s / 2 >= self._round_at + self._beat_s:
+            self._round_at = now
+            self.owe_all()
+        for place in self._watch.opinions:
+            self._owed[place] = True
+
+    def flush(self, now: float) -> None:
+        if not self._owed:
+            return
+        vouches = self._voter.first_accepted_at == NEVER
+        for place, asks in self._owed.items():
+            fellow = self._watch.fellows[place]
+            self.beat(now, fellow.member.peer, fellow.stamp if vouches else None, asks)
+        self._owed = {}
+
+    def beat(self, now: float, peer: PeerId, echo: float | None = None, asks: bool = False) -> None:
+        circle = self._circle
+        circle.outbox.send(peer, Beat(*circle.key, self._me.incarnation, now, echo, asks, self.condition))

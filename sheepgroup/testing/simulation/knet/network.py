@@ -1,0 +1,198 @@
+"""A model of what the knet transport promises, on a network that a schedule can break.
+
+It moves whole packets and has no timers of its own, which makes a schedule cheap. The transport itself is
+simulated, datagram by datagram, in `sheepgroup.testing.simulation.network`.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from sheepgroup.testing.simulation.world import World
+from sheepgroup_drivers.knet.core import Core
+from sheepgroup_drivers.knet.messages import Packet, PeerId
+from sheepgroup_drivers.knet.timing import NEVER
+
+_RESEND_S = 0.25
+
+
+class Cut(Enum):
+    DROP = "drop"
+    REJECT = "reject"
+    """As a firewall does: the sender is told that the port is unreachable."""
+    STREAM = "stream"
+    """Small datagrams pass, and the reliable stream does not."""
+
+
+@dataclass(slots=True)
+class _Stream:
+    """One side of a session. Both sides hold the same `session` until one forgets the other."""
+
+    address: str
+    session: object = None
+    unsent: deque[Packet] = field(default_factory=deque)
+    stalled_since: float = NEVER
+    last_arrival: float = 0.0
+
+
+class Endpoint:
+    """One process's transport. `tell(method, *arguments)` hands its core an event."""
+
+    def __init__(self, network: "ModelNetwork", name: str, address: str, tell: Callable[..., None]) -> None:
+        self.network = network
+        self.id: PeerId = network.world.random.randbytes(16)
+        self.name = name
+        self.address = address
+        self.tell = tell
+        self.alive = True
+        self.paused = False
+        self.contacts: dict[str, None] = {}
+        self.streams: dict[PeerId, _Stream] = {}
+        network.endpoints[self.id] = network.residents[address] = self
+        network.stir()
+
+    def stalled_since(self, peer: PeerId) -> float:
+        stream = self.streams.get(peer)
+        return stream.stalled_since if stream else NEVER
+
+    def contact(self, address: str, wanted: bool) -> None:
+        if wanted:
+            self.contacts[address] = None
+            self.network.stir()
+        else:
+            self.contacts.pop(address, None)
+
+    def connect(self, peer: PeerId) -> _Stream:
+        if peer not in self.streams:
+            self.streams[peer] = _Stream(self.network.endpoints[peer].address)
+            self.network.stir()
+        return self.streams[peer]
+
+    def forget(self, peer: PeerId) -> None:
+        self.streams.pop(peer, None)
+        self.network.stir()
+
+    def reset(self, peer: PeerId) -> None:
+        """The stream to this peer ends, as it does when its backlog overflows."""
+        if peer in self.streams:
+            self.forget(peer)
+            self.connect(peer)
+            self.tell(Core.reset, peer)
+
+    def send(self, peer: PeerId, packet: Packet) -> None:
+        if packet.reliable:
+            stream = self.connect(peer)
+            stream.unsent.append(packet)
+            self.network.pump(self, self.network.endpoints[peer], stream)
+        elif (known := self.streams.get(peer)) and known.session:
+            self.network.post(self, self.network.endpoints[peer], known.session, packet)
+
+
+class ModelNetwork:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.endpoints: dict[PeerId, Endpoint] = {}
+        self.residents: dict[str, Endpoint] = {}
+        self.cuts: dict[tuple[str, str], Cut] = {}
+        """By the addresses of sender and receiver. Call `stir` after a change."""
+        self.loss: dict[str, float] = {}
+        self.delay_s = 0.001
+        self.closed_ports_refuse = True
+        self.healings = 0
+        self._stirred = False
+
+    def heal(self) -> None:
+        self.healings += 1
+        self.cuts.clear()
+        self.loss.clear()
+        self.stir()
+
+    def stir(self) -> None:
+        """Something has changed that may let a handshake or a waiting stream through."""
+        if not self._stirred:
+            self._stirred = True
+            self.world.after(3 * self._delay(), self._retry)
+
+    def _delay(self) -> float:
+        return self.delay_s * (0.2 + 1.6 * self.world.random.random())
+
+    def _lost(self, sender: Endpoint, receiver: Endpoint) -> bool:
+        loss = self.loss and max(self.loss.get(sender.address, 0.0), self.loss.get(receiver.address, 0.0))
+        return bool(loss and self.world.random.random() < loss)
+
+    def _retry(self) -> None:
+        self._stirred = False
+        for one in [
+            endpoint for endpoint in self.residents.values() if endpoint.alive and not endpoint.paused
+        ]:
+            for other in list(self.residents.values()):
+                stream = one.streams.get(other.id)
+                if other is one or not other.alive or other.paused:
+                    continue
+                if stream and self._in_session(other, one.id, stream.session):
+                    self.pump(one, other, stream)
+                elif (stream or other.address in one.contacts) and self._both_ways(one, other):
+                    self._shake_hands(one, other)
+
+    def _both_ways(self, one: Endpoint, other: Endpoint) -> bool:
+        ways = (one.address, other.address), (other.address, one.address)
+        return all(self.cuts.get(way, Cut.STREAM) is Cut.STREAM for way in ways)
+
+    @staticmethod
+    def _in_session(endpoint: Endpoint, peer: PeerId, session: object) -> bool:
+        stream = endpoint.streams.get(peer)
+        return bool(session and stream and stream.session is session)
+
+    def _shake_hands(self, one: Endpoint, other: Endpoint) -> None:
+        session = object()
+        news: list[tuple[Any, ...]] = []
+        for side, peer in (one, other), (other, one):
+            stream = side.streams.get(peer.id)
+            if stream is None or stream.session:
+                if stream:
+                    news.append((side, Core.reset, peer.id))
+                stream = side.streams[peer.id] = _Stream(peer.address)
+            stream.session = session
+            for earlier, old in side.streams.items():
+                if old.address == peer.address and earlier != peer.id:
+                    news.append((side, Core.replaced, earlier))
+            news.append((side, Core.peer_up, peer.id, peer.name, (peer.address,)))
+        for side, *event in news:
+            side.tell(*event)
+        self.stir()
+
+    def pump(self, sender: Endpoint, receiver: Endpoint, stream: _Stream) -> None:
+        world = self.world
+        blocked = (sender.address, receiver.address) in self.cuts or not receiver.alive or receiver.paused
+        if blocked or not self._in_session(receiver, sender.id, stream.session):
+            if stream.unsent:
+                stream.stalled_since = min(stream.stalled_since, world.now)
+            return
+        stream.stalled_since = NEVER
+        while stream.unsent:
+            arrival = world.now + self._delay()
+            while self._lost(sender, receiver):
+                arrival += _RESEND_S * world.random.random()
+            stream.last_arrival = max(stream.last_arrival, arrival)
+            world.at(stream.last_arrival, self._arrive, sender, receiver, stream, stream.unsent.popleft())
+
+    def _arrive(self, sender: Endpoint, receiver: Endpoint, stream: _Stream, packet: Packet) -> None:
+        # Of what a dead process had sent last, only a beginning arrives.
+        if not sender.alive and self.world.random.random() < 0.5:
+            stream.session = None
+        self._hand_over(sender, receiver, stream.session, packet)
+
+    def post(self, sender: Endpoint, receiver: Endpoint, session: object, packet: Packet) -> None:
+        cut = self.cuts.get((sender.address, receiver.address)) if self.cuts else None
+        if cut is Cut.DROP or (self.loss and self._lost(sender, receiver)):
+            return
+        if cut is not Cut.REJECT and receiver.alive:
+            self.world.after(self._delay(), self._hand_over, sender, receiver, session, packet)
+        elif cut is Cut.REJECT or (self.closed_ports_refuse and not self.residents[receiver.address].alive):
+            self.world.after(2 * self._delay(), sender.tell, Core.unreachable, receiver.id)
+
+    def _hand_over(self, sender: Endpoint, receiver: Endpoint, session: object, packet: Packet) -> None:
+        if self._in_session(receiver, sender.id, session):
+            receiver.tell(Core.receive, sender.id, packet)

@@ -1,0 +1,161 @@
+"""The shipped knet core in virtual time, with the plain methods of a driver."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sheepgroup.driver import Event, Incarnation, Report
+from sheepgroup.testing.simulation.knet.network import Endpoint, ModelNetwork
+from sheepgroup_drivers.knet.core import Core
+from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
+from sheepgroup_drivers.knet.messages import Beat, Hello, Packet
+from sheepgroup_drivers.knet.timing import NEVER, Timing
+
+
+class KnetProcess:
+    def __init__(
+        self,
+        network: ModelNetwork,
+        name: str,
+        address: str,
+        contacts: Sequence[str],
+        timing: Timing,
+        deliver: Callable[[Sequence[Event]], None],
+    ) -> None:
+        self._world = network.world
+        self._deliver = deliver
+        self._timer_at = NEVER
+        self._step_due = False
+        self._held: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._left: Callable[[], None] | None = None
+        self.endpoint = endpoint = Endpoint(network, name, address, self._tell)
+        self.core = Core(endpoint.id, name, (address,), contacts, timing, endpoint.stalled_since)
+        self.warnings: list[str] = []
+        self.after_send: Callable[[Packet], None] | None = None
+        """Called for each receiver of a reliable packet; it may kill the process between two of them."""
+        self._step_soon()
+
+    def join(self, incarnation: Incarnation) -> None:
+        self.core.join(self._world.now, incarnation)
+        self._step_soon()
+
+    def leave(self, done: Callable[[], None]) -> None:
+        self._left = done
+        self.core.leave(self._world.now)
+        self._step_soon()
+
+    def send(self, payload: bytes) -> None:
+        self.core.send(payload)
+        self._step_soon()
+
+    def expel(self, member: Incarnation) -> None:
+        self.core.expel(self._world.now, member)
+        self._step_soon()
+
+    def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
+        self.core.set_standing(admitted, running)
+        self._step_soon()
+
+    def give_up(self) -> None:
+        self.core.give_up(self._world.now)
+        self._step_soon()
+
+    def lease_until(self) -> float:
+        return self.core.lease_until(self._world.now)
+
+    def report(self) -> Report:
+        return self.core.report(self._world.now)
+
+    def kill(self) -> None:
+        self.endpoint.alive = False
+
+    def pause(self) -> None:
+        self.endpoint.paused = True
+
+    def resume(self) -> None:
+        self.endpoint.paused = False
+        self.endpoint.network.stir()
+        # The timer and the socket are both ready, and either may be served first.
+        if self._world.random.random() < 0.5:
+            self._step()
+        held, self._held = self._held, []
+        for method, arguments in held:
+            method(self.core, self._world.now, *arguments)
+        self._step()
+
+    def _tell(self, method: Callable[..., None], *arguments: Any) -> None:
+        endpoint, world = self.endpoint, self._world
+        if not endpoint.alive:
+            return
+        if endpoint.paused:
+            self._held.append((method, arguments))
+            return
+        if world.tracing and not isinstance(arguments[-1], Beat | Hello):
+            sender = endpoint.network.endpoints[arguments[0]].name
+            world.note("%s: %s from %s %.160s", endpoint.name, method.__name__, sender, _brief(arguments[1:]))
+        method(self.core, world.now, *arguments)
+        if world.random.random() < 0.1:
+            self._step_soon(endpoint.network.delay_s)
+        else:
+            self._step()
+
+    def _step_soon(self, delay_s: float = 0.0) -> None:
+        if not self._step_due:
+            self._step_due = True
+            self._world.after(delay_s, self._on_call)
+
+    def _on_call(self) -> None:
+        self._step_due = False
+        self._step()
+
+    def _on_timer(self, at: float) -> None:
+        if at == self._timer_at:
+            self._timer_at = NEVER
+            self._step()
+
+    def _step(self) -> None:
+        core, endpoint = self.core, self.endpoint
+        if not endpoint.alive or endpoint.paused:
+            return
+        core.advance(self._world.now)
+        if core.outbox.effects:
+            self._carry_out()
+        if core.deadline < self._timer_at:
+            self._timer_at = core.deadline
+            self._world.at(core.deadline, self._on_timer, core.deadline)
+        if core.outbox.events and endpoint.alive:
+            self._deliver(core.outbox.take_events())
+        if self._left and core.idle and endpoint.alive:
+            left, self._left = self._left, None
+            left()
+
+    def _carry_out(self) -> None:
+        endpoint = self.endpoint
+        for effect in self.core.outbox.take_effects():
+            match effect:
+                case Send():
+                    for peer in effect.peers:
+                        if endpoint.alive:
+                            endpoint.send(peer, effect.packet)
+                            if self.after_send and effect.packet.reliable:
+                                self.after_send(effect.packet)
+                case Connect():
+                    endpoint.connect(effect.peer)
+                case Forget():
+                    endpoint.forget(effect.peer)
+                case Contact():
+                    endpoint.contact(effect.address, effect.wanted)
+                case Warn():
+                    self.warnings.append(effect.text)
+
+
+def _brief(value: object) -> str:
+    """Short enough for a trace: ids by their first bytes, members by their names."""
+    if isinstance(value, bytes):
+        return value[:2].hex()
+    if isinstance(value, tuple):
+        return f"({' '.join(map(_brief, value))})"
+    if name := getattr(value, "name", None):
+        return str(name)
+    if fields := getattr(value, "__struct_fields__", None):
+        return type(value).__name__ + _brief(tuple(getattr(value, field) for field in fields))
+    return str(value)

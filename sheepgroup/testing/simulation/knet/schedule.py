@@ -1,0 +1,127 @@
+"""A random schedule: faults of every kind for safety, then a healed network for liveness."""
+
+from sheepgroup.testing.simulation.knet.faults import disturb, partition
+from sheepgroup.testing.simulation.knet.rig import Machine, Rig
+from sheepgroup.testing.simulation.world import Violation, World
+from sheepgroup_drivers.knet.messages import Accept, Accepted, Order, Packet, Prepare, Promise, Roster, Stable
+from sheepgroup_drivers.knet.timing import Timing
+
+TIMEOUT_S = 1.0
+# A node that has flapped is barred for up to eight timeouts.
+HEALING_TIMEOUTS = 20
+
+
+def few_beats(world: World) -> Timing:
+    """Beats are most of a schedule's cost, so most schedules have fewer than the product."""
+    return Timing(TIMEOUT_S) if world.random.random() < 0.03 else Timing(TIMEOUT_S, ticks_per_timeout=4)
+
+
+def contract_schedule(world: World) -> None:
+    chance = world.random
+    rig = Rig(world, chance.choice((2, 3, 3, 3, 3, 4, 4, 4, 5, 5)), few_beats(world))
+    rig.network.delay_s = TIMEOUT_S * chance.choice((0.0003, 0.003, 0.02))
+    rig.network.closed_ports_refuse = chance.random() < 0.7
+    rig.may_run = chance.random() < 0.85
+    if chance.random() < 0.2:
+        rig.contacts = rig.addresses[:1]
+    for machine in rig.machines:
+        world.after(chance.choice((0, 0.3)) * chance.random(), machine.start)
+    if chance.random() < 0.8:
+        rig.settle(rig.machines, 5 * TIMEOUT_S)
+    for _ in range(chance.randint(2, 6)):
+        _chatter(rig)
+        rig.run(rig.network.delay_s * chance.uniform(0, 5))
+        _strike(rig)
+        rig.run(chance.choice((10 * rig.network.delay_s, TIMEOUT_S / 2, 2 * TIMEOUT_S)) * chance.random())
+    _heal(rig)
+    rig.check()
+
+
+def _chatter(rig: Rig) -> None:
+    chance = rig.world.random
+    for machine in chance.choices(rig.machines, k=2):
+        machine.say(large=chance.random() < 0.3)
+    if chance.random() < 0.3:
+        chance.choice(rig.machines).announce(voteless=chance.randint(0, 3))
+
+
+def _strike(rig: Rig) -> None:
+    chance = rig.world.random
+    machine, other = chance.sample(rig.machines, 2)
+    kinds = ("network", "heal", "kill", "stop", "start", "restart", "pause", "expel", "trap", "give up")
+    match chance.choices(kinds, (8, 2, 2, 2, 2, 1, 2, 1, 3, 0.3))[0]:
+        case "network":
+            disturb(rig.network, rig.addresses, TIMEOUT_S)
+        case "heal":
+            rig.world.note("network: healed")
+            rig.network.heal()
+        case "kill":
+            machine.kill()
+        case "stop":
+            for one in chance.sample(rig.machines, chance.choice((1, 1, 2, len(rig.machines)))):
+                one.stop()
+        case "start":
+            for one in rig.machines:
+                one.start()
+        case "restart":
+            machine.kill()
+            machine.start()
+        case "pause":
+            machine.pause(TIMEOUT_S * chance.uniform(0.1, 2))
+        case "expel" if machine.active:
+            machine.active.expel(other.stay.incarnation)
+        case "trap":
+            for one in rig.machines[: chance.randint(1, len(rig.machines))]:
+                _set_trap(rig, one)
+            chance.choice((other.kill, other.stop, other.start))()
+        case "give up" if machine.active:
+            machine.active.give_up()
+
+
+def _set_trap(rig: Rig, machine: Machine) -> None:
+    """A fault in the middle of a ballot or a broadcast, when only some have been told."""
+    chance, process = rig.world.random, machine.process
+    if process is None:
+        return
+    kind = chance.choice((Prepare, Promise, Accept, Accept, Accepted, Roster, Roster, Order, Stable))
+
+    def spring(packet: Packet) -> None:
+        if isinstance(packet, kind) and chance.random() < 0.6:
+            process.after_send = None
+            if chance.random() < 0.5:
+                machine.kill()
+            else:
+                rig.world.note("%s is cut off after a %s", machine.name, kind.__name__)
+                others = [address for address in rig.addresses if address != machine.address]
+                partition(rig.network, [machine.address], others)
+
+    process.after_send = spring
+
+
+def _heal(rig: Rig) -> None:
+    rig.world.note("network: healed for good")
+    rig.network.heal()
+    for machine in rig.machines:
+        if machine.process:
+            machine.process.after_send = None
+    deadline = rig.world.now + HEALING_TIMEOUTS * TIMEOUT_S
+    while not _everyone_is_heard(rig):
+        if rig.world.now > deadline:
+            troubles = {one.name: one.process and one.process.report().trouble for one in rig.machines}
+            raise Violation(f"The healed network has no working group of everyone: {troubles}")
+        for machine in rig.machines:
+            machine.start()
+        rig.run(TIMEOUT_S / 8)
+
+
+def _everyone_is_heard(rig: Rig) -> bool:
+    if not rig.together(rig.machines):
+        return False
+    for machine in rig.machines:
+        machine.say()
+    rig.run(10 * rig.network.delay_s)
+    return rig.together(rig.machines) and all(
+        listener.stay.heard[speaker.stay.incarnation][-1:] == speaker.stay.sent[-1:] != []
+        for listener in rig.machines
+        for speaker in rig.machines
+    )
