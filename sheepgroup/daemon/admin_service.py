@@ -125,9 +125,8 @@ class AdminService(AdminServicer):
         if not lock or not lock.holders:
             raise WrongState(f"Nobody holds the lock {name!r}.")
         broken = {claim.id: self._claim(claim, table) for claim in lock.holders.values()}
-        await requests.answered(
-            runner, requests.submit(runner, messages.Break(name, _who(request.ordered_by)))
-        )
+        order = messages.Break(name, _who(request.ordered_by), max(claim.token for claim in broken.values()))
+        await requests.answered(runner, requests.submit(runner, order))
         if not await runner.until(
             lambda: broken.keys().isdisjoint(lock.holders), requests.patience_s(runner)
         ):

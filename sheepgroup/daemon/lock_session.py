@@ -87,11 +87,14 @@ class LockSession:
                 wanted.id, LockReply.Refused.WHY_UNAVAILABLE, str(requests.not_serving(self._runner))
             )
             return
-        self._runner.step(
-            lambda now: self._node.acquire(
-                self._id, wanted.id, wanted.name, wanted.shared, wanted.process, now + wait_s
-            )
-        )
+
+        def acquire(now: float) -> None:
+            # The last renewal may be from before the node was a member. A lease that is longer here than
+            # at the client is safe.
+            self._node.renew(now, self._id, self._runner.driver.lease_until())
+            self._node.acquire(self._id, wanted.id, wanted.name, wanted.shared, wanted.process, now + wait_s)
+
+        self._runner.step(acquire)
 
     def _tell(self, told: TellSession) -> None:
         match told.news:

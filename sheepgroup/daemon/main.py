@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import shlex
 import signal
@@ -36,6 +35,8 @@ from sheepgroup.rpc.server import make_server
 
 logger = logging.getLogger(__name__)
 
+STORE_START_S = 10.0
+"""After this long, a storage node that has not attached is named as what the node waits for."""
 LAST_ANSWERS_S = 0.25
 """How long calls may still finish once the node has left."""
 
@@ -67,7 +68,7 @@ async def run_daemon(read_configuration: Callable[[], Configuration]) -> None:
         if settings.no_store:
             runner.enter("")
         elif not settings.attach:
-            runner.starting_until = math.inf
+            runner.starting_until = time.monotonic() + STORE_START_S
             await store.enter_async_context(storage_node(configuration, key_file, runner, attachment))
         await _run(runner, Reloader(runner, configuration, read_configuration))
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from sheepgroup.driver import Driver, find_driver
+from sheepgroup.driver import Driver, DriverSettings, find_driver
 from sheepgroup.errors import InvalidInput
 from sheepgroup.limits import check_name, check_weight
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
@@ -70,6 +70,12 @@ def configure(given: Mapping[str, object], file: Path | None) -> Configuration:
 
         _convert(tables["store"], StoreOptions, where, "store.")
     options = _convert(tables.get(name, {}), driver_type.options_type, where, f"{name}.")
+    # A driver checks its spec when it is made. Do so now, before a directory or a key has been.
+    host, port = split_address(settings.listen)
+    trial = DriverSettings(
+        target, "", settings.advertise or host, port, (bytes(32),), settings.timeout, options=options
+    )
+    driver_type(trial, lambda events: None, lambda error: None)
     return Configuration(settings, name, driver_type, target, options, tables.get("store", {}))
 
 
@@ -84,7 +90,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise InvalidInput(f"Cannot read the configuration file {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InvalidInput(f"The configuration file {file} is not UTF-8 text; save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidInput(f"The configuration file {file} is not valid TOML: {error}.") from None
     for key in ("dir", "key_file"):
         if stored.get(key) and isinstance(stored[key], str):

@@ -82,7 +82,8 @@ def read_identity(folder: Path) -> Identity:
         if IDENTITY_FILE not in os.listdir(folder):
             if (folder / LOG_FILE).is_file():
                 raise Damaged(
-                    f"The directory {folder} has an epoch log, but its file {IDENTITY_FILE} is gone."
+                    f"The directory {folder} has an epoch log, but its file {IDENTITY_FILE} is gone. "
+                    "Restore that, or make a new node of it with `sheepgroup node reset`."
                 )
             raise SheepgroupError(
                 f"The directory {folder} is not a Sheepgroup node's; a new node needs an empty directory."
@@ -111,8 +112,8 @@ def reset_node(folder: Path) -> Path | None:
         if not any((folder / name).is_file() for name in (IDENTITY_FILE, LOG_FILE)):
             read_identity(folder)  # Says whose it is not.
         aside = make_aside(folder)
-        # The identity goes last, so that an interrupted reset leaves a node that refuses to start.
-        for name in sorted(_content(folder), key=lambda name: (name == IDENTITY_FILE, name != LOG_FILE)):
+        # The identity goes first and the log last, so that what an interruption leaves can only be reset.
+        for name in sorted(_content(folder), key=lambda name: (name != IDENTITY_FILE, name == LOG_FILE)):
             (folder / name).rename(aside / name)
             files.sync_folder(aside)
             files.sync_folder(folder)

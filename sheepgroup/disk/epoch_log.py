@@ -1,9 +1,15 @@
-"""The epoch log on disk. The file only grows: a later frame replaces an unserved tail."""
+"""The epoch log on disk. Frames are only appended: a later one replaces an unserved tail.
 
+The file's head holds a floor, the offset of the last frame with records. All below it was synced before that
+frame was written, so only the last record can pass for torn.
+"""
+
+import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from zlib import crc32
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.disk import frames
@@ -14,8 +20,28 @@ from sheepgroup.group.records import Entry
 
 _MAGIC = b"SHEEPGRP LOG"
 _SCAN_BYTES = 2 * frames.MAX_FRAME_BYTES
+_FLOOR = struct.Struct("<QI")
+_HEAD_BYTES = PREAMBLE_BYTES + _FLOOR.size
 
-EMPTY_LOG = preamble(_MAGIC)
+
+def _encode_floor(floor: int) -> bytes:
+    return _FLOOR.pack(floor, crc32(floor.to_bytes(8, "little")))
+
+
+def read_floor(head: bytes) -> int:
+    """0 if it cannot be read: it is rewritten in place, so it may be torn along with the last write."""
+    stored = head[PREAMBLE_BYTES:_HEAD_BYTES]
+    floor = int.from_bytes(stored[:8], "little")
+    return floor if stored == _encode_floor(floor) else 0
+
+
+def whole_log(writes: Sequence[LogWrite]) -> bytes:
+    """The content of a log that is written in one piece, and so has nothing that could be torn."""
+    content = b"".join(map(frames.encode_frame, writes))
+    return preamble(_MAGIC) + _encode_floor(_HEAD_BYTES + len(content)) + content
+
+
+EMPTY_LOG = whole_log(())
 
 
 class EpochLog:
@@ -29,7 +55,7 @@ class EpochLog:
         self.torn_bytes = 0
         """What a broken last write left behind. It is ignored, and cut off by the next write."""
         self._file = file
-        self._end = PREAMBLE_BYTES
+        self._end = _HEAD_BYTES
         # Frame i lies at _offsets[i], and holds the terms from _first_terms[i] up to those of frame i + 1.
         self._first_terms = array("Q")
         self._offsets = array("Q")
@@ -66,6 +92,8 @@ class EpochLog:
             self.torn_bytes = 0
         frame = frames.encode_frame(write)
         self._file.write(self._end, frame)
+        if write.entries:
+            self._file.write(PREAMBLE_BYTES, _encode_floor(self._end))
         self._file.sync()
         return frame
 
@@ -76,9 +104,10 @@ class EpochLog:
         self._index(header)
 
     def _scan(self) -> None:
-        # The size is taken once, so that a daemon that appends meanwhile cannot make a tail look damaged.
+        # The floor first and then the size, once, so that a daemon that appends meanwhile does no harm.
+        head = self._file.read(0, _HEAD_BYTES)
         size = self._file.size()
-        check_preamble(self._file.read(0, PREAMBLE_BYTES), _MAGIC, self.name)
+        check_preamble(head, _MAGIC, self.name)
         while self._end < size:
             start = self._end
             data = self._file.read(start, min(_SCAN_BYTES, size - start))
@@ -92,7 +121,9 @@ class EpochLog:
                 if not frames.is_torn(data):
                     raise self._damage(start)
                 self.torn_bytes = len(data)
-                return
+                break
+        if self._end < read_floor(head) or size < _HEAD_BYTES:
+            raise self._damage(self._end)
 
     def _index(self, header: frames.Header) -> None:
         _, body_bytes, records, first_term, served_term, lost_term, _, _ = header

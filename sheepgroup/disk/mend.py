@@ -1,28 +1,42 @@
-"""Replaces a damaged epoch log with a healthy node's."""
+"""Replaces a damaged epoch log with a healthy node's, without forgetting what this node acknowledged."""
 
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 from sheepgroup.disk import directory, files, frames
-from sheepgroup.disk.epoch_log import EMPTY_LOG
+from sheepgroup.disk.epoch_log import read_floor, whole_log
 from sheepgroup.errors import Damaged, WrongState
 from sheepgroup.group.log import LogWrite
-from sheepgroup.group.records import Entry, Record, lineage_at
+from sheepgroup.group.records import Entry, lineage_at
 
 
-class _Remains(NamedTuple):
+class _Remains:
     """What the sound frames of a damaged log still tell."""
 
-    served_term: int
-    lost_term: int
-    record: Record | None
-    """The last that can be read, up to `served_term`."""
+    def __init__(self, data: bytes) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.last_term = self.served_term = self.lost_term = 0
+        self.end_is_known = False
+        floor = read_floor(data)
+        for offset, header in frames.search_headers(data):
+            for replaced in range(header.first_term, self.last_term + 1):
+                self.entries.pop(replaced, None)
+            if body := frames.body_at(data, offset, header):
+                self.entries.update(enumerate(frames.decode_body(body), header.first_term))
+            self.last_term = header.first_term + header.records - 1
+            self.served_term, self.lost_term = header.served_term, header.lost_term
+            self.end_is_known = floor <= offset and offset + frames.HEADER.size + header.body_bytes >= len(
+                data
+            )
 
 
-def mend_log(folder: Path, records: Sequence[bytes]) -> Path | None:
-    """Writes `records`, a whole history, as the node's log. Returns where the damaged one is kept."""
+def mend_log(folder: Path, records: Sequence[bytes], *, source_is_latest: bool = False) -> Path | None:
+    """Writes `records`, a served history, as the node's log. Returns where the damaged one is kept.
+
+    `source_is_latest` vouches that nothing ran after them, as when they come from a running node.
+    """
     path = folder / directory.LOG_FILE
     with directory.locked(folder), directory.explained(folder):
         me = directory.read_identity(folder).id
@@ -34,31 +48,21 @@ def mend_log(folder: Path, records: Sequence[bytes]) -> Path | None:
             raise WrongState(f"{path} is not damaged; nothing was changed.")
         entries = [Entry(raw) for raw in records]
         own_terms = [t for t, e in enumerate(entries, 1) if me.encode() in e.raw and e.record.member(me)]
-        remains = _salvage(path.read_bytes() if path.exists() else b"")
+        remains = _Remains(path.read_bytes() if path.exists() else b"")
         _check_source(entries, own_terms, remains)
+        entries += _unserved_tail(entries, remains, source_is_latest)
         kept = directory.make_aside(folder) / directory.LOG_FILE if path.exists() else None
         if kept:
             os.link(path, kept)
             files.sync_folder(kept.parent)
         writes = [LogWrite(term, [entry], 0, 0) for term, entry in enumerate(entries, 1)]
         writes.append(LogWrite(len(entries) + 1, (), own_terms[-1], remains.lost_term))
-        files.write_whole(path, EMPTY_LOG + b"".join(map(frames.encode_frame, writes)))
+        files.write_whole(path, whole_log(writes))
         return kept
 
 
-def _salvage(data: bytes) -> _Remains:
-    headers = list(frames.search_headers(data))
-    served_term = max((header.served_term for _, header in headers), default=0)
-    lost_term = max((header.lost_term for _, header in headers), default=0)
-    for offset, header in reversed(headers):
-        if header.first_term <= served_term and (body := frames.body_at(data, offset, header)):
-            served = frames.decode_body(body)[: served_term - header.first_term + 1]
-            return _Remains(served_term, lost_term, served[-1].record)
-    return _Remains(served_term, lost_term, None)
-
-
 def _check_source(entries: list[Entry], own_terms: list[int], remains: _Remains) -> None:
-    served_term, _, record = remains
+    served_term = remains.served_term
     if not own_terms:
         raise WrongState("The healthy node has no epoch with this node in it; ask a node of its own cluster.")
     if len(entries) < served_term:
@@ -68,7 +72,23 @@ def _check_source(entries: list[Entry], own_terms: list[int], remains: _Remains)
         )
     if served_term and served_term not in own_terms:
         raise WrongState(
-            f"The healthy node has another term {served_term} than this node served; ask another."
+            f"The healthy node has another term {served_term} than this one served; ask another."
         )
-    if record and lineage_at(entries[-1].record.lineage, record.term) != record.lineage:
+    term = max((term for term in remains.entries if term <= served_term), default=0)
+    if term and lineage_at(entries[-1].record.lineage, term) != remains.entries[term].record.lineage:
         raise WrongState("The healthy node is on the other side of a forced start; ask another.")
+
+
+def _unserved_tail(entries: list[Entry], remains: _Remains, source_is_latest: bool) -> list[Entry]:
+    """A record that this node acknowledged may be running elsewhere, and the gather rule counts on it."""
+    terms = range(len(entries) + 1, remains.last_term + 1)
+    tail = [remains.entries[term] for term in terms if term in remains.entries]
+    chained = all(child.record.parent == parent.hash for parent, child in pairwise([entries[-1], *tail]))
+    if remains.end_is_known and len(tail) == len(terms) and chained:
+        return tail
+    if source_is_latest:
+        return []
+    raise WrongState(
+        "The end of the damaged log cannot be read, so this node may have run after the healthy one. "
+        "Mend it from a running node; or use --force, which gives up any such epochs."
+    )

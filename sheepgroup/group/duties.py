@@ -15,14 +15,16 @@ HISTORY_BYTES = 256 << 10
 
 def chair(state: GroupState) -> Incarnation | None:
     """The member that decides for a warm group."""
-    return next((member for member in state.seats if member in state.warm), None)
+    return next(member for member in state.seats if member in state.warm) if state.warm else None
 
 
 def must_renew(state: GroupState) -> bool:
     """Whether a warm group needs a new record even if nobody joins."""
     assert state.active
+    lease_s = max(state.locks.longest_lease_s, *(state.seats[member].lease_s for member in state.warm))
     return (
         state.outdated
+        or lease_s < state.active.record.lease_s  # Or every cold start would wait out a lease of long ago.
         or not state.locks.tokens_left
         or bool(drafting.due_removals(state))
         or set(state.members(state.warm)) != set(state.active.record.members)

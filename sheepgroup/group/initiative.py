@@ -131,7 +131,7 @@ class Initiative:
         history = gathering.history_for(state.seats[self._stay.me].tip)
         if history and any(seat.tip.served_term for seat in state.seats.values()):
             self._context.remembered = history.last
-        census = Census(history, [], [], any(seat.remembers for seat in state.seats.values()))
+        census = Census(history, [], [], bool(state.remembering))
         for seat in state.seats.values():
             ours = not history or follows(seat.tip, history.last.record)
             (census.present if ours else census.strangers).append(seat.member)

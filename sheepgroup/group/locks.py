@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from sheepgroup.driver import Incarnation
-from sheepgroup.group.messages import Acquire
+from sheepgroup.group.messages import Acquire, Break
 from sheepgroup.group.records import Record
 
 # A token is 63 bits: forced starts, then the term, then a count within the term.
@@ -74,11 +74,12 @@ class LockTable(Struct, array_like=True):
             lock.waiters.pop(claim, None)
             self._grant(name, time_ms)
 
-    def mark_broken(self, name: str, ordered_by: str) -> list[Claim]:
+    def mark_broken(self, order: Break) -> list[Claim]:
         """The holders stay until their own nodes have stopped them, so that two never overlap."""
-        holders = list(self.locks[name].holders.values()) if name in self.locks else []
+        lock = self.locks.get(order.name, Lock())
+        holders = [claim for claim in lock.holders.values() if claim.token <= order.last_token]
         for claim in holders:
-            claim.broken_by = ordered_by
+            claim.broken_by = order.ordered_by
         return holders
 
     def owners_left(self, left: list[Incarnation], time_ms: int) -> None:

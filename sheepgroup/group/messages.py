@@ -127,6 +127,8 @@ class Release(_Message):
 class Break(_Message):
     name: str
     ordered_by: str
+    last_token: int = 1 << 63
+    """Spares whoever got the lock after the operator had looked."""
 
 
 class LeaseOver(_Message):

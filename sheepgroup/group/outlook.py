@@ -120,7 +120,10 @@ def _waiting(census: Census, remembered: Entry | None) -> Outlook:
         ]
         return Outlook(Status.WAITING, reason, remembered, steps, census.present, missing)
     epoch = history.last.record.epoch
-    missing = [(member, _absence(member, census)) for member in history.absent]
+    here = {
+        key: member for member in census.present + census.strangers for key in (member.name, member.address)
+    }
+    missing = [(m, _absence(m, here.get(m.name) or here.get(m.address))) for m in history.absent]
     missing += [
         (member, f"is here, but has lost its record of epoch {epoch}") for member in history.forgetful
     ]
@@ -142,13 +145,12 @@ def _waiting(census: Census, remembered: Entry | None) -> Outlook:
     )
 
 
-def _absence(member: Member, census: Census) -> str:
-    for other in census.present + census.strangers:
-        if other.name == member.name or other.address == member.address:
-            return (
-                f"is not here: the node {other.name} at {other.address} has another id, "
-                "so its directory is new or is another's"
-            )
+def _absence(member: Member, lookalike: Member | None) -> str:
+    if lookalike:
+        return (
+            f"is not here: the node {lookalike.name} at {lookalike.address} has another id, "
+            "so its directory is new or is another's"
+        )
     return f"is not here, and was last seen at {member.address}"
 
 

@@ -19,6 +19,8 @@ class GroupState(Struct, array_like=True):
     """Those whose Hello the next decision waits for."""
     catching_up: set[Incarnation] = set()
     """Those who are storing a Backlog. Nothing waits for them."""
+    remembering: set[Incarnation] = set()
+    """Those who have waited beside a formatted node, and so must not be formatted."""
     roll_call: int = 0
     """Raised when the tips in `seats` may no longer be true."""
     round: int = 0
@@ -84,7 +86,10 @@ class GroupState(Struct, array_like=True):
         gone = set(incarnations)
         self.unheard -= gone
         self.catching_up -= gone
-        if not [self.seats.pop(incarnation) for incarnation in incarnations if incarnation in self.seats]:
+        self.remembering -= gone
+        unseated = [self.seats.pop(incarnation) for incarnation in incarnations if incarnation in self.seats]
+        self._remember()
+        if not unseated:
             return
         self.round += 1
         voided = self.proposal is not None and not gone.isdisjoint(self.proposal.members)
@@ -102,6 +107,9 @@ class GroupState(Struct, array_like=True):
             self.seats[sender] = hello
             self.unheard.discard(sender)
             self.catching_up.discard(sender)
+            if hello.remembers:
+                self.remembering.add(sender)
+            self._remember()
 
     def describe(self, message: Describe) -> None:
         self._moved()
@@ -173,6 +181,10 @@ class GroupState(Struct, array_like=True):
         self.catching_up = set()
         self.active, self.proposal, self.unacked, self.outdated = None, None, set(), False
         self.described, self.departures, self.removals, self.locks = {}, {}, {}, LockTable()
+
+    def _remember(self) -> None:
+        if not self.unheard and any(seat.tip.served_term for seat in self.seats.values()):
+            self.remembering |= self.seats.keys()
 
     def _moved(self) -> None:
         self.progress += 1

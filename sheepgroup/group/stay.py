@@ -216,7 +216,7 @@ class Stay:
             case Release():
                 table.release(message.name, message.claim, time_ms)
             case Break():
-                for claim in table.mark_broken(message.name, message.ordered_by):
+                for claim in table.mark_broken(message):
                     self._sessions.revoke(
                         claim.id, f"It was broken by {message.ordered_by or 'an operator'}."
                     )

@@ -6,7 +6,9 @@ from sheepgroup.errors import InvalidInput
 
 DEFAULT_ADDRESS = "127.0.0.1:7000"
 
-_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([\w.-]{1,253})):(\d{1,5})", re.ASCII)
+_ADDRESS = re.compile(
+    r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|((?:[\w-]{1,63}\.){0,126}[\w-]{1,63}\.?)):(\d{1,5})", re.ASCII
+)
 
 
 def split_address(address: str) -> tuple[str, int]:

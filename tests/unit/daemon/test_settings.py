@@ -59,6 +59,8 @@ def test_a_flag_for_the_storage_node_overrides_the_files_choice(read):
         ("no_store = true\nattach = true", "exclude each other"),
         ("zone = rack", "not valid TOML"),
         ('zone = "Köln"'.encode("cp1252"), "save it as UTF-8"),
+        ("zone = " + "[" * 5000, "not valid TOML"),
+        ("weight = " + "9" * 5000, "not valid TOML"),
         ("#" * (2 << 20), "is larger than"),
     ],
     ids=lambda value: str(value)[:30],

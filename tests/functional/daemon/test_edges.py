@@ -1,0 +1,45 @@
+"""Corners of the group layer that only some order of events reaches."""
+
+import pytest
+
+from sheepgroup.errors import Unavailable, WrongState
+from sheepgroup.testing.cluster import wait_until
+
+pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
+
+
+def test_a_blank_node_that_remembers_a_cluster_is_not_formatted_through_another(cluster):
+    cluster.start(0, 1).format().crash().start(0, 2).stop(0).launch(3)
+    assert cluster.wait_info(3, lambda info: info.present == ["n2", "n3"]).status == "waiting"
+    with pytest.raises(WrongState):
+        cluster.client(3).format()
+
+
+def test_a_session_that_began_before_the_cluster_ran_gets_a_free_lock(cluster):
+    cluster.timeout_s = 60
+    client = cluster.start(0).client(0)
+    with pytest.raises(Unavailable):
+        client.acquire("a")
+    cluster.format()
+    with client.lock("a") as lock:
+        assert lock.held
+
+
+def test_a_longer_lease_of_an_earlier_run_is_waited_out_only_once(cluster):
+    cluster.timeout_s = 1.5
+    cluster.start(0).format().shutdown()
+    cluster.timeout_s = 1
+    cluster.start(0)
+    wait_until(lambda: len(cluster.history()) == 3, "a record with the shorter lease")
+    assert {epoch.epoch for epoch in cluster.history()} == {1}
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--metrics", "--store-listen"])
+def test_a_host_with_an_empty_label_is_wrong_usage(cluster, flag):
+    said = cluster.run("serve", "--dir", cluster[0].dir, flag, "127.0..1:7000", status=2).stderr
+    assert "is not HOST:PORT" in said
+
+
+def test_a_malformed_driver_spec_leaves_no_directory_behind(cluster):
+    cluster.run("serve", "--dir", cluster[0].dir, "--driver", "zookeeper:nonsense", status=2)
+    assert not cluster[0].dir.exists()

@@ -1,0 +1,96 @@
+"""Nothing that a node has acknowledged goes missing in silence: not by damage, a mend or a reset."""
+
+from pathlib import Path
+
+import pytest
+
+from sheepgroup.disk import directory
+from sheepgroup.disk.mend import mend_log
+from sheepgroup.errors import Damaged, WrongState
+from sheepgroup.group.log import LogWrite, mark_served
+from sheepgroup.group.records import Branch, Entry, Member, Record, Start
+
+
+class Node:
+    """A directory with three served records and a fourth that is only acknowledged."""
+
+    def __init__(self, folder):
+        self.folder, self.path = folder, folder / directory.LOG_FILE
+        self.records, self.starts = [], []
+        with directory.open_node(folder, "n0") as (identity, log):
+            members, parent = (Member(identity.id, "n0", "", 1, "", ""),), b""
+            for term in range(1, 5):
+                entry = Entry.of(
+                    Record(term, 1, parent, (Branch(1, "c"),), 1, members, 0, Start.NONE, "", (), 3)
+                )
+                self.starts.append(self.path.stat().st_size)
+                log.commit(log.store(LogWrite(term, [entry], term - 1, 0)))
+                if term < 4:
+                    log.commit(log.store(mark_served(log, term)))
+                self.records.append(entry.raw)
+                parent = entry.hash
+
+    def zero(self, start, end=None):
+        data = bytearray(self.path.read_bytes())
+        data[start:end] = bytes(len(data[start:end]))
+        self.path.write_bytes(data)
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path / "n0")
+
+
+def test_several_zeroed_records_do_not_pass_for_one_torn_one(node):
+    node.zero(node.starts[2] + 5)
+    with pytest.raises(Damaged):
+        directory.read_log(node.folder)
+
+
+@pytest.mark.parametrize("into", [0, 5, 60])
+def test_a_log_that_has_lost_more_than_its_last_record_is_damaged(node, into):
+    node.path.write_bytes(node.path.read_bytes()[: node.starts[2] + into])
+    with pytest.raises(Damaged):
+        directory.read_log(node.folder)
+
+
+def test_a_mend_keeps_a_record_that_was_acknowledged_but_not_served(node):
+    node.zero(node.starts[0] + 50, node.starts[0] + 60)
+    mend_log(node.folder, node.records[:3])
+    log = directory.read_log(node.folder)
+    assert ([entry.raw for entry in log.entries()], log.served_term) == (node.records, 3)
+
+
+def test_a_mend_refuses_a_source_that_is_behind(node):
+    node.zero(node.starts[0] + 50, node.starts[0] + 60)
+    with pytest.raises(WrongState, match="ran later"):
+        mend_log(node.folder, node.records[:2], source_is_latest=True)
+
+
+@pytest.mark.parametrize("harm", [lambda node: node.path.unlink(), lambda node: node.zero(node.starts[1])])
+def test_a_log_whose_end_is_unknown_is_mended_only_from_the_latest_history(node, harm):
+    harm(node)
+    with pytest.raises(WrongState, match="running node"):
+        mend_log(node.folder, node.records[:2])
+    mend_log(node.folder, node.records, source_is_latest=True)
+    assert directory.read_log(node.folder).served_term == 4
+
+
+@pytest.mark.parametrize("moves", [1, 2])
+def test_an_interrupted_reset_can_only_be_finished(node, monkeypatch, moves):
+    (node.folder / directory.STORE_FOLDER).mkdir()
+    rename, moved = Path.rename, []
+
+    def rename_until_interrupted(path, target):
+        if len(moved) == moves:
+            raise KeyboardInterrupt
+        moved.append(rename(path, target))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", rename_until_interrupted)
+        directory.reset_node(node.folder)
+    with pytest.raises(Damaged, match="node reset"):
+        mend_log(node.folder, node.records, source_is_latest=True)
+    directory.reset_node(node.folder)
+    with directory.open_node(node.folder, None) as (_, log):
+        assert log.last_term == 0
