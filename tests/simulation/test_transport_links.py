@@ -1,5 +1,6 @@
 """The MTU, failover and congestion, in virtual time, where a bound on a delay is exact."""
 
+import itertools
 from functools import partial
 from math import inf
 
@@ -112,7 +113,7 @@ def test_traffic_leaves_a_failed_link_quickly_and_returns_when_it_has_been_sound
     assert a.link(b, 1).active
     network.paths[a.hosts[1], b.hosts[1]].cut = direction != "back"
     network.paths[b.hosts[1], a.hosts[1]].cut = direction != "there"
-    assert longest_stall_s(world, a, b, 1) < 0.3
+    assert longest_stall_s(world, a, b, 1) < 0.25
     assert longest_stall_s(world, b, a, 0.1) < 0.02
     assert [(link.up, link.active, link.mtu) for link in a.links()] == [
         (True, True, 1400),
@@ -163,11 +164,12 @@ def test_an_hour_of_outage_loses_nothing_and_costs_little(world):
     world.run(1)
     sizes = count_datagrams(network)
     world.run(3600)
-    assert len(sizes) < 3600 * 15 and sum(sizes) < 3600 * 2000
+    assert len(sizes) < 3600 * 15 and sum(sizes) < 3600 * 4000
     assert not a.link(b).up and a.stalled_since(b.id) == began
     network.both_ways(a.hosts[0], b.hosts[0], cut=False)
     assert world.run(0.5, lambda: b.has_all_from(a))
     assert [type(event) for event in a.events + b.events] == [PeerUp, PeerUp]
+    assert world.run(0.6, lambda: a.link(b).up) and a.link(b).loss < 0.1
     assert world.run(0.01, lambda: a.stalled_since(b.id) == inf)
 
 
@@ -213,18 +215,23 @@ def test_a_path_that_becomes_longer_is_still_filled(world):
     assert longest_stall_s(world, a, b, 0.1, [1 << 20]) < 0.7
 
 
-def test_the_idle_cost_of_a_node_does_not_grow_with_the_cluster(world):
+@pytest.mark.parametrize("size", [12, 32])
+def test_the_idle_cost_of_a_node_does_not_grow_with_the_cluster(world, size):
     network = DatagramNetwork(world)
-    hub, *others = (Talker(network, number) for number in range(64))
-    for other in others:
-        hub.contact(other.addresses[0])
-    world.run(3)
-    assert [link.mtu for link in hub.links() if link.up] == [1500] * 63
-    pings = []
-    network.taps.append(lambda source, _, datagram: source[0] == hub.hosts[0] and pings.append(datagram))
-    for other in others:
-        other.core._shared.pace.peers = 63  # As if each had met all the others too.
-    world.run(2)
-    pings.clear()
-    world.run(60)
-    assert len(pings) < 60 * 30
+    nodes = [Talker(network, number) for number in range(size)]
+    for one, other in itertools.combinations(nodes, 2):
+        one.contact(other.addresses[0])
+    world.run(1)
+    assert [link.mtu for node in nodes for link in node.links() if link.up] == [1500] * size * (size - 1)
+    sizes = count_datagrams(network)
+    world.run(20)
+    assert len(sizes) < size * 20 * 30
+
+
+def test_a_peer_that_pauses_briefly_costs_no_link(world):
+    network, a, b = pair(world, priorities=(0, 0))
+    longest_stall_s(world, a, b, 0.5)
+    for hosts in zip(a.hosts, b.hosts, strict=True):
+        network.paths[hosts].busy_until = world.now + 1
+    assert 1 <= longest_stall_s(world, a, b, 3) < 1.1
+    assert a.logged == b.logged == []

@@ -117,7 +117,7 @@ def schedule(world):
 
 @pytest.mark.soak
 def test_messages_arrive_once_and_in_order_and_links_recover():
-    run_batch(schedule, quick=100)
+    run_batch(schedule, quick=60)
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,18 @@ def test_a_forgotten_peer_that_is_dead_costs_nothing(world):
     assert (recorded, b.links(), b.backlog(a.id)) == ([], (), 0)
 
 
+def test_a_peer_that_dies_before_it_is_announced_is_forgotten_unasked(world):
+    network = DatagramNetwork(world)
+    a, b = Talker(network, 0), Talker(network, 1)
+    a.contact(b.addresses[0])
+    assert world.run(1, lambda: b.last_heard(a.id) > 0)
+    a.close()
+    world.run(15)
+    recorded = record(network)
+    world.run(15)
+    assert (recorded, b.events) == ([], [])
+
+
 def test_the_longest_name_and_hosts_pass_the_smallest_mtu(world):
     network = DatagramNetwork(world)
     hosts = [letter * 253 for letter in "ab"]

@@ -25,6 +25,9 @@ from sheepgroup_drivers.knet.transport.peer import Peer, Shared
 from sheepgroup_drivers.knet.transport.seal import Entropy, Keyring
 from sheepgroup_drivers.knet.transport.wire import Greeting, Introduction
 
+UNCLAIMED_S = 10.0
+"""How long a peer is kept that fell silent before its user was told of it."""
+
 
 class Transport:
     def __init__(
@@ -61,7 +64,9 @@ class Transport:
     def connect(self, peer_id: PeerId, addresses: Sequence[str]) -> None:
         known = self._peers.get(peer_id)
         if peer_id != self.id and not (known and known.links[0].address):
-            self._stir(peer_id).set_addresses(addresses)
+            peer = self._stir(peer_id)
+            peer.set_addresses(addresses)
+            peer.claimed = True
 
     def send(self, peer_id: PeerId, payload: bytes) -> None:
         if len(payload) > wire.MAX_MESSAGE_BYTES:
@@ -153,7 +158,7 @@ class Transport:
         if peer := self._by_endpoint.get((link, endpoint)):
             peer.links[link].fail(now, f"The network reported: {error}")
             if port_closed:
-                self._shared.events.append(Unreachable(peer.id))
+                self._tell(peer, Unreachable)
 
     # What comes out
 
@@ -168,6 +173,8 @@ class Transport:
             if (peer := self._peers.get(peer_id)) and peer.wake_at == time:
                 peer.wake_at = inf
                 stirred[peer_id] = peer
+                if not peer.claimed and now - peer.last_heard > UNCLAIMED_S:
+                    self.forget(peer_id)
         for peer in stirred.values():
             if (deadline := peer.poll(now)) < peer.wake_at:
                 peer.wake_at = deadline
@@ -211,9 +218,13 @@ class Transport:
             if kind == wire.DATA:
                 self._reset(peer)
 
+    def _tell(self, peer: Peer, event: type[Reset | Unreachable | Replaced]) -> None:
+        if peer.claimed:
+            self._shared.events.append(event(peer.id))
+
     def _reset(self, peer: Peer) -> None:
         self._end_session(peer)
-        self._shared.events.append(Reset(peer.id))
+        self._tell(peer, Reset)
 
     def _end_session(self, peer: Peer) -> None:
         """Tells the peer at once; if that is lost, it will greet us when its pings go unanswered."""
@@ -283,7 +294,7 @@ class Transport:
         if not peer.session or token > peer.session.remote_token:
             if peer.session:
                 peer.end_session()
-                self._shared.events.append(Reset(peer.id))
+                self._tell(peer, Reset)
             peer.begin_session(self._keyring.session(peer.caller.token, peer.id, token, key))
             self._by_token[peer.caller.token.to_bytes(4)] = peer
         if peer.links[link].up or peer.links[link].endpoint == source:
@@ -293,7 +304,7 @@ class Transport:
             self._stirred[earlier.id] = earlier
             if not (earlier.replaced or peer.replaced):
                 earlier.replaced = True
-                self._shared.events.append(Replaced(earlier.id))
+                self._tell(earlier, Replaced)
         self._move(peer, link, source)
 
     def _move(self, peer: Peer, link: int, endpoint: Endpoint | None) -> None:

@@ -8,9 +8,13 @@ from sheepgroup_drivers.knet.transport.address import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport.mtu import MtuSearch
 from sheepgroup_drivers.knet.transport.wire import Ping, Pong
 
-WATCHED_RETRY_S, WATCHED_MISSES = 0.05, 4
+RETRY_S = 0.25
+WATCHED_RETRY_S = 0.04
 """For a link whose traffic has somewhere else to go."""
-RETRY_S, MISSES = 0.25, 6
+LONE_MISSES = 3
+"""A link is down after so many pings were lost while another link answered."""
+MISSES, SILENCE_S = 6, 1.5
+"""Or after so many, for so long, when none did."""
 LOSS_SAMPLES = 100
 REFUSAL_MEMORY_S = 3.0
 
@@ -54,6 +58,7 @@ class LinkState:
         self.watched = False
         self.misses = 0
         """Pings in a row that were not answered in time."""
+        self.answered_at = -inf
         self.latency_s = 0.0
         self.mtu = MtuSearch(wire.MIN_MTU_IPV4, 0, inf)
         self.mtu_in = 0
@@ -63,6 +68,8 @@ class LinkState:
         self._ping_at = -inf
         self._pinged_at = -inf
         self._awaiting = False
+        self._lone_misses = 0
+        self._missing_since = self._fell_at = -inf
         self._pings = 0
         self._unanswered: dict[int, float] = {}
         self._told_mtu = 0
@@ -112,13 +119,11 @@ class LinkState:
         cause = self.last_error.rpartition(": ")[2] if now - self._refused_at < REFUSAL_MEMORY_S else ""
         self.last_error = f"{symptom}: {cause}" if cause else symptom
 
-    def ping(self, now: float) -> Ping | None:
-        """The ping that is due, if one is. A pause of our own counts as one miss, however long it was."""
+    def ping(self, now: float, peer_answered_at: float) -> Ping | None:
+        """The ping that is due, if one is. `peer_answered_at` is the latest answer on any sound link."""
         if now >= self._ping_at:
-            self.misses += self._awaiting
-            if self.up and self.misses >= (WATCHED_MISSES if self.watched else MISSES):
-                self._fall()
-                self.explain(now, "Pings were not answered")
+            if self._awaiting:
+                self._miss(now, peer_answered_at)
         elif not self._pinged_at < self.mtu.ask_at <= now:
             return None
         if now >= self._ping_at or not self._awaiting:
@@ -128,6 +133,10 @@ class LinkState:
         self._unanswered[self._pings] = now
         self._unanswered.pop(self._pings - LOSS_SAMPLES, None)
         return Ping(self._pings, self.mtu.size)
+
+    def answered(self, now: float) -> None:
+        """Something has gone there and back."""
+        self.answered_at, self.misses, self._lone_misses = now, 0, 0
 
     def probed(self, round_number: int, size: int, is_train: bool) -> None:
         latest, largest, train_arrived = self._probes_in
@@ -143,23 +152,24 @@ class LinkState:
         return Pong(ping.number, self.mtu.size, *self._probes_in)
 
     def ponged(self, now: float, pong: Pong, fixed_mtu: int) -> None:
-        sent_at = self._unanswered.pop(pong.number, None)
+        sent_at, mtu = self._unanswered.pop(pong.number, None), self.mtu
         if sent_at is None or not self.endpoint:
             return
         self._measure(now - sent_at)
-        self.misses, self._awaiting, self.mtu_in = 0, False, pong.mtu
+        self.answered(now)
+        self._awaiting, self.mtu_in = False, pong.mtu
         if not self.up:
-            self.up, self.up_since = True, now
-            self.mtu.fix(fixed_mtu)
-            self.mtu.start_at = now + self._pace.first_probe_s
-        elif sent_at >= self.mtu.ask_at:
+            self._rise(now, fixed_mtu)
+        elif sent_at >= mtu.ask_at:
             largest, train = (
-                (pong.largest_bytes, pong.train_arrived) if pong.round == self.mtu.round else (0, False)
+                (pong.largest_bytes, pong.train_arrived) if pong.round == mtu.round else (0, False)
             )
-            self.mtu.conclude(now, largest, train, max(0.25, 8 * self.latency_s), self._pace.mtu_s)
-        if self._pinged_at >= self.mtu.ask_at or (self.mtu.settled and self._told_mtu != self.mtu.size):
-            # Either the peer has our old size, or the ping that ends the round is still on its way.
-            self._ping_at = now + (self._retry_s() if self._pinged_at >= self.mtu.ask_at else 0)
+            mtu.conclude(now, largest, train, max(0.25, 8 * self.latency_s), self._pace.mtu_s)
+        if self._pinged_at >= mtu.ask_at:
+            # The ping that ends the round is still on its way, or lost.
+            self._ping_at = now + self._retry_s()
+        elif mtu.settled and self._told_mtu != mtu.size:
+            self._ping_at = now
         else:
             self._ping_at = now + (self._pace.watched_s if self.watched else self._pace.idle_s)
 
@@ -167,6 +177,25 @@ class LinkState:
         """The share of recent pings that got no answer."""
         overdue = sum(now - sent_at > self._retry_s() for sent_at in self._unanswered.values())
         return overdue / min(self._pings, LOSS_SAMPLES) if overdue else 0.0
+
+    def _miss(self, now: float, peer_answered_at: float) -> None:
+        """A pause of our own is one miss however long it was, and a pause of the peer's blames no link."""
+        if not self.misses:
+            self._missing_since = self._pinged_at
+        self.misses += 1
+        self._lone_misses += peer_answered_at > self._missing_since
+        silent = self.misses >= MISSES and now - self._missing_since >= SILENCE_S
+        if self.up and (silent or self._lone_misses >= LONE_MISSES):
+            self._fall()
+            self._fell_at = now
+            self.explain(now, "Pings were not answered")
+
+    def _rise(self, now: float, fixed_mtu: int) -> None:
+        self.up, self.up_since = True, now
+        self.mtu.fix(fixed_mtu)
+        self.mtu.start_at = now + self._pace.first_probe_s
+        # An outage is not loss.
+        self._unanswered = {ping: at for ping, at in self._unanswered.items() if at < self._fell_at}
 
     def _fall(self) -> None:
         self.up, self.up_since = False, inf

@@ -28,7 +28,7 @@ TOGETHER_S = 0.5
 """Links that come up this close together have the same record."""
 BUSY_S = 3.0
 """How long after its last traffic the active link is watched closely."""
-NUDGE_BYTES = 64
+NUDGE_BYTES = wire.MAX_DATAGRAM_BYTES
 
 
 @dataclass(slots=True)
@@ -53,6 +53,8 @@ class Peer:
         self.last_heard = -inf
         self.wake_at = inf
         self.replaced = False
+        self.claimed = False
+        """Whether the user knows of it, and so will forget it one day."""
         self.links = [LinkState(number, shared.pace) for number in range(len(shared.priorities))]
         self.active = self.links[0]
         self._shared = shared
@@ -81,7 +83,7 @@ class Peer:
 
     def send(self, payload: bytes) -> None:
         self.outbox.add(payload)
-        self._had_traffic = True
+        self._had_traffic = self.claimed = True
 
     def send_datagram(self, payload: bytes) -> None:
         if self.session:
@@ -116,7 +118,7 @@ class Peer:
                 events.append(Received(self.id, message))
                 continue
             introduction = INTRODUCTIONS.decode(message)
-            self.name, self._introduced = introduction.name, True
+            self.name, self._introduced, self.claimed = introduction.name, True, True
             self.set_addresses(introduction.addresses)
             events.append(PeerUp(self.id, introduction.name, introduction.addresses))
 
@@ -124,7 +126,7 @@ class Peer:
         control = CONTROLS.decode(body)
         if isinstance(control, Ack):
             if self.outbox.acknowledged(now, control) and link.up:
-                link.misses = 0
+                link.answered(now)
         elif isinstance(control, Ping):
             self._send_control(link, link.pinged(now, control))
         else:
@@ -205,7 +207,8 @@ class Peer:
         session, was_up = self.session, link.up
         if session and link.mtu.start_at <= now:
             self._send_probes(now, link, session)
-        if not (ping := link.ping(now)):
+        answered_at = max((other.answered_at for other in self.links if not other.misses), default=-inf)
+        if not (ping := link.ping(now, answered_at)):
             return
         self._send_control(link, ping)
         if was_up and not link.up and self._is_redundant():

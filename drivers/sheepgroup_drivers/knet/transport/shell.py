@@ -17,9 +17,6 @@ from sheepgroup_drivers.knet.transport.runner import Deliver, Runner
 from sheepgroup_drivers.knet.transport.sockets import LinkSocket
 from sheepgroup_drivers.knet.transport.wire import MIN_MTU_IPV6
 
-BURST_READS = 256
-BURST_BYTES = 512 << 10
-"""After this much, acknowledgements and the rest of the daemon get their turn."""
 WILDCARDS = ("0.0.0.0", "::")
 
 log = logging.getLogger(__name__)
@@ -91,20 +88,12 @@ class UdpTransport(Runner):
             raise BadDriverSpec(f"knet.mtu cannot be {mtu}: no interface here has an MTU above {largest}.")
 
     def _read(self, link: int) -> None:
-        link_socket, core, now, total = self._sockets[link], self.core, time.monotonic(), 0
-        for count in range(BURST_READS):
-            if not (received := link_socket.receive()):
-                if not count:
-                    link_socket.drain_errors()
-                break
-            data, source, size = received
-            if size:
-                core.receive_train(now, link, source, data, size)
+        now = time.monotonic()
+        for source, size, pieces in self._sockets[link].receive():
+            if len(data := b"".join(pieces)) > size:
+                self.core.receive_train(now, link, source, data, size)
             else:
-                core.receive(now, link, source, data)
-            total += len(data)
-            if total >= BURST_BYTES:
-                break
+                self.core.receive(now, link, source, data)
         self._turn()
 
     def _bounced(self, link: int, endpoint: Endpoint, number: int) -> None:

@@ -23,6 +23,8 @@ SEGMENT_SIZE, GRO_SIZE = struct.Struct("=H"), struct.Struct("=i")
 GRO_SPACE = socket.CMSG_SPACE(GRO_SIZE.size)
 BUFFER_BYTES = 4 << 20
 READ_BYTES = 1 << 16
+BURST_BYTES, READ_COST_BYTES = 512 << 10, 1024
+"""After this much, acknowledgements and the rest of the daemon get their turn."""
 SEND_TRIES = 3
 
 
@@ -60,16 +62,29 @@ class LinkSocket:
                 break
         return None
 
-    def receive(self) -> tuple[bytes, Endpoint, int] | None:
-        """The bytes, their source, and the size of each datagram if they are a train; or None for now."""
+    def receive(self) -> list[tuple[Endpoint, int, list[bytes]]]:
+        """One burst, as trains: each has its source, the size of its datagrams, and the pieces of its bytes.
+
+        Like datagrams that come one by one are joined as the kernel joins them, since a train opens faster.
+        """
+        trains: list[tuple[Endpoint, int, list[bytes]]] = []
+        read, total = self.socket.recvmsg, 0
+        pieces: list[bytes] = []
+        open_source, open_size = None, 0
         try:
-            data, notes, _, source = self.socket.recvmsg(READ_BYTES, GRO_SPACE)
-        except BlockingIOError:
-            return None
-        except OSError:
-            self.drain_errors()
-            return None
-        return data, source, GRO_SIZE.unpack(notes[0][2])[0] if notes else 0
+            while total < BURST_BYTES:
+                data, notes, _, source = read(READ_BYTES, GRO_SPACE)
+                size = GRO_SIZE.unpack(notes[0][2])[0] if notes else len(data)
+                if size != open_size or source != open_source:
+                    pieces = []
+                    trains.append((source, size, pieces))
+                pieces.append(data)
+                open_source, open_size = (None, 0) if notes or not size else (source, size)
+                total += len(data) + READ_COST_BYTES
+        except OSError as error:
+            if not trains or error.errno != errno.EAGAIN:
+                self.drain_errors()
+        return trains
 
     def drain_errors(self) -> bool:
         """The socket stays readable while any is queued. Tells whether one was from ICMP."""
