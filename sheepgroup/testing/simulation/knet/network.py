@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from sheepgroup.testing.simulation.world import World
+from sheepgroup.testing.simulation.world import Violation, World
 from sheepgroup_drivers.knet.core import Core
-from sheepgroup_drivers.knet.messages import Packet, PeerId
+from sheepgroup_drivers.knet.messages import GroupId, Packet, PeerId, Roster
 from sheepgroup_drivers.knet.timing import NEVER
 
 _RESEND_S = 0.25
@@ -102,6 +102,12 @@ class ModelNetwork:
         self.closed_ports_refuse = True
         self.healings = 0
         self._stirred = False
+        self._decided: dict[tuple[GroupId, int], Roster] = {}
+
+    def check_decision(self, roster: Roster) -> None:
+        """Also of views that change no member, or that nobody lives to deliver."""
+        if self._decided.setdefault((roster.group, roster.view), roster) != roster:
+            raise Violation(f"The group split: view {roster.view - 1} has two successors.")
 
     def heal(self) -> None:
         self.healings += 1

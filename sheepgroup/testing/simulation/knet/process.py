@@ -7,7 +7,7 @@ from sheepgroup.driver import Event, Incarnation, Report
 from sheepgroup.testing.simulation.knet.network import Endpoint, ModelNetwork
 from sheepgroup_drivers.knet.core import Core
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
-from sheepgroup_drivers.knet.messages import Beat, Hello, Packet
+from sheepgroup_drivers.knet.messages import Beat, Hello, Packet, PeerId, Roster
 from sheepgroup_drivers.knet.timing import NEVER, Timing
 
 
@@ -30,7 +30,7 @@ class KnetProcess:
         self.endpoint = endpoint = Endpoint(network, name, address, self._tell)
         self.core = Core(endpoint.id, name, (address,), contacts, timing, endpoint.stalled_since)
         self.warnings: list[str] = []
-        self.after_send: Callable[[Packet], None] | None = None
+        self.before_send: Callable[[Packet], None] | None = None
         """Called for each receiver of a reliable packet; it may kill the process between two of them."""
         self._step_soon()
 
@@ -124,7 +124,7 @@ class KnetProcess:
             self._world.at(core.deadline, self._on_timer, core.deadline)
         if core.outbox.events and endpoint.alive:
             self._deliver(core.outbox.take_events())
-        if self._left and core.idle and endpoint.alive:
+        if self._left and core.idle and endpoint.alive and not endpoint.paused:
             left, self._left = self._left, None
             left()
 
@@ -133,11 +133,7 @@ class KnetProcess:
         for effect in self.core.outbox.take_effects():
             match effect:
                 case Send():
-                    for peer in effect.peers:
-                        if endpoint.alive:
-                            endpoint.send(peer, effect.packet)
-                            if self.after_send and effect.packet.reliable:
-                                self.after_send(effect.packet)
+                    self._send(effect.peers, effect.packet)
                 case Connect():
                     endpoint.connect(effect.peer)
                 case Forget():
@@ -146,6 +142,16 @@ class KnetProcess:
                     endpoint.contact(effect.address, effect.wanted)
                 case Warn():
                     self.warnings.append(effect.text)
+
+    def _send(self, peers: Sequence[PeerId], packet: Packet) -> None:
+        endpoint = self.endpoint
+        if isinstance(packet, Roster):
+            endpoint.network.check_decision(packet)
+        for peer in peers:
+            if self.before_send and packet.reliable:
+                self.before_send(packet)
+            if endpoint.alive:
+                endpoint.send(peer, packet)
 
 
 def _brief(value: object) -> str:

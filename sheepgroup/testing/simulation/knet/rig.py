@@ -1,4 +1,4 @@
-"""Machines that run knet under a small stand-in for the group layer, and keep what the contract is checked on."""
+"""Machines that run knet under a small stand-in for the group layer, and record all that they see."""
 
 from collections.abc import Sequence
 

@@ -28,7 +28,7 @@ def contract_schedule(world: World) -> None:
         world.after(chance.choice((0, 0.3)) * chance.random(), machine.start)
     if chance.random() < 0.8:
         rig.settle(rig.machines, 5 * TIMEOUT_S)
-    for _ in range(chance.randint(2, 6)):
+    for _ in range(chance.randint(2, 5)):
         _chatter(rig)
         rig.run(rig.network.delay_s * chance.uniform(0, 5))
         _strike(rig)
@@ -49,7 +49,7 @@ def _strike(rig: Rig) -> None:
     chance = rig.world.random
     machine, other = chance.sample(rig.machines, 2)
     kinds = ("network", "heal", "kill", "stop", "start", "restart", "pause", "expel", "trap", "give up")
-    match chance.choices(kinds, (8, 2, 2, 2, 2, 1, 2, 1, 3, 0.3))[0]:
+    match chance.choices(kinds, (7, 3, 1, 1, 2, 1, 2, 1, 6, 0.3))[0]:
         case "network":
             disturb(rig.network, rig.addresses, TIMEOUT_S)
         case "heal":
@@ -71,31 +71,38 @@ def _strike(rig: Rig) -> None:
         case "expel" if machine.active:
             machine.active.expel(other.stay.incarnation)
         case "trap":
-            for one in rig.machines[: chance.randint(1, len(rig.machines))]:
-                _set_trap(rig, one)
-            chance.choice((other.kill, other.stop, other.start))()
+            kind = chance.choice((Prepare, Promise, Accept, Accepted, Roster, Roster, Order, Order, Stable))
+            for one in rig.machines:
+                _set_trap(rig, one, kind)
+            if kind in (Order, Stable):
+                other.announce(voteless=chance.randint(0, 4))
+            else:
+                chance.choice((other.kill, other.stop, other.stop))()
+                rig.world.after(TIMEOUT_S * chance.random(), other.start)
+            rig.run(2 * TIMEOUT_S * chance.random())
         case "give up" if machine.active:
             machine.active.give_up()
 
 
-def _set_trap(rig: Rig, machine: Machine) -> None:
+def _set_trap(rig: Rig, machine: Machine, kind: type[Packet]) -> None:
     """A fault in the middle of a ballot or a broadcast, when only some have been told."""
     chance, process = rig.world.random, machine.process
     if process is None:
         return
-    kind = chance.choice((Prepare, Promise, Accept, Accept, Accepted, Roster, Roster, Order, Stable))
 
     def spring(packet: Packet) -> None:
-        if isinstance(packet, kind) and chance.random() < 0.6:
-            process.after_send = None
-            if chance.random() < 0.5:
+        if isinstance(packet, kind) and chance.random() < 0.4:
+            for one in rig.machines:
+                if one.process and (one is machine or chance.random() < 0.7):
+                    one.process.before_send = None
+            if chance.random() < 0.3:
                 machine.kill()
             else:
-                rig.world.note("%s is cut off after a %s", machine.name, kind.__name__)
+                rig.world.note("%s is cut off before a %s", machine.name, kind.__name__)
                 others = [address for address in rig.addresses if address != machine.address]
                 partition(rig.network, [machine.address], others)
 
-    process.after_send = spring
+    process.before_send = spring
 
 
 def _heal(rig: Rig) -> None:
@@ -103,7 +110,7 @@ def _heal(rig: Rig) -> None:
     rig.network.heal()
     for machine in rig.machines:
         if machine.process:
-            machine.process.after_send = None
+            machine.process.before_send = None
     deadline = rig.world.now + HEALING_TIMEOUTS * TIMEOUT_S
     while not _everyone_is_heard(rig):
         if rig.world.now > deadline:
@@ -121,7 +128,7 @@ def _everyone_is_heard(rig: Rig) -> bool:
         machine.say()
     rig.run(10 * rig.network.delay_s)
     return rig.together(rig.machines) and all(
-        listener.stay.heard[speaker.stay.incarnation][-1:] == speaker.stay.sent[-1:] != []
+        listener.stay.heard.get(speaker.stay.incarnation, [])[-1:] == speaker.stay.sent[-1:] != []
         for listener in rig.machines
         for speaker in rig.machines
     )

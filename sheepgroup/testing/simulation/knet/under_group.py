@@ -1,0 +1,63 @@
+"""The shipped group layer over the shipped knet core, in the group simulator's schedules."""
+
+from collections.abc import Mapping
+
+from sheepgroup.testing.simulation.group.host import Machine, Process
+from sheepgroup.testing.simulation.group.schedule import schedule
+from sheepgroup.testing.simulation.knet.faults import disturb, partition
+from sheepgroup.testing.simulation.knet.network import ModelNetwork
+from sheepgroup.testing.simulation.knet.process import KnetProcess
+from sheepgroup.testing.simulation.knet.schedule import TIMEOUT_S, few_beats
+from sheepgroup.testing.simulation.world import World
+from sheepgroup_drivers.knet.timing import Timing
+
+
+def _address(machine: Machine) -> str:
+    return f"{machine.name}:7000"
+
+
+class KnetPort(KnetProcess):
+    def __init__(self, network: ModelNetwork, process: Process, timing: Timing) -> None:
+        contacts = [_address(machine) for machine in process.site.machines]
+        super().__init__(network, process.name, _address(process.machine), contacts, timing, process.deliver)
+        self._process = process
+        self.lease_s = timing.timeout_s
+
+    def process_changed(self) -> None:
+        if not self._process.alive:
+            self.kill()
+        elif self._process.paused:
+            self.pause()
+        else:
+            # The process first finishes what the pause had interrupted.
+            self._world.after(0, self._process.call, self.resume)
+
+
+class KnetNetwork:
+    def __init__(self, world: World) -> None:
+        self._model = ModelNetwork(world)
+        self._model.delay_s = world.random.choice((0.0003, 0.003, 0.02))
+        self._model.closed_ports_refuse = world.random.random() < 0.7
+        self._ticks = few_beats(world).ticks_per_timeout
+        self._machines: list[Machine] = []
+
+    def attach(self, process: Process) -> KnetPort:
+        self._machines = process.site.machines
+        return KnetPort(self._model, process, Timing(process.timeout_s, self._ticks))
+
+    def partition(self, sides: Mapping[Machine, int]) -> None:
+        self._model.heal()
+        groups: dict[int, list[str]] = {}
+        for machine in self._machines:
+            groups.setdefault(sides.get(machine, 0), []).append(_address(machine))
+        partition(self._model, *groups.values())
+
+    def misbehave(self) -> None:
+        disturb(self._model, [_address(machine) for machine in self._machines], TIMEOUT_S)
+
+    def calm(self) -> None:
+        self._model.heal()
+
+
+def group_schedule(world: World) -> None:
+    schedule(world, KnetNetwork)

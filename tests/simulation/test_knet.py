@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sheepgroup.testing.conformance.rules import ContractBroken
+from sheepgroup.testing.simulation.knet.schedule import contract_schedule
+from sheepgroup.testing.simulation.knet.under_group import group_schedule
+from sheepgroup.testing.simulation.world import Violation, World, run_batch
+from sheepgroup_drivers.knet import ballots, lease, quorum, sequencer, stream
+
+
+@pytest.mark.soak
+def test_knet_keeps_the_driver_contract_through_faults_and_comes_back():
+    run_batch(contract_schedule, quick=400)
+
+
+@pytest.mark.soak
+def test_the_group_keeps_its_guarantees_over_knet():
+    run_batch(group_schedule, quick=100)
+
+
+def any_half_is_a_quorum(patch):
+    patch.setattr(
+        quorum, "votes_lacking", lambda voters, present: 2 * len(present & set(voters)) < len(voters)
+    )
+
+
+def delivery_before_all_hold_it(patch):
+    patch.setattr(sequencer.Sequencer, "held_by_all", lambda self: max(self._acked))
+
+
+def ballots_ignore_what_was_accepted(patch):
+    patch.setattr(ballots.Campaign, "_inherited", lambda self: None)
+
+
+def voters_change_at_once(patch):
+    on_order = stream.Stream.on_order
+
+    def forget_the_old_voters(self, order):
+        on_order(self, order)
+        self.electorates[:] = self.electorates[-1:] * len(self.electorates)
+
+    patch.setattr(stream.Stream, "on_order", forget_the_old_voters)
+
+
+def any_echo_renews_the_lease(patch):
+    patch.setattr(
+        lease, "is_quorum", lambda electorates, present: len(present) > 1 or len(electorates[0]) < 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "schedule", "complaint"),
+    [
+        (any_half_is_a_quorum, contract_schedule, "The group split"),
+        (any_half_is_a_quorum, group_schedule, "G1"),
+        (delivery_before_all_hold_it, contract_schedule, "stayed, and missed"),
+        (ballots_ignore_what_was_accepted, contract_schedule, "The group split"),
+        (voters_change_at_once, contract_schedule, "The group split"),
+        (any_echo_renews_the_lease, contract_schedule, "The lease of"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, schedule, complaint):
+    plant(monkeypatch)
+    for seed in range(3000):
+        try:
+            schedule(World(seed))
+        except (Violation, ContractBroken, IndexError) as error:
+            if complaint in str(error):
+                return
+    pytest.fail("No schedule showed the fault.")
+
+
+def trace_of(seed):
+    world = World(seed, tracing=True)
+    contract_schedule(world)
+    return [*world.trace, world.random.random()]
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    program = "from tests.simulation.test_knet import *; print([trace_of(seed) for seed in range(15)])"
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": "1"}
+    )
+    assert output == f"{[trace_of(seed) for seed in range(15)]}\n".encode()
