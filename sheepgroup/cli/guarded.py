@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sheepgroup.cli import guardian
+from sheepgroup.cli.options import USERS_ENVIRONMENT
 from sheepgroup.cli.output import say_to_stderr
 from sheepgroup.client import AsyncClient, AsyncLock, LockLost
 
@@ -34,6 +35,7 @@ class GuardedCommand:
             # where Ctrl-Z or a kill of the whole job does not reach it.
             self._guardian = subprocess.Popen(
                 [sys.executable, "-IS", guardian.__file__, str(theirs.fileno()), str(os.getpgrp()), *command],
+                env=USERS_ENVIRONMENT,
                 close_fds=False,
                 process_group=0,
             )

@@ -1,5 +1,6 @@
 """What commands share: the way to a node, common options, and groups that load their commands late."""
 
+import os
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ from sheepgroup.rpc.address import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
     from sheepgroup.client import Client
+
+USERS_ENVIRONMENT = dict(os.environ)
+"""As it was before `main` added to it."""
 
 _NODE = "sheepgroup.node"
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

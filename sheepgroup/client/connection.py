@@ -4,17 +4,20 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import grpc
 
-from sheepgroup.errors import TimedOut
+from sheepgroup.errors import Denied, TimedOut
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, split_address
 from sheepgroup.rpc.channels import explain, open_channel
-from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.credentials import Credentials, Role
 
 DEFAULT_TIMEOUT_S = 10.0
+
+_EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
 
 T = TypeVar("T")
 
@@ -49,7 +52,29 @@ class Connection:
         except TimeoutError:
             raise TimedOut(f"The node at {self.address} did not answer within {seconds:g} s.") from None
         except grpc.aio.AioRpcError as error:
-            raise explain(error, self.address) from None
+            raise self._blame_certificate(error) or explain(error, self.address) from None
+
+    def _blame_certificate(self, error: grpc.aio.AioRpcError) -> Denied | None:
+        """A node that refuses an exported certificate just hangs up, so the reason is looked for here."""
+        if error.code() != grpc.StatusCode.UNAVAILABLE:
+            return None
+        from cryptography import x509
+
+        details = error.details() or ""
+        try:
+            certificate = x509.load_pem_x509_certificate(self.credentials.certificate)
+        except ValueError:
+            certificate = None
+        if not certificate or "create security handshaker" in details:
+            return Denied(f"The certificate's files are damaged, or do not belong together; {_EXPORT_AGAIN}.")
+        if (expiry := certificate.not_valid_after_utc) < datetime.now(UTC):
+            return Denied(f"The certificate expired at {expiry:%Y-%m-%dT%H:%M:%SZ}; {_EXPORT_AGAIN}.")
+        exported = certificate.subject.rfc4514_string() != f"CN={Role.NODE.name.lower()}"
+        if exported and "CERTIFICATE_VERIFY_FAILED" in details:
+            return Denied(
+                f"The node at {self.address} has another key than the certificate; {_EXPORT_AGAIN}."
+            )
+        return None
 
     async def answer(self, call: Awaitable[T], timeout: float | None = None) -> T:
         async with self.within(self.timeout if timeout is None else timeout):
