@@ -222,15 +222,16 @@ class Member:
                 "or another folder."
             )
         self._beat()
-        if self._peers.dead:
-            self._drop(Kind.GONE, self._peers.dead)
+        if self._drop(Kind.GONE, self._peers.dead):
+            self._peers.wake_all()
         elif len(roster.members) >= MAX_MEMBERS:
             raise DriverError(f"The local driver holds {MAX_MEMBERS} nodes at most, and this group is full.")
         else:
             self._append(Record(Kind.JOIN, self._me, roster.number))
             self._read()
             self._beat()
-        self._peers.wake_all()
+        if self._joined:
+            self._peers.wake_all()
         self._step_soon()
         return self._joined
 

@@ -90,13 +90,12 @@ def _check_senders(stay: Stay, by_incarnation: dict[Incarnation, Stay]) -> None:
     for member in saw_join | stay.heard.keys():
         require(member in by_incarnation, f"{stay} saw an incarnation that never tried to join.")
         sender, heard = by_incarnation[member], stay.heard.get(member, [])
-        start = sender.sent.index(heard[0]) if member not in saw_join and heard[0] in sender.sent else 0
-        require(
-            heard == sender.sent[start : start + len(heard)],
-            f"{stay} got the messages of {sender} with a gap, twice, altered or out of order.",
-        )
+        sent = sender.sent
+        starts = [0] if member in saw_join else [at for at, each in enumerate(sent) if each == heard[0]]
+        ends = [start + len(heard) for start in starts if heard == sent[start : start + len(heard)]]
+        require(ends, f"{stay} got the messages of {sender} with a gap, twice, altered or out of order.")
         if stay.departure_of(member) is Departure.GOODBYE:
-            require(start + len(heard) == len(sender.sent), f"The goodbye of {sender} overtook its messages.")
+            require(len(sent) in ends, f"The goodbye of {sender} overtook its messages.")
 
 
 def _check_agreement(stays: Sequence[Stay]) -> None:

@@ -18,12 +18,32 @@ class Storm:
         self._site, self._world, self._chance = site, site.world, site.world.random
         self._serials = itertools.count()
         self._over = False
-        sudden = {self._kill: 0.8, self._cut_power: 0.6, self._cut_all_power: 0.7, self._pause: 0.5}
-        sudden |= {self._partition: 0.5, self._upset_driver: 0.5, self._hang_disk: 0.3, self._fill_disk: 0.15}
-        other = {self._stop: 0.4, self._detach: 0.2, self._jump_clock: 0.2, self._shut_down: 0.1}
-        other |= {self._lock: 0.5, self._break_lock: 0.15, self._notify: 0.3, self._place: 0.15}
-        other |= {self._wipe: 0.1, self._clone: 0.06, self._restore: 0.04, self._remove: 0.1}
-        other |= {self._force: 0.06, operator.format_cluster: 0.06}
+        sudden: dict[Fault, float] = {
+            self._kill: 0.8,
+            self._cut_power: 0.6,
+            self._cut_all_power: 0.7,
+            self._pause: 0.5,
+            self._partition: 0.5,
+            self._upset_driver: 0.5,
+            self._hang_disk: 0.3,
+            self._fill_disk: 0.15,
+        }
+        other: dict[Fault, float] = {
+            self._stop: 0.4,
+            self._detach: 0.2,
+            self._jump_clock: 0.2,
+            self._shut_down: 0.1,
+            self._lock: 0.5,
+            self._break_lock: 0.15,
+            self._notify: 0.3,
+            self._place: 0.15,
+            self._wipe: 0.1,
+            self._clone: 0.06,
+            self._restore: 0.04,
+            self._remove: 0.1,
+            self._force: 0.06,
+            operator.format_cluster: 0.06,
+        }
         self._sudden: list[Fault] = self._draw(sudden) or [self._kill]
         """Those that may strike between two effects."""
         self._faults: list[Fault] = self._sudden + self._draw(other)
