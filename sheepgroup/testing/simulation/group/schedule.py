@@ -39,6 +39,7 @@ def calm(site: Site) -> None:
         if machine.process:
             machine.process.resume()
     site.world.run(4.0)  # Hung disks answer, and those that were stopping exit.
+    _expect_rest(site)
     history = site.history
     needed = history.needed_to_start()
     ids = [machine.directory.node_id for machine in site.machines]
@@ -92,6 +93,17 @@ def _settles(site: Site, machines: Sequence[Machine], patience_s: float) -> bool
         return all_run(machines)
 
     return wait(site, started_and_running, patience_s)
+
+
+def _expect_rest(site: Site) -> None:
+    """Those that are up come to one verdict, without the push that a restart of the others would give."""
+
+    def agreed() -> bool:
+        statuses = {process.status for process in site.processes} - {Status.ISOLATED}
+        return len(statuses) <= 1 and statuses.isdisjoint((Status.CHANGING, Status.SHUTDOWN))
+
+    if not wait(site, agreed):
+        require(False, "the nodes that are up do not agree: %s", _reasons(site))
 
 
 def _expect_running(site: Site, machines: Sequence[Machine], why: str) -> None:
