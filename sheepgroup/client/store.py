@@ -1,0 +1,347 @@
+"""Clients of the Store service: the asyncio one, and the same for blocking callers."""
+
+import asyncio
+import builtins
+import io
+import math
+import os
+import random
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
+from zlib import crc32
+
+import grpc
+
+from sheepgroup import errors
+from sheepgroup.client import store_rules as rules
+from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
+from sheepgroup.client.runner import Blocking, blocking, streaming
+from sheepgroup.client.store_routes import Again, Routes
+from sheepgroup.client.store_streams import Progress, Range, Source
+from sheepgroup.rpc import store_pb2 as wire
+from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.store_pb2 import ObjectInfo
+
+if TYPE_CHECKING:
+    from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
+
+T = TypeVar("T")
+
+ABSENT = ""
+"""As `if_version`: the object must not exist."""
+
+_SLOWEST_BYTES_PER_S = 5 << 20
+"""A replica that missed an upload copies it before the put is answered."""
+_ATTEMPTS_AT_A_FILE = 3
+
+
+class Conflict(errors.WrongState):
+    """A conditional write found another version, and changed nothing."""
+
+
+_ERRORS: dict[int, type[errors.SheepgroupError]] = {
+    wire.FAILURE_UNAVAILABLE: errors.Unavailable,
+    wire.FAILURE_NOT_FOUND: errors.NotFound,
+    wire.FAILURE_CONFLICT: Conflict,
+    wire.FAILURE_FULL: errors.LimitReached,
+    wire.FAILURE_DAMAGED: errors.Damaged,
+    wire.FAILURE_INVALID: errors.InvalidInput,
+    wire.FAILURE_DENIED: errors.Denied,
+}
+
+
+def _checked(reply: wire.Reply) -> wire.Reply:
+    if reply.failure:
+        raise _ERRORS.get(reply.failure, errors.SheepgroupError)(reply.reason)
+    return reply
+
+
+class AsyncStoreClient:
+    """Finds the cluster through the node at `address`, or at any of several, or at SHEEPGROUP_NODE.
+
+    A call is tried for `timeout` seconds, through any change of members. A write is applied once; after
+    `Unavailable` it may or may not have been.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        seeds = [address] if isinstance(address, str) else [*address] if address else [None]
+        self._routes = Routes(seeds, credentials, timeout)
+
+    async def close(self) -> None:
+        await self._routes.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def put(self, key: str, data: bytes, *, if_version: str | None = None) -> ObjectInfo:
+        """With `if_version`, raises `Conflict` unless the object has that version, or is `ABSENT`."""
+        if len(data) > rules.MAX_SMALL_BYTES:
+            return await self.put_from(key, io.BytesIO(data), if_version=if_version)
+        request = self._write(key, if_version)
+        request.write.data, request.write.crc32 = data, crc32(data)
+        return _checked(await self._routes.do(key, request, len(data), self._routes.timeout)).object
+
+    async def put_from(
+        self, key: str, source: IO[bytes], *, if_version: str | None = None, progress: Progress | None = None
+    ) -> ObjectInfo:
+        """Stores the rest of a binary file. Only one that can seek is sent again if its node fails."""
+        request = self._write(key, if_version)
+        upload = Source(source, progress)
+        if len(first := await upload.first_block()) <= rules.MAX_SMALL_BYTES:
+            return await self.put(key, first, if_version=if_version)
+        request.write.file.CopyFrom(await self._routes.retrying(lambda: self._upload(key, upload)))
+        patience_s = self._routes.timeout + request.write.file.size / _SLOWEST_BYTES_PER_S
+        return _checked(await self._routes.do(key, request, 0, patience_s)).object
+
+    async def delete(self, key: str, *, if_version: str | None = None) -> None:
+        """Raises `NotFound` if there is no such object."""
+        request = self._write(key, if_version)
+        request.write.delete = True
+        _checked(await self._routes.do(key, request, 0, self._routes.timeout))
+
+    @staticmethod
+    def _write(key: str, if_version: str | None) -> wire.Request:
+        request = wire.Request()
+        write = request.write
+        write.key, write.id = rules.check_key(key), os.urandom(rules.ID_BYTES)
+        if if_version is not None:
+            write.if_version = rules.check_version(if_version)
+        return request
+
+    async def _upload(self, key: str, source: Source) -> wire.File:
+        address = self._routes.primary(key)
+        call = self._routes.store(address).Upload()
+        try:
+            # A call that has failed refuses writes, and says why when it is awaited.
+            with suppress(asyncio.InvalidStateError, Again):
+                async with aclosing(source.parts(key)) as parts:
+                    async for part in parts:
+                        await self._routes.watched(address, call.write(part))
+                await self._routes.watched(address, call.done_writing())
+                return await self._routes.watched(address, call, 6 * self._routes.timeout)
+            return await self._routes.watched(address, call, 1)
+        finally:
+            call.cancel()
+
+    async def stat(self, key: str) -> ObjectInfo:
+        return (await self._describe(key, head=True)).object
+
+    async def _describe(self, key: str, *, head: bool = False) -> wire.Reply:
+        request = wire.Request(get=wire.Get(key=rules.check_key(key), head=head))
+        return _checked(await self._routes.do(key, request, 0, self._routes.timeout))
+
+    async def get(self, key: str, *, offset: int = 0, length: int | None = None) -> bytes:
+        """The object, or a range of it, which is cut short at its end."""
+        return (await self.get_with_info(key, offset=offset, length=length))[0]
+
+    async def get_with_info(
+        self, key: str, *, offset: int = 0, length: int | None = None
+    ) -> tuple[bytes, ObjectInfo]:
+        """The bytes with their version, as a conditional write needs it."""
+        parts: builtins.list[bytes] = []
+
+        async def keep(data: bytes) -> None:
+            parts.append(data)
+
+        info = await self._read(key, Range(offset, length), keep, parts.clear)
+        return b"".join(parts), info
+
+    async def get_into(
+        self,
+        key: str,
+        sink: IO[bytes],
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        stale: bool = False,
+        progress: Progress | None = None,
+    ) -> ObjectInfo:
+        """Writes verified bytes of one version to a binary file. If it raises, those may be only a part.
+
+        With `stale` it reads the newest copy that any node at hand has, which may be out of date.
+        """
+        wanted = Range(offset, length)
+
+        async def write(data: bytes) -> None:
+            await asyncio.to_thread(sink.write, data)
+            if progress:
+                progress(wanted.done + len(data), wanted.size)
+
+        return await self._read(key, wanted, write, None, stale=stale)
+
+    async def _read(
+        self,
+        key: str,
+        wanted: Range,
+        take: Callable[[bytes], Awaitable[None]],
+        take_back: Callable[[], None] | None,
+        *,
+        stale: bool = False,
+    ) -> ObjectInfo:
+        failures = 0
+        while True:
+            reply = await (self._describe_stale(key) if stale else self._describe(key))
+            info = reply.object
+            if info.version != wanted.version:
+                if wanted.done and not take_back:
+                    raise errors.Unavailable(
+                        f"The object {key!r} was replaced while it was read; get it again."
+                    )
+                if wanted.done and take_back:
+                    take_back()
+                wanted.restart(info)
+                failures = 0
+            if not reply.file:
+                if crc32(data := reply.data) != info.crc32:
+                    raise errors.Damaged(f"The bytes of {key!r} were damaged on their way.")
+                await take(data[wanted.offset : wanted.offset + wanted.size])
+                return info
+            done_before = wanted.done
+            try:
+                await self._download(reply, wanted, take)
+                return info
+            except (errors.Unavailable, errors.Damaged) as error:
+                failures = 1 if wanted.done > done_before else failures + 1
+                if failures >= _ATTEMPTS_AT_A_FILE:
+                    raise type(error)(f"Cannot read {key!r}. {error}") from None
+                await asyncio.sleep(0.1 * failures)
+
+    async def _download(
+        self, reply: wire.Reply, wanted: Range, take: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        """Goes on at the next holder from where the last one failed."""
+        file = wire.File(name=reply.file, size=reply.object.size, crc32=reply.object.crc32)
+        failure: errors.SheepgroupError = Again("No node holds it.")
+        for address in reply.holders:
+            request = wire.DownloadRequest(file=file, offset=wanted.offset + wanted.done, length=wanted.left)
+            call, checksum = self._routes.store(address).Download(request), 0
+            try:
+                while wanted.left:
+                    chunk: Any = await self._routes.watched(address, call.read())
+                    if chunk is grpc.aio.EOF:
+                        raise Again(f"The storage node at {address} stopped short.")
+                    checksum = crc32(data := chunk.data, checksum)
+                    whole = request.length == file.size and len(data) == wanted.left
+                    if checksum != chunk.crc32 or (whole and checksum != file.crc32):
+                        raise errors.Damaged(f"The bytes from {address} were damaged on their way.")
+                    await take(data)
+                    wanted.done += len(data)
+                return
+            except (errors.Unavailable, errors.Damaged) as error:
+                failure = error
+            finally:
+                call.cancel()
+        raise failure
+
+    async def _describe_stale(self, key: str) -> wire.Reply:
+        request = wire.Get(key=rules.check_key(key))
+        info = await self._routes.info(self._routes.seeds[0])
+        addresses = {node.store_address for node in (info.node, *info.present, *info.last.members)} - {""}
+
+        async def ask(address: str) -> tuple[str, wire.Reply]:
+            try:
+                return address, await self._routes.watched(
+                    address, self._routes.store(address).GetStale(request), 2
+                )
+            except errors.Unavailable:
+                return address, wire.Reply()
+
+        replies = [
+            each for each in await asyncio.gather(*map(ask, sorted(addresses))) if each[1].object.version
+        ]
+        if not replies:
+            raise errors.Unavailable(f"No node at hand has a copy of {key!r}.")
+        newest = max((reply for _, reply in replies), key=lambda reply: reply.object.version)
+        newest.holders.extend(
+            address for address, reply in replies if reply.object.version == newest.object.version
+        )
+        return _checked(newest)
+
+    async def _ask(
+        self, call: "Callable[[StoreAsyncStub], Awaitable[T]]", key: str = "", patience_s: float | None = None
+    ) -> T:
+        """Calls the key's primary, or any node."""
+
+        async def attempt() -> T:
+            address = self._routes.primary(key) if key else random.choice(self._routes.stores)
+            return await self._routes.watched(address, call(self._routes.store(address)), patience_s)
+
+        return await self._routes.retrying(attempt)
+
+    async def list_page(
+        self, prefix: str = "", *, after: str = "", limit: int = rules.MAX_PAGE_OBJECTS
+    ) -> wire.Page:
+        """Go on from `next_after` until that is empty."""
+        if limit < 1:
+            raise errors.InvalidInput(f"A page has at least one object, not {limit}.")
+        request = wire.ListRequest(
+            prefix=rules.check_key(prefix, kind="prefix", may_be_empty=True),
+            after=rules.check_key(after, may_be_empty=True),
+            limit=min(limit, rules.MAX_PAGE_OBJECTS),
+        )
+        return await self._ask(lambda store: store.List(request))
+
+    async def list(self, prefix: str = "") -> AsyncGenerator[ObjectInfo, None]:
+        """Every object whose key starts with the prefix, in the order of the keys' bytes."""
+        after = ""
+        while True:
+            page = await self.list_page(prefix, after=after)
+            for info in page.objects:
+                yield info
+            if not (after := page.next_after):
+                return
+
+    async def locate(self, key: str) -> wire.Location:
+        request = wire.Get(key=rules.check_key(key))
+        return await self._ask(lambda store: store.Locate(request), key)
+
+    async def health(self, without: str = "") -> wire.StoreHealth:
+        """With a node's id, it also says what giving that node up would lose."""
+        return await self._ask(lambda store: store.Health(wire.HealthRequest(without=without)))
+
+    async def check(self) -> wire.CheckResult:
+        """Verifies and repairs every copy. It takes as long as reading all the data."""
+        return await self._ask(lambda store: store.Check(wire.CheckRequest()), patience_s=math.inf)
+
+
+class StoreClient(Blocking[AsyncStoreClient]):
+    """Has the methods of `AsyncStoreClient`, which describes them. Any thread may use it."""
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        super().__init__(AsyncStoreClient(address, credentials, timeout=timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = blocking(AsyncStoreClient.close)
+    put = blocking(AsyncStoreClient.put)
+    put_from = blocking(AsyncStoreClient.put_from)
+    get = blocking(AsyncStoreClient.get)
+    get_with_info = blocking(AsyncStoreClient.get_with_info)
+    get_into = blocking(AsyncStoreClient.get_into)
+    stat = blocking(AsyncStoreClient.stat)
+    delete = blocking(AsyncStoreClient.delete)
+    list_page = blocking(AsyncStoreClient.list_page)
+    list = streaming(AsyncStoreClient.list)
+    locate = blocking(AsyncStoreClient.locate)
+    health = blocking(AsyncStoreClient.health)
+    check = blocking(AsyncStoreClient.check)

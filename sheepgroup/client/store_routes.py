@@ -1,0 +1,318 @@
+"""How a store client finds the nodes, follows the epochs, and gets a request to a shard's primary."""
+
+import asyncio
+import itertools
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import grpc
+
+from sheepgroup.client.connection import Connection
+from sheepgroup.client.store_batches import Batches
+from sheepgroup.client.store_rules import shard_of
+from sheepgroup.errors import SheepgroupError, TimedOut, Unavailable, WrongState
+from sheepgroup.rpc import group_pb2 as group
+from sheepgroup.rpc import store_pb2 as wire
+from sheepgroup.rpc.admin_pb2 import ClusterInfo, InfoRequest
+from sheepgroup.rpc.admin_pb2_grpc import AdminStub
+from sheepgroup.rpc.channels import explain
+from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.store_pb2_grpc import StoreStub
+
+if TYPE_CHECKING:
+    from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
+    from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
+
+T = TypeVar("T")
+
+_OVERDUE_S = 0.25
+"""After this long without an answer, the client looks whether the node is still a member."""
+_ASK_S = 2.0
+_ASKED_AT_ONCE = 3
+
+
+class Again(Unavailable):
+    """A failure that another attempt may get past."""
+
+
+class Lane:
+    """One Do stream. A failure ends it, and fails all that is on it."""
+
+    def __init__(self, connection: Connection, store: "StoreAsyncStub") -> None:
+        self.clock = b""
+        self.failure: SheepgroupError | None = None
+        self.pending: dict[int, tuple[asyncio.Future[wire.Reply], float, float]] = {}
+        """By tag: the reply, when the request was sent, and its deadline."""
+        self.greeted = asyncio.Event()
+        self.address = connection.address
+        self._outbox = Batches[wire.Request]()
+        self._loop = asyncio.get_running_loop()
+        self._call = store.Do()
+        self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._write())
+
+    def send(self, request: wire.Request, size: int, deadline: float) -> asyncio.Future[wire.Reply]:
+        reply = self._loop.create_future()
+        self.pending[request.tag] = reply, time.monotonic(), deadline
+        self._outbox.put(request, size)
+        return reply
+
+    def fail(self, failure: SheepgroupError) -> None:
+        self.failure = self.failure or failure
+        self.greeted.set()
+        self._call.cancel()
+        for task in self._tasks:
+            task.cancel()
+        for tag in list(self.pending):
+            self.refuse(tag, self.failure)
+
+    def refuse(self, tag: int, failure: SheepgroupError) -> None:
+        if not (reply := self.pending.pop(tag)[0]).done():
+            reply.set_exception(type(failure)(str(failure)))
+
+    async def _read(self) -> None:
+        try:
+            async for batch in self._call:
+                self.clock = batch.clock
+                self.greeted.set()
+                for reply in batch.replies:
+                    if (waiting := self.pending.pop(reply.tag, None)) and not waiting[0].done():
+                        waiting[0].set_result(reply)
+        except grpc.aio.AioRpcError as error:
+            self.fail(_explain(error, self.address))
+        finally:
+            self.fail(Again(f"The storage node at {self.address} closed the connection."))
+
+    async def _write(self) -> None:
+        # The reader learns of a failure too, and says why.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                batch = await self._outbox.take()
+                await self._call.write(wire.Requests(requests=[r for r in batch if r.tag in self.pending]))
+
+
+def _explain(error: grpc.aio.AioRpcError, address: str) -> SheepgroupError:
+    explained = explain(error, address)
+    if "Connection refused" in (error.details() or ""):
+        return Again(f"The storage node at {address} is not running.")
+    if isinstance(explained, WrongState):
+        return Unavailable(str(explained))
+    # A call that is cut off as its server stops may end with any of these.
+    cut_off = type(explained) is SheepgroupError and error.code() in (
+        grpc.StatusCode.INTERNAL,
+        grpc.StatusCode.UNKNOWN,
+    )
+    return Again(str(explained)) if cut_off or isinstance(explained, Unavailable) else explained
+
+
+async def _first_answer(attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
+    """If all fail, raises the first one's failure."""
+    tasks = [asyncio.create_task(attempt) for attempt in attempts]
+    try:
+        for finished in asyncio.as_completed(tasks):
+            with suppress(SheepgroupError):
+                return await finished
+        return tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _some(items: Sequence[str]) -> list[str]:
+    return random.sample(items, min(len(items), _ASKED_AT_ONCE))
+
+
+class Routes:
+    def __init__(self, seeds: Sequence[str | None], credentials: Credentials | None, timeout: float) -> None:
+        self.credentials = credentials or Credentials.find()
+        self.timeout = timeout
+        self.map = wire.ShardMap()
+        self.stores: list[str] = []
+        self._connections = {c.address: c for c in (Connection(seed, self.credentials) for seed in seeds)}
+        self.seeds = list(self._connections)
+        self._primaries: list[str] = []
+        self._stubs: dict[str, StoreAsyncStub] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._tags = itertools.count(1)
+        self._refreshing: asyncio.Task[SheepgroupError | None] | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._closed = False
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in filter(None, (self._refreshing, self._watching)):
+            task.cancel()
+        await self._forget(list(self._connections), Unavailable("The client is closed."))
+
+    def _connection(self, address: str) -> Connection:
+        if self._closed:
+            raise Unavailable("The client is closed.")
+        if address not in self._connections:
+            self._connections[address] = Connection(address, self.credentials)
+        return self._connections[address]
+
+    def store(self, address: str) -> "StoreAsyncStub":
+        if address not in self._stubs:
+            self._stubs[address] = StoreStub(self._connection(address).channel)
+        return self._stubs[address]
+
+    def primary(self, key: str) -> str:
+        return self._primaries[shard_of(key, len(self._primaries))]
+
+    async def _forget(self, addresses: list[str], why: SheepgroupError) -> None:
+        for address in addresses:
+            self._stubs.pop(address, None)
+            if lane := self._lanes.pop(address, None):
+                lane.fail(why)
+        for connection in [self._connections.pop(address) for address in addresses]:
+            await connection.close()
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
+        """Tries with a fresh map each time. Without a deadline, the time runs from the first failure."""
+        for failures in itertools.count():
+            try:
+                if failures or not self._primaries:
+                    await self.refresh()
+                return await attempt()
+            except Again as failure:
+                deadline = deadline or time.monotonic() + self.timeout
+                if time.monotonic() >= deadline:
+                    raise TimedOut(f"Gave up after {self.timeout:g} s. {failure}") from None
+                await asyncio.sleep(min(0.005 * failures, 0.1))
+        raise AssertionError
+
+    async def refresh(self) -> None:
+        if failure := await asyncio.shield(self._start_refresh()):
+            raise type(failure)(str(failure))
+
+    def _start_refresh(self) -> asyncio.Task[SheepgroupError | None]:
+        if not self._refreshing or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._refresh())
+        return self._refreshing
+
+    async def _refresh(self) -> SheepgroupError | None:
+        known = [node.address for node in self.map.nodes if node.address not in self.seeds]
+        try:
+            found = await _first_answer(
+                (
+                    *map(self._map_by_way_of, (*self.seeds, *_some(known))),
+                    *map(self._map_at, _some(self.stores)),
+                )
+            )
+        except SheepgroupError as error:
+            # A client that has never seen the cluster run has been pointed at the wrong place, or too early.
+            return Again(str(error)) if self.stores else error
+        if found.fence > self.map.fence:
+            self.map, self.stores = found, [node.store_address for node in found.nodes]
+            self._primaries = [self.stores[index] for index in found.primaries]
+            needed = {*self.seeds, *self.stores, *(node.address for node in found.nodes)}
+            await self._forget(
+                [a for a in self._connections if a not in needed], Again("A storage node left.")
+            )
+        return None
+
+    async def info(self, address: str) -> ClusterInfo:
+        connection = self._connection(address)
+        admin: AdminAsyncStub = AdminStub(connection.channel)
+        return await connection.answer(admin.Info(InfoRequest()), _ASK_S if self.stores else self.timeout)
+
+    async def _map_by_way_of(self, address: str) -> wire.ShardMap:
+        info = await self.info(address)
+        stores = [node.store_address for node in info.last.members if node.store_address]
+        if info.status not in (group.STATUS_RUNNING, group.STATUS_CHANGING):
+            status = group.Status.Name(info.status).removeprefix("STATUS_").lower()
+            raise Unavailable(
+                f"The store cannot be used through {info.node.name}, which is {status}. {info.reason}"
+            )
+        if not stores:
+            none = info.status == group.STATUS_RUNNING
+            raise WrongState("No member of this cluster has a storage node.") if none else Again(info.reason)
+        own = info.node.store_address
+        return await _first_answer(map(self._map_at, [own] if own in stores else _some(stores)))
+
+    async def _map_at(self, address: str) -> wire.ShardMap:
+        try:
+            found = await self.store(address).Map(
+                wire.MapRequest(), timeout=_ASK_S if self.stores else self.timeout
+            )
+        except grpc.aio.AioRpcError as error:
+            raise _explain(error, address) from None
+        if self.map.cluster_id not in ("", found.cluster_id):
+            raise Unavailable(f"The storage node at {address} belongs to another cluster now.")
+        return found
+
+    async def watched(self, address: str, call: Awaitable[T], patience_s: float | None = None) -> T:
+        """Awaits a call to a storage node, unless that node stops being a member, or takes too long."""
+        task = asyncio.ensure_future(call)
+        deadline = time.monotonic() + (patience_s or self.timeout)
+        try:
+            while not (await asyncio.wait([task], timeout=_OVERDUE_S))[0]:
+                if time.monotonic() >= deadline:
+                    raise Again(f"The storage node at {address} does not answer.")
+                if self.stores:
+                    self._start_refresh()
+            if task.cancelled():
+                raise Again(f"The storage node at {address} has left the cluster.")
+            return task.result()
+        except grpc.aio.AioRpcError as error:
+            raise _explain(error, address) from None
+        finally:
+            task.cancel()
+
+    async def do(self, key: str, request: wire.Request, size: int, patience_s: float) -> wire.Reply:
+        """The reply of the key's primary. A write that is sent again is marked as such."""
+        deadline = time.monotonic() + patience_s
+        is_write = request.HasField("write")
+
+        async def attempt() -> wire.Reply:
+            nonlocal request
+            lane = self._lanes.get(address := self.primary(key))
+            fence = self.map.fence
+            if not lane or lane.failure or not lane.clock:
+                lane = await self._open_lane(address)
+            request.tag, request.fence, clock = next(self._tags), fence, lane.clock
+            if not self._watching:
+                self._watching = asyncio.create_task(self._watch())
+            try:
+                reply = await lane.send(request, size, deadline)
+                if reply.failure not in (wire.FAILURE_RETRY, wire.FAILURE_MOVED):
+                    return reply
+                failure, begun = Again(reply.reason), reply.failure == wire.FAILURE_RETRY
+            except Again as broken:
+                failure, begun = broken, True
+            # The lane may still hold the old one.
+            request = wire.Request.FromString(request.SerializeToString())
+            if begun and is_write:
+                request.write.retry_after = min(request.write.retry_after or clock, clock)
+            raise failure
+
+        return await self.retrying(attempt, deadline)
+
+    async def _open_lane(self, address: str) -> Lane:
+        lane = self._lanes.get(address)
+        if not lane or lane.failure:
+            lane = self._lanes[address] = Lane(self._connection(address), self.store(address))
+        await self.watched(address, lane.greeted.wait())
+        if lane.failure:
+            raise type(lane.failure)(str(lane.failure))
+        return lane
+
+    async def _watch(self) -> None:
+        """One timer for all requests: a frozen node breaks no connection."""
+        while True:
+            await asyncio.sleep(_OVERDUE_S)
+            now, oldest = time.monotonic(), math.inf
+            for lane in self._lanes.values():
+                for tag, (_, sent_at, deadline) in list(lane.pending.items()):
+                    oldest = min(oldest, sent_at)
+                    if now >= deadline:
+                        lane.refuse(tag, Again(f"The storage node at {lane.address} does not answer."))
+            if oldest == math.inf:
+                self._watching = None
+                return
+            if now - oldest >= _OVERDUE_S:
+                self._start_refresh()

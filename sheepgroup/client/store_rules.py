@@ -1,0 +1,40 @@
+"""What store clients and storage nodes agree on. The numbers are part of the protocol and the disk format."""
+
+import re
+from zlib import crc32
+
+from sheepgroup.errors import InvalidInput
+
+SHARDS = 512
+MAX_KEY_BYTES = 1024
+MAX_SMALL_BYTES = 64 << 10
+"""An object up to this size travels in a request and is kept in SQLite; a larger one is a file."""
+BLOCK_BYTES = 256 << 10
+MAX_BATCH_REQUESTS = 256
+MAX_BATCH_BYTES = 1 << 20
+MAX_PAGE_OBJECTS = 1000
+ID_BYTES = 16
+
+_VERSION = re.compile("(?:[0-9a-f]{24})?")
+
+
+def shard_of(key: str, shards: int = SHARDS) -> int:
+    return crc32(key.encode()) % shards
+
+
+def check_key(key: str, *, kind: str = "key", may_be_empty: bool = False) -> str:
+    try:
+        size = len(key.encode())
+    except UnicodeEncodeError:
+        raise InvalidInput(f"A {kind} must be valid UTF-8 text, and {key!r} is not.") from None
+    if size > MAX_KEY_BYTES:
+        raise InvalidInput(f"A {kind} may have {MAX_KEY_BYTES} bytes at most; this one has {size}.")
+    if not key and not may_be_empty:
+        raise InvalidInput(f"A {kind} may not be empty.")
+    return key
+
+
+def check_version(version: str) -> str:
+    if not _VERSION.fullmatch(version):
+        raise InvalidInput(f"A version is 24 hex digits, and {version[:60]!r} is not.")
+    return version

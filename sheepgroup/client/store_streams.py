@@ -1,0 +1,92 @@
+"""The client's end of a large transfer: a file cut into parts, and the part of an object that is wanted."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from typing import IO
+from zlib import crc32
+
+from sheepgroup.client.store_rules import BLOCK_BYTES
+from sheepgroup.errors import InvalidInput, Unavailable
+from sheepgroup.rpc.store_pb2 import ObjectInfo, UploadPart
+
+Progress = Callable[[int, int], None]
+"""Is told the bytes that are done, and those there are in all, or 0 if that is not known."""
+
+_BLOCKS_AT_ONCE = 4
+
+
+class Source:
+    def __init__(self, file: IO[bytes], progress: Progress | None) -> None:
+        self._file, self._progress = file, progress
+        self._first = b""
+        self._resume_at: int | None = None
+        self._size = 0
+        self._read_on = False
+
+    def _read_block(self) -> bytes:
+        data = self._file.read(BLOCK_BYTES)
+        while 0 < len(data) < BLOCK_BYTES and (more := self._file.read(BLOCK_BYTES - len(data))):
+            data += more
+        return data
+
+    def _read_blocks(self) -> list[bytes]:
+        blocks = [self._read_block()]
+        while len(blocks) < _BLOCKS_AT_ONCE and len(blocks[-1]) == BLOCK_BYTES:
+            blocks.append(self._read_block())
+        return blocks
+
+    async def first_block(self) -> bytes:
+        self._first = await asyncio.to_thread(self._read_block)
+        self._size = len(self._first)
+        if self._size == BLOCK_BYTES:
+            self._size = 0
+            with suppress(OSError):
+                self._resume_at = self._file.tell()
+                self._size = max(self._file.seek(0, os.SEEK_END) - self._resume_at, 0) + BLOCK_BYTES
+                self._file.seek(self._resume_at)
+        return self._first
+
+    async def parts(self, key: str) -> AsyncGenerator[UploadPart, None]:
+        """From the start, each time that it is called."""
+        if self._read_on:
+            if self._resume_at is None:
+                raise Unavailable(
+                    "The upload was cut off, and its input cannot be read again. Nothing was stored."
+                )
+            self._file.seek(self._resume_at)
+        part, blocks, done, checksum = UploadPart(key=key, expected_size=self._size), [self._first], 0, 0
+        while True:
+            for data in blocks:
+                checksum = crc32(data, checksum)
+                part.chunk.data, part.chunk.crc32, part.last = data, checksum, len(data) < BLOCK_BYTES
+                yield part
+                done += len(data)
+                if self._progress:
+                    self._progress(done, self._size)
+                if part.last:
+                    return
+                part = UploadPart()
+            self._read_on = True
+            blocks = await asyncio.to_thread(self._read_blocks)
+
+
+class Range:
+    """How far a read has got, in one version of the object."""
+
+    def __init__(self, offset: int, length: int | None) -> None:
+        if offset < 0 or (length or 0) < 0:
+            raise InvalidInput("The offset and the length of a range may not be negative.")
+        self._wanted = offset, length
+        self.version = ""
+        self.offset = self.size = self.done = 0
+
+    def restart(self, info: ObjectInfo) -> None:
+        offset, length = self._wanted
+        self.version, self.offset, self.done = info.version, min(offset, info.size), 0
+        self.size = info.size - self.offset if length is None else min(length, info.size - self.offset)
+
+    @property
+    def left(self) -> int:
+        return self.size - self.done

@@ -1,0 +1,1 @@
+"""What a shard's primary does, with no sockets, clocks, disks or chance: requests in, requests out."""

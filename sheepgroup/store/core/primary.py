@@ -1,0 +1,230 @@
+"""One node's shards in one term, and the peering that opens them."""
+
+import itertools
+from collections.abc import Iterable
+from typing import TypeVar
+
+from sheepgroup.client.store_rules import shard_of
+from sheepgroup.store.core import peering
+from sheepgroup.store.core.peering import NOTHING, ReadTerms, Term
+from sheepgroup.store.core.shard import Shard, View
+from sheepgroup.store.core.tasks import Signal, Tasks
+from sheepgroup.store.messages import (
+    Failure,
+    Lineage,
+    Query,
+    Record,
+    Refusal,
+    Refused,
+    Report,
+    Request,
+    make_stamp,
+)
+from sheepgroup.store.options import StoreOptions
+
+PATIENCE_S = 1.0
+"""How long peering waits for nodes that it may not need, and a request for peering."""
+_LONG_HISTORY = 1000
+
+T = TypeVar("T")
+
+
+class Primary:
+    def __init__(self, node: str, term: Term, tasks: Tasks, options: StoreOptions) -> None:
+        self.node, self.term, self.tasks, self.options = node, term, tasks, options
+        self.fence, self.layout = term.fence, term.layout
+        self.members = [seat.id for seat in self.layout.seats]
+        self.shards = {
+            number: Shard(number, self.layout.replicas(number))
+            for number in range(self.layout.shards)
+            if self.layout.primary(number) == node
+        }
+        self.reports: dict[str, Report] = {}
+        self.full: set[str] = set()
+        """The nodes that were last heard to be short of room."""
+        self.opened = Signal(tasks)
+        """A shard is now served, or known to be unavailable."""
+        self.work = Signal(tasks)
+        """A shard has become due for recovery."""
+        self._count = 0
+        self.names = dict(term.names)
+        self._history: list[Term] = []
+        """The terms before this one, as far back as was needed."""
+        self._answered = Signal(tasks)
+
+    def next_stamp(self) -> bytes:
+        self._count += 1
+        return make_stamp(self.fence, self._count)
+
+    @property
+    def clock(self) -> bytes:
+        """Less than every stamp to come."""
+        return make_stamp(self.fence, self._count)
+
+    @property
+    def now_ms(self) -> int:
+        return int(self.tasks.now * 1000)
+
+    def name(self, node: str) -> str:
+        return self.names.get(node, node)
+
+    def shard(self, key: str) -> Shard:
+        if shard := self.shards.get(shard_of(key, self.layout.shards)):
+            return shard
+        raise Refused(Failure.RETRY, f"{self.name(self.node)} is not the primary of this key.")
+
+    async def decided(self, shard: Shard) -> None:
+        deadline = self.tasks.now + PATIENCE_S
+        while not (shard.view or shard.blocked):
+            if self.tasks.now >= deadline:
+                raise Refused(Failure.RETRY, self.peering_wait())
+            await self.opened.wait(deadline)
+
+    async def view(self, shard: Shard) -> View:
+        await self.decided(shard)
+        if shard.view:
+            return shard.view
+        assert shard.blocked
+        raise Refused(shard.blocked.failure, shard.blocked.reason)
+
+    def peering_wait(self) -> str:
+        silent = [self.name(node) for node in self.members if node not in self.reports]
+        whom = f"the storage node of {', '.join(silent)}" if silent else "its replicas"
+        return f"{self.name(self.node)} waits for an answer from {whom}."
+
+    def suspect(self, shard: Shard) -> None:
+        shard.suspect = True
+        if shard.view and shard.due is None:
+            shard.due = self.tasks.now
+            self.work.fire()
+
+    async def peer(self) -> None:
+        if not self.shards:
+            return
+        for node in self.members:
+            self.tasks.spawn(self._query(node))
+        deadline = self.tasks.now + PATIENCE_S
+        while len(self.reports) < len(self.members) and self.tasks.now < deadline:
+            await self._answered.wait(deadline)
+        while True:
+            reports = dict(self.reports)
+            await self._decide([s for s in self.shards.values() if s.lineage.at != self.term.number], reports)
+            if len(reports) == len(self.members):
+                return
+            if len(reports) == len(self.reports):
+                await self._answered.wait()
+
+    async def _insist(self, node: str, request: Request[T]) -> T:
+        for attempt in itertools.count():
+            answer = await self.tasks.post(node, request)
+            if not isinstance(answer, Refusal):
+                return answer
+            await self.tasks.sleep(min(0.01 * 2 ** min(attempt, 10), 1))
+        raise AssertionError
+
+    async def _query(self, node: str) -> None:
+        report = await self._insist(node, Query(tuple(self.shards)))
+        self.reports[node] = report
+        if report.full:
+            self.full.add(node)
+        self._answered.fire()
+
+    async def _read_history(self, first: int) -> None:
+        known = self._history[0].number if self._history else self.term.number
+        if first < known:
+            terms = await self._insist(self.node, ReadTerms(first, known - 1))
+            self._history[:0] = terms
+            for names in {id(term.names): term.names for term in reversed(terms)}.values():
+                self.names = {**names, **self.names}
+
+    async def _decide(self, shards: list[Shard], reports: dict[str, Report]) -> None:
+        lineages = {shard: peering.newest_lineage(shard.number, reports.values()) for shard in shards}
+        await self._read_history(min((each.at + 1 for each in lineages.values()), default=self.term.number))
+        removals = {node: term.number for term in (*self._history, self.term) for node in term.removed}
+        ready = []
+        for shard, lineage in lineages.items():
+            since = self._history[len(self._history) - (self.term.number - 1 - lineage.at) :]
+            past = shard.past = peering.trace(shard.number, lineage, since, removals, reports)
+            needed = (*shard.replicas, *peering.holders(past.lineage))
+            if len(since) > _LONG_HISTORY:
+                await self.tasks.sleep(0)
+            if any(node in self.layout.present and node not in reports for node in needed):
+                continue
+            await self._learn_names(past.lineage)
+            if past.unheard or len(shard.replicas) < self.layout.quorum:
+                self._block(shard, past)
+            else:
+                ready.append((shard, self._plan(shard, past, reports)))
+        self.opened.fire()
+        self._activate(ready)
+
+    async def _learn_names(self, lineage: Lineage) -> None:
+        for each in lineage.sets:
+            if any(node not in self.names for node in each.nodes):
+                (term,) = await self._insist(self.node, ReadTerms(each.term, each.term))
+                self.names = {node: node for node in each.nodes} | {**term.names, **self.names}
+
+    def _block(self, shard: Shard, past: peering.Past) -> None:
+        if past.unheard:
+            waits = " and for ".join(self._either(each.nodes) for each in past.unheard)
+            reason = f"waits for {waits}; start what is missing, or give it up with `sheepgroup node remove`"
+        else:
+            away = [node for node in peering.holders(past.lineage) if node not in self.layout.present]
+            reason = f"needs {self.layout.quorum} zones that store data, and has {len(shard.replicas)}"
+            reason += f"; it waits for {self._either(away)}" if away else ""
+        shard.blocked = Refusal(Failure.UNAVAILABLE, f"The data is unavailable: it {reason}.")
+
+    def _either(self, nodes: Iterable[str]) -> str:
+        lost = " (which is here, but has lost its data)"
+        return " or ".join(sorted(self.name(n) + (lost if n in self.layout.present else "") for n in nodes))
+
+    def _plan(self, shard: Shard, past: peering.Past, reports: dict[str, Report]) -> View:
+        lineage = peering.extend(past.lineage, self.term, shard.replicas, self.now_ms)
+        tallies = {
+            n: report.tallies[shard.number] for n, report in reports.items() if shard.number in report.tallies
+        }
+        shard.strays = [node for node, tally in tallies.items() if tally.rows and node not in shard.replicas]
+        shard.has_tombstones = any(tally.tombstones for tally in tallies.values())
+        # With the whole set lost, whatever copy is left anywhere is the best there is.
+        candidates = (*peering.holders(lineage), *(() if lineage.whole else shard.strays))
+        sources = tuple(node for node in dict.fromkeys(candidates) if node in reports)
+        level = peering.already_level(shard.number, lineage, sources, reports)
+        if level and peering.may_become_whole(lineage, self.layout.copies):
+            lineage = peering.made_whole(lineage)
+        shard.lineage, shard.blocked = lineage, None
+        if level:
+            shard.copies = len(shard.replicas)
+            return View(shard.replicas, shard.replicas, level=True)
+        shard.suspect = True
+        shard.copies = min(len(peering.witnesses(each, reports)) for each in lineage.sets)
+        most = max(tally.size for tally in (NOTHING, *tallies.values()))
+        shard.bytes_left = sum(most - tallies.get(node, NOTHING).size for node in shard.replicas)
+        base = frozenset(peering.witnesses(lineage.sets[0], reports))
+        return View(shard.replicas, sources, False, base, lineage)
+
+    def _activate(self, ready: list[tuple[Shard, View]]) -> None:
+        """Every member records the lineages, so that any of them can later say for whom a shard waits."""
+        record = Record({shard.number: shard.lineage for shard, _ in ready})
+        recorded: set[str] = set()
+
+        async def record_on(node: str) -> None:
+            await self._insist(node, record)
+            recorded.add(node)
+            for shard, view in ready:
+                if node in shard.replicas and recorded.issuperset(shard.replicas):
+                    self._open(shard, view)
+            self.opened.fire()
+            self.work.fire()
+
+        for node in self.members if ready else ():
+            self.tasks.spawn(record_on(node))
+
+    def _open(self, shard: Shard, view: View) -> None:
+        shard.view, lineage, now = view, shard.lineage, self.tasks.now
+        if shard.suspect or (shard.strays and lineage.whole == self.term.number):
+            shard.due = now
+        stand_in = not set(lineage.sets[0].nodes).issuperset(shard.replicas)
+        if not view.level and lineage.absent_since_ms and stand_in and shard.copies > 1:
+            grace_s = self.options.grace_s
+            shard.due = now + min(grace_s, lineage.absent_since_ms / 1000 + grace_s - now)
+            shard.deferred = shard.due > now

@@ -1,0 +1,218 @@
+"""Background work on served shards: level the replicas, release other copies, collect tombstones."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from sheepgroup.store.core import peering
+from sheepgroup.store.core.keys import Keys, Survey
+from sheepgroup.store.core.primary import Primary
+from sheepgroup.store.core.shard import Findings, Shard, View
+from sheepgroup.store.core.tasks import Signal
+from sheepgroup.store.messages import (
+    Collect,
+    Record,
+    Refusal,
+    Refused,
+    Release,
+    Row,
+    ScanShard,
+    ScanTombstones,
+    Stamps,
+)
+
+LISTING = object()
+"""A turn that is held to list, since copies must not be released under a listing."""
+
+_WORKERS = 4
+_KEYS_AT_ONCE = 32
+_LEAST_COST_BYTES = 32 << 10
+"""What the throttle charges for a small object, whose cost is not in its bytes."""
+_MAX_BACKOFF_S = 30.0
+
+
+class Recovery:
+    page_rows = 1000
+
+    def __init__(self, primary: Primary, keys: Keys) -> None:
+        self._primary, self._keys, self._tasks = primary, keys, primary.tasks
+        self.passed = Signal(self._tasks)
+        self.repaired = 0
+        self._moved_bytes = 0
+        self._moving_since = 0.0
+        self._throttled_until = 0.0
+        self._workers = 0
+        self._collecting = False
+
+    def seconds_for(self, size: int) -> float:
+        """How long so many bytes take at the rate so far; 0 if there is no rate yet."""
+        return size * (self._tasks.now - self._moving_since) / self._moved_bytes if self._moved_bytes else 0
+
+    async def run(self) -> None:
+        """Starts the shards that are due, those with the fewest copies first."""
+        shards = self._primary.shards.values()
+        while True:
+            if not self._collecting and any(shard.has_tombstones for shard in shards):
+                self._collecting = True
+                self._tasks.spawn(self._collect_all())
+            waiting = [(shard.due, shard) for shard in shards if shard.due is not None and not shard.busy]
+            due = sorted((s for time, s in waiting if time <= self._tasks.now), key=lambda s: s.copies)
+            for shard in due[: _WORKERS - self._workers]:
+                self._workers += 1
+                shard.busy, shard.deferred, shard.due = True, False, None
+                self._tasks.spawn(self._recover(shard))
+            await self._primary.work.wait(min((t for t, _ in waiting if t > self._tasks.now), default=None))
+
+    async def _recover(self, shard: Shard) -> None:
+        findings = Findings()
+        compare, shard.suspect = shard.suspect, False
+        try:
+            if compare:
+                await self._compare(shard, findings)
+            if not findings.degraded:
+                await self._finish(shard, findings)
+        except Refused as refused:
+            findings.trouble = refused.refusal.reason
+        if findings.trouble:
+            shard.suspect, shard.failures = True, shard.failures + 1
+            backoff_s = min(0.05 * 2 ** min(shard.failures, 20), _MAX_BACKOFF_S)
+            shard.due = shard.due or self._tasks.now + backoff_s
+        else:
+            shard.failures = shard.bytes_left = 0
+        shard.busy, shard.findings, shard.passes = False, findings, shard.passes + 1
+        self._workers -= 1
+        self.passed.fire()
+        self._primary.work.fire()
+
+    async def _compare(self, shard: Shard, findings: Findings) -> None:
+        view, after = await self._primary.view(shard), ""
+        while True:
+            pages = await self._tasks.ask_each(view.sources, ScanShard(shard.number, after, self.page_rows))
+            through = nearest(page.through for page in pages.values())
+            keys = _unlevel_keys(view, pages, through, findings)
+            for start in range(0, len(keys), _KEYS_AT_ONCE):
+                batch = keys[start : start + _KEYS_AT_ONCE]
+                for outcome in await self._tasks.join(self._mend(shard, key, findings) for key in batch):
+                    if isinstance(outcome, Refusal):
+                        raise Refused(outcome.failure, outcome.reason)
+            if through is None:
+                return
+            after = through
+
+    async def _mend(self, shard: Shard, key: str, findings: Findings) -> None:
+        before = await self._keys.survey(shard, key)
+        copying = len(before.lacking) if before.holders else 0
+        if before.live and copying:
+            if not self._moved_bytes:
+                self._moving_since = self._tasks.now
+            if before.live.file:
+                # Outside the key's turn, so that a slow copy holds up no write.
+                await self._tasks.holding(shard, lambda: self._keys.stage(before, throttled=True))
+            else:
+                await self._throttle(copying * max(before.live.size, _LEAST_COST_BYTES))
+        after = await self._tasks.holding(key, lambda: self._keys.settle(shard, key, repair=True))
+        if after.live:
+            self._count(shard, after, after.live.size * max(copying - len(after.lacking), 0), findings)
+            self.repaired += copying > len(after.lacking)
+
+    def _count(self, shard: Shard, survey: Survey, moved_bytes: int, findings: Findings) -> None:
+        findings.objects += 1
+        self._moved_bytes += moved_bytes
+        shard.bytes_left = max(shard.bytes_left - moved_bytes, 0)
+        if not survey.holders:
+            findings.unreadable += 1
+        elif survey.lacking:
+            findings.degraded += 1
+            names = ", ".join(map(self._primary.name, survey.lacking))
+            why = "its disk is full" if self._primary.full.intersection(survey.lacking) else "a copy failed"
+            findings.trouble = f"Recovery cannot copy to {names}: {why}."
+
+    async def _throttle(self, size: int) -> None:
+        start = max(self._throttled_until, self._tasks.now)
+        self._throttled_until = start + size / self._primary.options.recovery_bytes_per_s
+        if start > self._tasks.now + 0.02:
+            await self._tasks.alarm(start)
+
+    async def _finish(self, shard: Shard, findings: Findings) -> None:
+        primary = self._primary
+        if shard.view and not shard.view.level:
+            shard.view, shard.copies = View(shard.replicas, shard.replicas, level=True), len(shard.replicas)
+        # An absent node may have the only good copy of an unreadable object.
+        hopeful = findings.unreadable and not primary.layout.present.issuperset(
+            peering.holders(shard.lineage)
+        )
+        if shard.lineage.whole != primary.term.number:
+            if hopeful or not peering.may_become_whole(shard.lineage, primary.layout.copies):
+                return
+            whole = peering.made_whole(shard.lineage)
+            await self._tasks.ask_each(shard.replicas, Record({shard.number: whole}))
+            shard.lineage = whole
+        while shard.strays:
+            release = Release(shard.number, shard.lineage)
+            done = await self._tasks.holding(LISTING, lambda: self._tasks.ask(shard.strays[0], release))  # noqa: B023
+            if not done.more:
+                del shard.strays[0]
+
+    async def _collect_all(self) -> None:
+        """Only a whole shard may forget a delete: from then on no other node's older rows count."""
+        primary = self._primary
+        while shards := [shard for shard in primary.shards.values() if shard.has_tombstones]:
+            await self._tasks.sleep(min(max(primary.options.tombstone_s / 4, 0.2), 60))
+            for shard in shards:
+                if shard.view and shard.lineage.whole == primary.term.number:
+                    await self._tasks.join([self._collect(shard)])
+        self._collecting = False
+
+    async def _collect(self, shard: Shard) -> None:
+        before_ms = self._primary.now_ms - self._primary.options.tombstone_s * 1000
+        while True:
+            page = await self._tasks.ask(self._primary.node, ScanTombstones(shard.number, _KEYS_AT_ONCE))
+            shard.has_tombstones = bool(page.rows)
+            old = [row for row in page.rows if row.time_ms <= before_ms]
+            await self._throttle(len(old) * _LEAST_COST_BYTES)
+            if not old or any(await self._tasks.join(self._forget(shard, row) for row in old)):
+                return
+
+    async def _forget(self, shard: Shard, tombstone: Row) -> None:
+        async def in_turn() -> None:
+            row = (await self._keys.settle(shard, tombstone.key)).row
+            if row and row.version == tombstone.version:
+                shard.lineage = replace(shard.lineage, collected=max(shard.lineage.collected, row.stamp))
+                try:
+                    await self._tasks.ask_each(shard.replicas, Collect(row.key, row.stamp))
+                except Refused:
+                    self._primary.suspect(shard)
+                    raise
+
+        await self._tasks.holding(tombstone.key, in_turn)
+
+
+def nearest(throughs: Iterable[str | None]) -> str | None:
+    """The key up to which all of several pages are complete; None if all have reached the end."""
+    return min((key for key in throughs if key is not None), default=None)
+
+
+def _unlevel_keys(view: View, pages: dict[str, Stamps], through: str | None, findings: Findings) -> list[str]:
+    """The keys that need work. The others are counted."""
+    first, *others = pages.values()
+    if all(page == first for page in others) and view.level and not any(e[3] for e in first.entries):
+        findings.objects += sum(not deleted for _, _, deleted, _ in first.entries)
+        return []
+    stamps: dict[str, dict[str, bytes]] = {}
+    hollow_keys, tombstones = set(), set()
+    for node, page in pages.items():
+        for key, stamp, deleted, hollow in page.entries:
+            if through is None or key <= through:
+                stamps.setdefault(key, {})[node] = stamp
+                if hollow and node in view.replicas:
+                    hollow_keys.add(key)
+                if deleted:
+                    tombstones.add(stamp)
+    keys = []
+    for key, its_stamps in stamps.items():
+        newest = view.newest(its_stamps)
+        if key in hollow_keys or not view.settled(its_stamps, newest):
+            keys.append(key)
+        elif newest and newest not in tombstones:
+            findings.objects += 1
+    return keys

@@ -1,0 +1,135 @@
+"""The core's one face: it fences requests by term, and hands each to the part that answers it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sheepgroup.store.core import health, listing
+from sheepgroup.store.core.keys import Keys
+from sheepgroup.store.core.peering import ReadTerms, Term
+from sheepgroup.store.core.primary import PATIENCE_S, Primary
+from sheepgroup.store.core.recovery import Recovery
+from sheepgroup.store.core.tasks import TERM_ENDED, Respond, Task, Tasks
+from sheepgroup.store.messages import (
+    Audit,
+    Chore,
+    Done,
+    Failure,
+    Inspect,
+    ListShards,
+    PrimaryRequest,
+    Refusal,
+    Request,
+    Suspect,
+)
+from sheepgroup.store.options import StoreOptions
+
+_BEHIND = Refusal(Failure.RETRY, "A storage node has not yet reached the latest epoch.")
+_CHORES = frozenset((*Chore.__args__, ReadTerms))
+_FOR_PRIMARY = frozenset(PrimaryRequest.__args__)
+
+
+class Call(NamedTuple):
+    request: Request[Any]
+    respond: Respond
+
+
+@dataclass
+class Duties:
+    """All that a node does as a primary in one term. None of it outlives the term."""
+
+    primary: Primary
+    keys: Keys
+    recovery: Recovery
+
+
+class Router:
+    """Give it terms, requests and answers, call `run`, and then carry out `sends`, `disk` and `chores`."""
+
+    def __init__(self, node: str, options: StoreOptions) -> None:
+        self.node = node
+        self.fence = 0
+        self.duties: Duties | None = None
+        self.sends: list[tuple[str, Call]] = []
+        """For other nodes, under `fence`."""
+        self.disk: list[Call] = []
+        """For this node's replica, in this order. Answer them only after a sync."""
+        self.chores: list[Call] = []
+        self._options = options
+        self._early: list[tuple[float, int, Call]] = []
+        self._now = 0.0
+
+    def enter(self, term: Term, now: float) -> None:
+        """From here on older terms are refused. What `disk` holds already comes before any report."""
+        assert term.fence > self.fence
+        self.fence, self._now = term.fence, now
+        self.sends.clear()
+        if self.duties:
+            self.duties.primary.tasks.close()
+        tasks = Tasks(self._send, now)
+        primary = Primary(self.node, term, tasks, self._options)
+        if self.duties:
+            primary.names = self.duties.primary.names | primary.names
+        keys = Keys(primary)
+        self.duties = Duties(primary, keys, Recovery(primary, keys))
+        tasks.spawn(primary.peer())
+        tasks.spawn(self.duties.recovery.run())
+        early, self._early = self._early, []
+        for _, fence, call in early:
+            self.receive(fence, *call)
+
+    def close(self) -> None:
+        if self.duties:
+            self.duties.primary.tasks.close()
+
+    def run(self, now: float) -> float | None:
+        """Says when it next wants to be called."""
+        self._now = now
+        wake_at = self.duties.primary.tasks.run(now) if self.duties else None
+        if not self._early:
+            return wake_at
+        self._early = [(deadline or now + PATIENCE_S, fence, call) for deadline, fence, call in self._early]
+        while self._early and self._early[0][0] <= now:
+            self._early.pop(0)[2].respond(_BEHIND)
+        return min(self._early[0][0], wake_at or math.inf) if self._early else wake_at
+
+    def start(self, fence: int, work: Callable[[Duties], Task], respond: Respond) -> None:
+        """Runs a client's request, which was routed by the map of this fence."""
+        if self.duties and fence == self.fence:
+            self.duties.primary.tasks.spawn(work(self.duties), respond)
+        else:
+            respond(Refusal(Failure.MOVED, (_BEHIND if fence > self.fence else TERM_ENDED).reason))
+
+    def receive(self, fence: int, request: Request[Any], respond: Respond) -> None:
+        if fence > self.fence:
+            self._early.append((0, fence, Call(request, respond)))
+        elif fence < self.fence:
+            respond(TERM_ENDED)
+        elif type(request) in _FOR_PRIMARY:
+            self.start(fence, lambda duties: _answer(duties, request), respond)
+        else:
+            (self.chores if type(request) in _CHORES else self.disk).append(Call(request, respond))
+
+    def report_damage(self, shard: int) -> None:
+        if self.duties:
+            self._send(self.duties.primary.layout.primary(shard), Suspect(shard), lambda _: None)
+
+    def _send(self, node: str, request: Request[Any], respond: Respond) -> None:
+        if node == self.node:
+            self.receive(self.fence, request, respond)
+        else:
+            self.sends.append((node, Call(request, respond)))
+
+
+async def _answer(duties: Duties, request: Request[Any]) -> object:
+    match request:
+        case ListShards():
+            return await listing.list_shards(duties.primary, request)
+        case Inspect(without):
+            return await health.inspect(duties.primary, duties.recovery, without)
+        case Audit():
+            return await health.audit(duties.primary, duties.recovery)
+        case Suspect(shard):
+            duties.primary.suspect(duties.primary.shards[shard])
+    return Done()

@@ -1,0 +1,243 @@
+"""The store's directory: its database, its free space, and the batches that share one sync."""
+
+import errno
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sheepgroup.errors import Damaged, SheepgroupError, WrongState
+from sheepgroup.rpc.group_pb2 import StorageReport
+from sheepgroup.store.files import Files, sync_folder
+from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Request
+from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.replica import Replica
+from sheepgroup.store.shelf import APPLICATION_ID, FORMAT, Label, Shelf
+
+DATABASE = "store.db"
+DISK_ERRORS = (OSError, sqlite3.DatabaseError, Damaged)
+
+_BALLAST_BYTES = 4 << 20
+_ROW_BYTES = 8 << 10
+"""What a write costs beside its data, in index pages and the write-ahead log."""
+_PROBE_EVERY_S = 10.0
+_SPARE_PAGES = 4096
+_SETTINGS = """
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = OFF;
+PRAGMA cache_size = -32768;
+PRAGMA wal_autocheckpoint = 2000;
+PRAGMA journal_size_limit = 8388608;
+"""
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def is_full(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+
+
+def cause_of(error: BaseException) -> str:
+    return (getattr(error, "strerror", None) or str(error)).rstrip(".")
+
+
+class FreeSpace:
+    """Puts stop at the reserve. Deletes, and the epoch log beside the store, live on it."""
+
+    def __init__(self, folder: Path, reserve_bytes: int | None) -> None:
+        self.name = "this node"
+        self._folder = folder
+        disk = os.statvfs(folder)
+        usual = min(max(disk.f_blocks * disk.f_frsize // 20, 16 << 20), 1 << 30)
+        self._reserve = usual if reserve_bytes is None else reserve_bytes
+        self._floor = min(self._reserve // 2, 64 << 20)
+        self._ballast = folder / "ballast"
+        self.measure()
+
+    def measure(self) -> None:
+        disk = os.statvfs(self._folder)
+        self.free = disk.f_bavail * disk.f_frsize
+
+    def fits(self, size: int) -> bool:
+        return self.free - size >= self._reserve
+
+    def take(self, size: int) -> bool:
+        if self.free - size < self._floor:
+            return False
+        self.free -= size + _ROW_BYTES
+        return True
+
+    @property
+    def refusal(self) -> Refusal:
+        return Refusal(Failure.FULL, f"The disk of {self.name} is full; delete objects, or add a node.")
+
+    def take_on_ballast(self) -> None:
+        """Room to fall back on when something else fills the disk."""
+        if self.fits(_BALLAST_BYTES) and not self._ballast.exists():
+            with self._ballast.open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, _BALLAST_BYTES)
+
+    def drop_ballast(self) -> None:
+        self._ballast.unlink(missing_ok=True)
+        self.measure()
+
+
+class Disk:
+    def __init__(self, folder: Path, options: StoreOptions) -> None:
+        self.folder = folder
+        self._options = options
+        self._probed_at = time.monotonic()
+        try:
+            if not folder.is_dir():
+                folder.mkdir(0o700)
+                sync_folder(folder.parent)
+            self.space = FreeSpace(folder, options.reserve_bytes)
+            if self.space.free < _BALLAST_BYTES:
+                self.space.drop_ballast()
+            self._open()
+            self.space.take_on_ballast()
+        except DISK_ERRORS as error:
+            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            cause = "another storage node is using it" if busy else cause_of(error)
+            raise SheepgroupError(f"Cannot open the store in {folder}: {cause}.") from None
+
+    def _open(self) -> None:
+        path = self.folder / DATABASE
+        database = self._database = sqlite3.connect(path, timeout=2)
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        made_by, version, tables = database.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and made_by != APPLICATION_ID:
+            raise WrongState(f"{path} is not the database of a Sheepgroup store.")
+        if version > FORMAT:
+            raise WrongState(
+                f"The store in {self.folder} has format {version}, and this release reads {FORMAT}."
+            )
+        if not tables and (self.folder / "files").is_dir() and any((self.folder / "files").glob("*/*")):
+            self._move_aside("without-database", ["files"])
+        database.executescript(_SETTINGS)
+        self.shelf = Shelf(database)
+        self.replica = Replica(self.shelf, self.space)
+        self.files = Files(self.folder)
+        self._inode = path.stat().st_ino
+
+    def close(self) -> None:
+        with suppress(*DISK_ERRORS):
+            self._database.close()
+
+    def _move_aside(self, why: str, names: Sequence[str]) -> None:
+        aside = self.folder / f"{why}-{time.time_ns() // 1_000_000}"
+        aside.mkdir()
+        for name in names:
+            (self.folder / name).rename(aside / name)
+        sync_folder(aside)
+        sync_folder(self.folder)
+        log.warning("Data that this node no longer serves was moved to %s; delete it when you like.", aside)
+
+    def give_up(self, term: int) -> None:
+        """The node was declared lost in this term. Its old data must not come back, and is set aside."""
+        node = self.shelf.label.node
+        if any(tally.rows for tally in self.shelf.tallies.values()):
+            self._database.close()
+            self._move_aside("removed", [DATABASE, "files"])
+            self._open()
+
+        def relabel() -> None:
+            self.shelf.label = Label(node, self.shelf.label.fence, lost_through=term, removed_in=term)
+            self.shelf.save_label()
+
+        self.change(relabel)
+
+    def change(self, work: Callable[[], T]) -> T:
+        """Does the work in one synced transaction. Raises `Refused` if there is no room even for that."""
+        for last_try in (False, True):
+            staged = dict(self.replica.staged)
+            try:
+                result = work()
+                self.shelf.commit()
+                return result
+            except sqlite3.OperationalError as error:
+                if not is_full(error):
+                    raise
+                self.shelf.rollback()
+                self.replica.staged.update(staged)
+                if not last_try:
+                    self.space.drop_ballast()
+                    self._checkpoint()
+        raise Refused(Failure.FULL, self.space.refusal.reason)
+
+    def _checkpoint(self) -> None:
+        try:
+            self._database.execute("PRAGMA wal_checkpoint(RESTART)")
+        except sqlite3.OperationalError as error:
+            if not is_full(error):
+                raise
+
+    def handle(self, requests: Sequence[Request[Any]]) -> list[Message]:
+        """The answers, which are safe to give: what they acknowledge is synced."""
+        self.space.measure()
+        try:
+            return self.change(lambda: [self.replica.handle(request) for request in requests])
+        except Refused as refused:
+            if len(requests) == 1:
+                return [refused.refusal]
+            return [self.handle([request])[0] for request in requests]
+
+    def sweep(self, most: int = 256) -> list[int]:
+        """Unlinks files that no row has. Closing the descriptors that it returns frees them, slowly."""
+        self.replica.files_changed = False
+        loose = self.shelf.loose_files(most + len(self.replica.staged))
+        names = [name for name in loose if name not in self.replica.staged][:most]
+        descriptors = self.files.unlink(names)
+        with suppress(Refused):
+            self.change(lambda: self.shelf.forget_files(names))
+            self.replica.files_changed = len(names) == most
+        return descriptors
+
+    def shrink(self) -> bool:
+        """Gives pages that deletes have freed back to the file system, and says whether more are left."""
+        self.space.measure()
+        spare_pages = _SPARE_PAGES if self.space.fits(_SPARE_PAGES << 12) else 0
+        (free_pages,) = self._database.execute("PRAGMA freelist_count").fetchone()
+        if free_pages <= spare_pages:
+            self.space.take_on_ballast()
+            return False
+        with suppress(Refused):
+            self.change(lambda: self._database.executescript("PRAGMA incremental_vacuum(512)"))
+            self._checkpoint()
+            return True
+        return False
+
+    def report(self) -> StorageReport:
+        """Runs in a thread. It raises, or hangs, if the disk has failed."""
+        try:
+            if (self.folder / DATABASE).stat().st_ino != self._inode:
+                raise OSError(errno.ESTALE, "its database was replaced")
+            disk = os.statvfs(self.folder)
+            if disk.f_flag & os.ST_RDONLY or time.monotonic() > self._probed_at + _PROBE_EVERY_S:
+                self._probed_at = time.monotonic()
+                self._probe()
+        except OSError as error:
+            raise SheepgroupError(f"cannot use {self.folder}: {cause_of(error)}") from None
+        used = sum(tally.size for tally in list(self.shelf.tallies.values()))
+        return StorageReport(used_bytes=used, free_bytes=disk.f_bavail * disk.f_frsize)
+
+    def _probe(self) -> None:
+        try:
+            with open(
+                os.open(self.folder / "probe", os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600), "wb", 0
+            ) as file:
+                file.write(b"\n")
+        except OSError as error:
+            if not is_full(error):
+                raise

@@ -1,0 +1,147 @@
+"""The storage node's process: open the disk, listen, attach, and serve until the daemon stops."""
+
+import argparse
+import asyncio
+import gc
+import ipaddress
+import logging
+import signal
+from contextlib import AsyncExitStack, aclosing, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sheepgroup.client import AsyncAttachment, AsyncClient
+from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable, WrongState
+from sheepgroup.logs import set_up_logging
+from sheepgroup.rpc import group_pb2 as group
+from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
+from sheepgroup.rpc.server import make_server
+from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
+from sheepgroup.store.disk import Disk
+from sheepgroup.store.node import StorageNode
+from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.service import PeerService, StoreService
+
+log = logging.getLogger(__name__)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m sheepgroup.store", description="A Sheepgroup storage node.")
+    parser.add_argument("--dir", type=Path, required=True, help="where the objects are kept")
+    parser.add_argument("--node", default=DEFAULT_ADDRESS, help="HOST:PORT of the group daemon")
+    parser.add_argument("--listen", default="127.0.0.1:0", help="HOST:PORT; port 0 takes a free one")
+    parser.add_argument("--advertise", default="", help="the host to publish if --listen is a wildcard")
+    parser.add_argument("--options", default="{}", help="the [store] table, as JSON")
+    parser.add_argument("--log-format", choices=["text", "json"], default="text")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = _arguments()
+    set_up_logging(arguments.log_format, "store")
+    # Requests make many short-lived objects and no cycles.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    try:
+        asyncio.new_event_loop().run_until_complete(_serve(arguments))
+    except SheepgroupError as error:
+        log.error("%s", error)
+        return error.exit_status
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        pass
+    return 0
+
+
+def _published_host(listen: str, advertise: str) -> str:
+    host, _ = split_address(listen)
+    with suppress(ValueError):
+        if ipaddress.ip_address(host).is_unspecified:
+            host = advertise
+    if not host:
+        raise InvalidInput(f"Other nodes cannot call {listen}; name this machine with --advertise.")
+    return host
+
+
+async def _serve(arguments: argparse.Namespace) -> None:
+    try:
+        options = msgspec.json.decode(arguments.options, type=StoreOptions)
+    except msgspec.DecodeError as error:
+        raise InvalidInput(f"The store's options are wrong: {error}.") from None
+    host = _published_host(arguments.listen, arguments.advertise)
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    async with AsyncExitStack() as stack:
+        disk = Disk(arguments.dir, options)
+        stack.callback(disk.close)
+        daemon = await stack.enter_async_context(AsyncClient(arguments.node))
+        server, port = make_server(arguments.listen, daemon.credentials)
+        from_term = await _first_term_to_read(disk, daemon)
+        node = StorageNode(disk, daemon, options)
+        add_StoreServicer_to_server(StoreService(node), server)  # type: ignore[arg-type]
+        add_StorePeerServicer_to_server(PeerService(node), server)  # type: ignore[arg-type]
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        stack.push_async_callback(node.close)
+        attachment = await stack.enter_async_context(daemon.attach(join_address(host, port), disk.report))
+        set_up_logging(arguments.log_format, f"{attachment.name} store")
+        await _run(node, attachment, from_term, stopped)
+
+
+async def _first_term_to_read(disk: Disk, daemon: AsyncClient) -> int:
+    """Also checks the store against the node beside it, before that node can join with it."""
+    info, label = await daemon.info(), disk.shelf.label
+    if label.node and label.node != info.node.id:
+        raise WrongState(
+            f"The store in {disk.folder} belongs to the node {label.node}, not to {info.node.name}. "
+            "Put it back beside that node's files, or move it away."
+        )
+    async with aclosing(daemon.watch()) as events:
+        state = group.State()
+        async for event in events:
+            if event.HasField("state"):
+                state = event.state
+                break
+    if not label.node:
+        if state.term:
+            log.warning(
+                "The store in %s is empty, but the node has served: it vouches for no old data.", disk.folder
+            )
+
+        def claim() -> None:
+            disk.shelf.label.node = info.node.id
+            disk.shelf.label.lost_through = disk.shelf.label.removed_in = state.term
+            disk.shelf.save_label()
+
+        disk.change(claim)
+    # Only a store that has taken part in a term can have been declared lost since.
+    return min(label.fence & 0xFFFFFFFF, state.term)
+
+
+async def _run(
+    node: StorageNode, attachment: AsyncAttachment, from_term: int, stopped: asyncio.Event
+) -> None:
+    node.begin(attachment.node_id, attachment.name, attachment.timeout_s)
+    following, ended = asyncio.create_task(node.follow(from_term)), asyncio.create_task(attachment.ended())
+    tasks = following, ended, asyncio.create_task(stopped.wait())
+    endings: list[asyncio.Future[Any]] = [*tasks, node.failure]
+    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    errors = [error for task in tasks if task.done() and (error := task.exception())]
+    for task in tasks:
+        task.cancel()
+    node.serving.clear()
+    if errors and isinstance(errors[0], Unavailable):
+        raise Unavailable(f"The storage node stops, because its group daemon is gone. {errors[0]}")
+    if errors:
+        node.fail(errors[0])
+    if node.failure.done():
+        failure = node.failure.result()
+        await attachment.fail(str(failure) or type(failure).__name__)
+        raise (
+            SheepgroupError(f"The storage node stops: {failure}.")
+            if isinstance(failure, SheepgroupError)
+            else failure
+        )
+    node.fail(SheepgroupError("it was told to stop"))

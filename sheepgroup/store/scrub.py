@@ -1,0 +1,80 @@
+"""Reads every copy on this node and marks the bad ones: slowly all the time, or at once for a check."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+
+from sheepgroup.errors import Damaged, Unavailable
+from sheepgroup.rpc.store_pb2 import File
+from sheepgroup.store.disk import Disk
+from sheepgroup.store.messages import Lookup, Refused, Row
+from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.transfers import Throttle, Transfers
+
+_PAGE_ROWS = 64
+_LEAST_COST_BYTES = 16 << 10
+_NOTE_EVERY_S = 30.0
+
+
+class Scrub:
+    def __init__(
+        self, disk: Disk, transfers: Transfers, options: StoreOptions, disk_changed: Callable[[], None]
+    ) -> None:
+        self._disk, self._transfers, self._options = disk, transfers, options
+        self._disk_changed = disk_changed
+        self._one_at_a_time = asyncio.Lock()
+
+    async def now(self) -> None:
+        async with self._one_at_a_time:
+            after: str | None = ""
+            while after is not None:
+                after = await self._page(after, None)
+
+    async def slowly(self) -> None:
+        """Keeps its place on disk, so that restarts do not keep it from the last keys."""
+        throttle = Throttle(self._options.scrub_bytes_per_s)
+        while every_s := self._options.scrub_every_s:
+            label = self._disk.shelf.label
+            if not label.scrubbed_through:
+                await asyncio.sleep(min(label.scrubbed_ms / 1000 + every_s - time.time(), every_s))
+            after: str | None = label.scrubbed_through
+            while after is not None:
+                note_at = time.monotonic() + _NOTE_EVERY_S
+                while after is not None and time.monotonic() < note_at:
+                    after = await self._page(after, throttle)
+                if not self._note(after):
+                    await asyncio.sleep(every_s if after is None else 0)
+
+    def _note(self, after: str | None) -> bool:
+        def save() -> None:
+            label = self._disk.shelf.label
+            label.scrubbed_through, label.scrubbed_ms = after or "", time.time_ns() // 1_000_000
+            self._disk.shelf.save_label()
+
+        try:
+            self._disk.change(save)
+        except Refused:
+            return False
+        return True
+
+    async def _page(self, after: str, throttle: Throttle | None) -> str | None:
+        shelf = self._disk.shelf
+        rows = [shelf.open_record(record) for *_, record in shelf.scan(after and after + "\0", _PAGE_ROWS)]
+        self._disk.handle([Lookup(row.key, with_data=True) for row in rows if not row.file])
+        if self._disk.replica.damaged:
+            self._disk_changed()
+        for row in rows:
+            if row.file:
+                await self._file(row, throttle)
+        cost = sum(_LEAST_COST_BYTES if row.file else max(row.size, _LEAST_COST_BYTES) for row in rows)
+        await (throttle.admit(cost) if throttle else asyncio.sleep(0))
+        return rows[-1].key if len(rows) == _PAGE_ROWS else None
+
+    async def _file(self, row: Row, throttle: Throttle | None) -> None:
+        file = File(name=row.file, size=row.size, crc32=row.crc32)
+        with suppress(Damaged, Unavailable):
+            async with aclosing(self._transfers.blocks(file)) as blocks:
+                async for data, _ in blocks:
+                    if throttle:
+                        await throttle.admit(len(data))
