@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from sheepgroup.client import AsyncClient, Client
+from sheepgroup.client.store import StoreClient
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.group_pb2 import Epoch
 from sheepgroup.rpc.keys import ensure_keys, read_keys
@@ -76,6 +77,7 @@ class Cluster:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("SHEEPGROUP_")}
         self.env["SHEEPGROUP_KEY_FILE"] = str(self.key_file)
         self._clients: dict[int, Client] = {}
+        self._store_clients: dict[int, StoreClient] = {}
         with ExitStack() as resources:
             self.spec = {"local": f"local:{folder / 'ring'}", "knet": None}.get(driver, driver)
             if driver == "zookeeper":
@@ -96,8 +98,8 @@ class Cluster:
     def close(self) -> None:
         """Kills every process that the cluster has started. Directories and logs stay."""
         with self._resources:
-            while self._clients:
-                self._clients.popitem()[1].close()
+            for number in self.nodes:
+                self._close_clients(number)
 
     def __getitem__(self, number: int) -> Node:
         if number not in self.nodes:
@@ -204,8 +206,7 @@ class Cluster:
         if node.attached:
             node.attached.wait(PATIENCE_S)
         node.process = node.attached = None
-        if client := self._clients.pop(number, None):
-            client.close()
+        self._close_clients(number)
         return status
 
     # Looking
@@ -240,6 +241,13 @@ class Cluster:
         if number not in self._clients:
             self._clients[number] = self.new_client(number)
         return self._clients[number]
+
+    def objects(self, number: int | None = None) -> StoreClient:
+        """As `client`, for the built-in store."""
+        number = self._chosen(number)
+        if number not in self._store_clients:
+            self._store_clients[number] = StoreClient(self[number].address, self.credentials())
+        return self._store_clients[number]
 
     def new_client(self, number: int | None = None) -> Client:
         """A client that the caller closes."""
@@ -281,6 +289,11 @@ class Cluster:
     def json(self, *args: object, **options: Any) -> Any:
         """What `sheepgroup ARGS --json` prints."""
         return json.loads(self.run(*args, "--json", **options).stdout)
+
+    def _close_clients(self, number: int) -> None:
+        for client in (self._clients.pop(number, None), self._store_clients.pop(number, None)):
+            if client:
+                client.close()
 
     def _chosen(self, number: int | None) -> int:
         return min(self.up, default=0) if number is None else number

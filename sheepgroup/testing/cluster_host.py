@@ -117,6 +117,13 @@ def process_stat(pid: int) -> list[bytes]:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        return process_stat(pid)[0] != b"Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def signal_all(pids: Iterable[int], number: signal.Signals) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):

@@ -1,0 +1,99 @@
+"""What a node does with a directory that is not as it left it."""
+
+import shutil
+
+import pytest
+
+from tests.functional.checks import exits_with, files_in
+
+pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
+
+
+def flip(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 0x10
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("tear", [lambda log: log[:-3], lambda log: log + bytes(100)], ids=["cut", "zeros"])
+def test_a_torn_last_write_is_dropped(cluster, tear):
+    history = cluster.start(0, 1).format().history()
+    log = cluster.crash()[1].dir / "epochs"
+    log.write_bytes(tear(log.read_bytes()))
+    assert cluster.start(0, 1).history(1)[:-1] == history
+    assert cluster.json("epoch", "verify", "--dir", cluster[1].dir, status=None)["ok"]
+
+
+def test_a_record_that_was_torn_before_it_was_acknowledged_is_forgotten(cluster):
+    cluster.start(0).format().crash()
+    log = cluster[0].dir / "epochs"
+    before = log.read_bytes()
+    cluster.start(0, 1).crash()
+    log.write_bytes(before + log.read_bytes()[len(before) :][:60])
+    info = cluster.start(0).info()
+    assert (info.status, info.epoch, info.term) == ("running", 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "word"),
+    [
+        ("epochs", lambda path: flip(path, 90), "damaged"),
+        ("epochs", lambda path: flip(path, 32), "damaged"),
+        ("epochs", lambda path: path.write_bytes(b""), "damaged"),
+        ("epochs", lambda path: path.unlink(), "gone"),
+        ("identity", lambda path: flip(path, 25), "damaged"),
+        ("identity", lambda path: path.unlink(), "gone"),
+    ],
+    ids=["record", "frame-header", "empty-log", "no-log", "identity", "no-identity"],
+)
+def test_other_damage_is_reported_and_left_as_it_is(cluster, name, harm, word):
+    node = cluster.start(0).format().crash()[0]
+    harm(node.dir / name)
+    files = files_in(node.dir)
+    said = exits_with(cluster, 0, 1)
+    assert word in said
+    assert str(node.dir) in said
+    assert files_in(node.dir) == files
+
+
+def test_a_damaged_log_is_mended_from_a_healthy_node(cluster):
+    cluster.start(0, 1).format().crash()
+    flip(cluster[1].dir / "epochs", 90)
+    assert "epoch mend" in exits_with(cluster, 1, 1)
+    cluster.start(0).run("epoch", "mend", "--dir", cluster[1].dir)
+    info = cluster.start(1).info()
+    assert (info.status, info.epoch) == ("running", 1)
+
+
+def back_up(cluster, number):
+    return shutil.copytree(cluster[number].dir, cluster.folder / "backup")
+
+
+def restore(cluster, number, backup):
+    shutil.rmtree(cluster[number].dir)
+    shutil.copytree(backup, cluster[number].dir)
+
+
+def test_a_restored_backup_does_not_count_as_gathered(cluster):
+    backup = back_up(cluster.start(0, 1).format(), 1)
+    cluster.client().set_placement(zone="after the backup")
+    restore(cluster.wait_running().crash(), 1, backup)
+
+    info = cluster.start(0, 1).info(0)
+    assert (info.status, info.epoch, info.missing) == ("waiting", 2, ["n1"])
+    assert "lost" in info.reply.missing[0].why
+    assert cluster.recover().history(1) == cluster.history(0)
+
+
+@pytest.mark.cluster(store=True)
+def test_a_restored_backup_that_joins_serves_no_old_value(cluster):
+    keys = [f"key {number}" for number in range(20)]
+    client = cluster.start(0, 1, 2).format(copies=2).objects(0)
+    for key in keys:
+        client.put(key, b"old")
+    backup = back_up(cluster.stop(2), 2)
+    cluster.start(2)
+    for key in keys:
+        client.put(key, b"new")
+    restore(cluster.stop(2), 2, backup)
+    assert set(map(cluster.start(2).objects(2).get, keys)) == {b"new"}
