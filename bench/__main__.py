@@ -3,6 +3,7 @@
 import importlib
 import json
 import pkgutil
+import signal
 import sys
 import tempfile
 import traceback
@@ -81,6 +82,7 @@ def main(
             summary = (function.__doc__ or "").partition("\n")[0]
             print(f"{name:24}{summary}{' (only when named)' if name in LONG_CASES else ''}")
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the folders are removed.
     names, machine = chosen_cases(words), report.machine()
     with tempfile.TemporaryDirectory(prefix="sheepgroup-bench-", dir=parent) as scratch:
         run = Bench(Path(scratch), drivers or DRIVERS, quick, minutes)
