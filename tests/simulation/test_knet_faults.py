@@ -7,7 +7,7 @@ import pytest
 from sheepgroup.driver import Departure
 from sheepgroup.testing.simulation.knet.faults import block, partition
 from sheepgroup.testing.simulation.knet.network import Cut
-from sheepgroup.testing.simulation.knet.rig import Rig
+from sheepgroup.testing.simulation.knet.rig import Machine, Rig
 from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.timing import Timing
 
@@ -231,6 +231,27 @@ def test_two_running_groups_that_meet_both_say_so():
     rig.run(1)
     assert f"same key: {nodes[2].name}." in nodes[0].process.report().notices[-1]
     assert nodes[0].name in nodes[2].process.report().notices[-1]
+
+
+def test_a_node_that_cannot_join_a_stalled_group_says_so():
+    rig, nodes = running(3)
+    partition(rig.network, *([address] for address in rig.addresses))
+    rig.run(2 * TIMEOUT_S)
+    newcomer = Machine(rig, "new")
+    newcomer.start()
+    rig.settle([newcomer], 2)
+    assert "cannot be joined: n0, n1, n2." in newcomer.process.report().notices[0]
+    rig.network.heal()
+    rig.settle([*nodes, newcomer], 2)
+
+
+def test_a_node_whose_peers_never_answer_says_so_once():
+    rig = Rig(World(0), 2, Timing(TIMEOUT_S))
+    rig.machines[0].start()
+    rig.run(5 * TIMEOUT_S)
+    process = rig.machines[0].process
+    assert [*process.report().notices] == process.warnings
+    assert "No peer answers at n1:7000" in process.warnings[0]
 
 
 def test_a_flapping_node_waits_longer_each_time():

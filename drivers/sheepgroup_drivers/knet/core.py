@@ -54,6 +54,7 @@ class Core:
         self._party: tuple[PeerId, ...] = ()
         self._tick_at = NEVER
         self._greet_at = NEVER
+        self._lonely_at = NEVER
         self._greeted_view = 0
         self._pause: tuple[float, float] = LONG_AGO, 0.0
 
@@ -75,6 +76,7 @@ class Core:
             now, self._me, self._party, self._timing, self._neighbours, self.outbox, self._ask
         )
         self._party = ()
+        self._lonely_at = now + self._timing.timeout_s
         self._tick_at = self._greet_at = now
 
     def leave(self, now: float) -> None:
@@ -111,20 +113,14 @@ class Core:
         if membership is None:
             return Report(self._seeker.trouble(now) if self._seeker else "This node is in no group.")
         tenure = membership.tenure
-        notices: list[str] = []
-        if membership.running:
-            notices += filter(None, [tenure.stall.warning()])
-            if rivals := sorted(
-                self._neighbours.known[peer].name
-                for peer, banner in self._neighbours.banners(now).items()
-                if banner.running and banner.group != tenure.circle.roster.group
-                if peer not in tenure.circle.places
-            ):
-                notices.append(
-                    f"Another running group has the same key: {', '.join(rivals)}. "
-                    "The two do not merge; stop the nodes of one."
-                )
-        return Report("" if self.lease_until(now) > now else tenure.stall.trouble(), tuple(notices))
+        notices = (
+            tenure.stall.warning() if membership.running else self._unanswered(),
+            self._neighbours.rivals(
+                now, tenure.circle.roster.group, tenure.circle.places, membership.running
+            ),
+        )
+        trouble = "" if self.lease_until(now) > now else tenure.stall.trouble()
+        return Report(trouble, tuple(filter(None, notices)))
 
     # What the transport tells.
 
@@ -253,6 +249,10 @@ class Core:
                 membership.tenure.watch.excuse(now, late_s)
             membership.tenure.tick(now, self._stalled_since)
         self._tick_at = now + (membership.tenure.tick_s if membership else timing.look_s)
+        if now >= self._lonely_at:
+            self._lonely_at = NEVER
+            if not (membership and membership.running) and (text := self._unanswered()):
+                self.outbox.effects.append(Warn(text))
         if now >= self._greet_at:
             self._greet_at = now + self._neighbours.greet_s
             roster = membership.tenure.circle.roster if membership else self._seeker and self._seeker.roster
@@ -260,6 +260,9 @@ class Core:
                 now, {member.peer for member in roster.members} if roster else ()
             )
             self._greet_outsiders(now)
+
+    def _unanswered(self) -> str | None:
+        return self._neighbours.unanswered(self._me.addresses)
 
     def _pause_note(self) -> str:
         return (

@@ -4,10 +4,11 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Outbox
-from sheepgroup_drivers.knet.messages import MAX_MEMBERS, Banner, Hello, PeerId
+from sheepgroup_drivers.knet.messages import MAX_MEMBERS, Banner, GroupId, Hello, PeerId
 from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
 
 _REMEMBERED_ADDRESSES = 2 * MAX_MEMBERS
+_SHOWN_ADDRESSES = 5
 
 
 @dataclass(slots=True)
@@ -67,13 +68,37 @@ class Neighbours:
             known.hello, known.answered_at, known.wanted_at = None, LONG_AGO, now
 
     def banners(self, now: float) -> dict[PeerId, Banner]:
-        """The groups that would take a joiner now, by who says so."""
+        """The groups that are about, by who says so."""
         fresh = self.fresh_since(now)
         return {
             peer: known.hello.banner
             for peer, known in self.known.items()
-            if known.hello and known.hello.banner and known.hello.banner.open and known.hello_at >= fresh
+            if known.hello and known.hello.banner and known.hello_at >= fresh
         }
+
+    def rivals(self, now: float, group: GroupId, members: Container[PeerId], running: bool) -> str | None:
+        """What to tell an operator of running groups other than this node's."""
+        others = {
+            self.known[peer].name: banner
+            for peer, banner in self.banners(now).items()
+            if banner.running and banner.group != group and peer not in members
+        }
+        names = ", ".join(sorted(others))
+        if running and any(banner.open for banner in others.values()):
+            return f"Another running group has the same key: {names}. The two do not merge; stop one of them."
+        return (
+            f"A group with the same key waits for its majority, and cannot be joined: {names}."
+            if others
+            else None
+        )
+
+    def unanswered(self, own: Container[str]) -> str | None:
+        """What to tell an operator who gave this node peers, if it knows none. A wrong key gets no answer."""
+        others = [address for address in self._given if address not in own]
+        if self.known or not others:
+            return None
+        shown = ", ".join(others[:_SHOWN_ADDRESSES]) + (" and more" if others[_SHOWN_ADDRESSES:] else "")
+        return f"No peer answers at {shown}: each is down, cut off from UDP, or has another cluster key."
 
     def remember(self, address: str) -> None:
         """A member's address is worth dialling after it has gone: groups that were apart meet that way."""

@@ -47,7 +47,7 @@ class Seeker:
 
     def advance(self, now: float) -> Roster | None:
         """Returns the first view of a new group, if it is for this node to found one."""
-        banners = self._neighbours.banners(now)
+        banners = {peer: banner for peer, banner in self._neighbours.banners(now).items() if banner.open}
         guide = max(banners, key=lambda peer: (banners[peer].rank, banners[peer].view), default=None)
         if self._application and (guide is None or banners[guide].group != self._application.group):
             self.ended = (
