@@ -1,6 +1,7 @@
 """The settings of `serve`: flags and environment over a TOML file over the defaults."""
 
 import difflib
+import ipaddress
 import os
 import re
 import tomllib
@@ -151,7 +152,9 @@ def _check(settings: Settings) -> None:
     if settings.advertise:
         try:
             split_address(join_address(settings.advertise, 0))
-        except InvalidInput:
+            if ":" in settings.advertise:
+                ipaddress.IPv6Address(settings.advertise)
+        except (InvalidInput, ValueError):
             raise InvalidInput(
                 f"--advertise takes a host without a port, not {settings.advertise!r}."
             ) from None

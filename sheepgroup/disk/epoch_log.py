@@ -20,6 +20,7 @@ from sheepgroup.group.records import Entry
 
 _MAGIC = b"SHEEPGRP LOG"
 _SCAN_BYTES = 2 * frames.MAX_FRAME_BYTES
+_USUAL_FRAME_BYTES = 2048
 _FLOOR = struct.Struct("<QI")
 _HEAD_BYTES = PREAMBLE_BYTES + _FLOOR.size
 
@@ -112,9 +113,9 @@ class EpochLog:
             start = self._end
             data = self._file.read(start, min(_SCAN_BYTES, size - start))
             offset = 0
-            while (header := frames.header_at(data, offset)) and frames.body_at(
-                data, offset, header
-            ) is not None:
+            while header := frames.header_at(data, offset):
+                if header.body_bytes and not frames.body_at(data, offset, header):
+                    break
                 self._index(header)
                 offset = self._end - start
             if not offset:
@@ -142,8 +143,10 @@ class EpochLog:
         self._end += frames.HEADER.size + body_bytes
 
     def _read_frame(self, offset: int) -> list[Entry]:
-        if header := frames.header_at(self._file.read(offset, frames.HEADER.size), 0):
-            frame = self._file.read(offset, frames.HEADER.size + header.body_bytes)
+        frame = self._file.read(offset, _USUAL_FRAME_BYTES)
+        if header := frames.header_at(frame, 0):
+            if (size := frames.HEADER.size + header.body_bytes) > len(frame):
+                frame = self._file.read(offset, size)
             if body := frames.body_at(frame, 0, header):
                 return frames.decode_body(body)
         raise self._damage(offset)

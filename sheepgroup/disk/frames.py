@@ -14,6 +14,7 @@ MAX_FRAME_BYTES = 2 << 20
 _MARK = b"\xc1SG\xc1"  # 0xc1 is in no UTF-8 text, so a name cannot pose as a frame.
 _FIELDS = struct.Struct("<4sIIQQQI")
 HEADER = struct.Struct(_FIELDS.format + "I")
+_SOUND = 0x2144DF1C  # The CRC-32 of any bytes that end in their own CRC-32.
 _BODIES = Codec[list[bytes]](list[bytes])
 
 
@@ -45,17 +46,17 @@ def encode_frame(write: LogWrite) -> bytes:
 
 def header_at(data: bytes, offset: int) -> Header | None:
     """The header that begins here, if it is whole and sound."""
-    if offset + HEADER.size > len(data):
+    stored = data[offset : offset + HEADER.size]
+    if len(stored) < HEADER.size or crc32(stored) != _SOUND:
         return None
-    header = Header._make(HEADER.unpack_from(data, offset))
-    sound = header.mark == _MARK and crc32(data[offset : offset + _FIELDS.size]) == header.checksum
-    return header if sound else None
+    return tuple.__new__(Header, HEADER.unpack(stored))  # Half the cost of `_make`, twice for each epoch.
 
 
 def body_at(data: bytes, offset: int, header: Header) -> bytes | None:
     """The body of the frame that begins here, if it is whole and sound."""
-    body = data[offset + HEADER.size : offset + HEADER.size + header.body_bytes]
-    return body if len(body) == header.body_bytes and crc32(body) == header.body_checksum else None
+    size, start = header.body_bytes, offset + HEADER.size
+    body = data[start : start + size]
+    return body if len(body) == size and crc32(body) == header.body_checksum else None
 
 
 def decode_body(body: bytes) -> list[Entry]:

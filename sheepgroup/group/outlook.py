@@ -127,6 +127,7 @@ def _waiting(census: Census, remembered: Entry | None) -> Outlook:
     missing += [
         (member, f"is here, but has lost its record of epoch {epoch}") for member in history.forgetful
     ]
+    missing.sort(key=lambda absentee: (len(absentee[0].name), absentee[0].name))
     reason = f"The cluster is stopped, and starts by itself when all nodes of epoch {epoch} are gathered. "
     if missing:
         reason += "; ".join(f"{member.name} {why}" for member, why in missing[:4])

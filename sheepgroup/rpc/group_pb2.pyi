@@ -503,6 +503,7 @@ class LockRequest(_message.Message):
       the Renew. Stop using every lock of the session before the latest lease ends; after that they are lost.
     - On Lost, stop using that lock and Release it. It passes on then, or at the end of the lease that
       you had before Lost came.
+    - A Renew waits behind your other requests, so do not send hundreds of them ahead of it.
     - Release your locks before you close the stream. Those still held pass on when the lease has ended.
     """
 

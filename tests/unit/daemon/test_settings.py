@@ -55,6 +55,7 @@ def test_a_flag_for_the_storage_node_overrides_the_files_choice(read):
         ("timeout = nan", "The setting timeout in"),
         ("weight = -1", "A weight is a number"),
         ('listen = "7000"', "is not HOST:PORT"),
+        ('advertise = "127.0.0.1:7000"', "a host without a port"),
         ('advertise = "host:7000"', "a host without a port"),
         ("no_store = true\nattach = true", "exclude each other"),
         ("zone = rack", "not valid TOML"),
