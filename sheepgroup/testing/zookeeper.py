@@ -16,7 +16,8 @@ from typing import Self
 from sheepgroup.testing.cluster_host import Processes
 
 JAR = Path("/usr/share/java/zookeeper.jar")
-LOGGER_JAR = JAR.with_name("slf4j-simple.jar")
+CLASS_PATH = (JAR, JAR.with_name("slf4j-simple.jar"), JAR.with_name("netty-codec.jar"))
+"""Debian's jar names neither a logger nor all that TLS needs."""
 START_TIMEOUT_S = 120.0
 
 SETTINGS: Mapping[str, object] = {
@@ -77,7 +78,7 @@ class ZooKeeperServer:
         config = self.folder / "zoo.cfg"
         config.write_text("".join(f"{name}={value}\n" for name, value in self.settings.items()))
         command = ["java", *self.java_options, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-        command += ["-cp", f"{JAR}:{LOGGER_JAR}", self.main_class, str(config)]
+        command += ["-cp", ":".join(map(str, CLASS_PATH)), self.main_class, str(config)]
         with self.log.open("ab") as log:
             self._process = self._processes.spawn(command, stdout=log, stderr=log)
         return self

@@ -12,12 +12,25 @@ from kazoo.handlers.threading import SequentialThreadingHandler
 class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
     """Runs callbacks on the connection's thread, with no worker threads: ours only post to the event loop."""
 
-    def __init__(self, connect_timeout_s: float, on_crash: Callable[[Exception], None]) -> None:
+    def __init__(self, longest_greeting_s: float, on_crash: Callable[[Exception], None]) -> None:
         super().__init__()
         self.connect_error: OSError | None = None
         """Why the last attempt to connect failed; None if it reached a listener."""
-        self._connect_timeout_s = connect_timeout_s
+        self._longest_greeting_s = longest_greeting_s
         self._on_crash = on_crash
+        self.greeted()
+
+    def greeted(self) -> None:
+        """Called when a server has taken the session.
+
+        Until then kazoo would spend the whole timeout on one dead server, or on a starting one, which may
+        take a connection and never answer. So the first tries are short, and later ones longer.
+        """
+        self._greeting = False
+        self._greeting_s = min(self._longest_greeting_s / 4, 1.0)
+
+    def _wait_longer(self) -> None:
+        self._greeting_s = min(2 * self._greeting_s, self._longest_greeting_s)
 
     def start(self) -> None:
         """While a handler is not running, kazoo completes results in place."""
@@ -35,11 +48,13 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
         return super().spawn(guarded)
 
     def create_connection(self, **arguments: Any) -> Any:
-        # kazoo would spend the whole session timeout on one dead server.
+        self._greeting = True
         try:
-            connection = super().create_connection(**{**arguments, "timeout": self._connect_timeout_s})
+            connection = super().create_connection(**{**arguments, "timeout": self._greeting_s})
         except OSError as error:
             self.connect_error = error
+            if isinstance(error, TimeoutError):
+                self._wait_longer()
             raise
         self.connect_error = None
         return connection
@@ -53,7 +68,9 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
             poll.register(reader, select.POLLIN)
         for writer in writers:
             poll.register(writer, select.POLLOUT)
-        ready = dict(poll.poll(timeout_s * 1000))
+        ready = dict(poll.poll(1000 * (self._greeting_s if self._greeting else timeout_s)))
+        if self._greeting and not ready:
+            self._wait_longer()
         return [s for s in readers if s.fileno() in ready], [s for s in writers if s.fileno() in ready], []
 
 

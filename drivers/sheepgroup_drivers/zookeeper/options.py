@@ -1,5 +1,6 @@
 """The driver spec and the [zookeeper] table of the configuration file."""
 
+import ipaddress
 import re
 import ssl
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ import msgspec
 
 from sheepgroup.driver import BadDriverSpec, DriverError
 
-MAX_PATH_LENGTH = 255
+MAX_PATH_BYTES = 100
 
-_SERVER = re.compile(r"(?:\[[0-9A-Fa-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII)
+_SERVER = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII)
 _FORBIDDEN_IN_PATH = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]")
 
 
@@ -61,25 +62,33 @@ class Target:
         servers, _, path = target.partition("/")
         for server in servers.split(","):
             match = _SERVER.fullmatch(server)
-            if not match or not 0 < int(match[1]) < 65536:
+            if not match or not 0 < int(match[2]) < 65536 or (match[1] and not _is_ipv6(match[1])):
                 raise BadDriverSpec(f"The ZooKeeper server {server!r} is not HOST:PORT, such as zk1:2181.")
         if not path:
             raise BadDriverSpec(
                 f"The driver spec needs a path for the cluster: zookeeper:{servers}/sheepgroup."
             )
         names = path.split("/")
-        if len(path) >= MAX_PATH_LENGTH:
-            raise BadDriverSpec(f"A ZooKeeper path may have {MAX_PATH_LENGTH} characters at most.")
+        if len(path.encode(errors="replace")) >= MAX_PATH_BYTES:
+            raise BadDriverSpec(f"A ZooKeeper path may have {MAX_PATH_BYTES} bytes at most.")
         if {"", ".", ".."} & set(names) or _FORBIDDEN_IN_PATH.search(path):
             raise BadDriverSpec(
                 f"{'/' + path!r} is not a ZooKeeper path: it may not end in a slash, "
-                "or hold an empty name, a . or .., or a control character."
+                "or hold an empty name, a . or .., a control character or an emoji."
             )
         if names[0] == "zookeeper":
             raise BadDriverSpec(
                 "The path /zookeeper is the server's own: choose another, such as /sheepgroup."
             )
         return cls(servers, f"/{path}")
+
+
+def _is_ipv6(host: str) -> bool:
+    try:
+        ipaddress.IPv6Address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _read_password(path: str) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence, Set
 from sheepgroup.driver import Departure, Incarnation
 from sheepgroup_drivers.zookeeper.records import Roster, Seat, Ticket
 
-MAX_MEMBERS = 1024
-"""So that a roster with the longest names and hosts fits in a znode."""
-MAX_JOINS_PER_VIEW = 256
+MAX_MEMBERS = 640
+"""So that a change of view fits in one request, even with the longest names and hosts."""
+MAX_JOINS_PER_VIEW = 160
 DIRECT_READERS = 12
 """In a larger group the members read packs: else N messages would cost the server N * N reads."""
 

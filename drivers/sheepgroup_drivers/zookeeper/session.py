@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 import ssl
 import threading
@@ -296,6 +297,7 @@ class Session:
 
     def _on_state(self, state: str) -> None:
         if state == KazooState.CONNECTED:
+            self._handler.greeted()
             _post(self._loop, self._connected.set)
             _post(self._loop, lambda: self._on_trouble("", False))
             return
@@ -311,14 +313,22 @@ class Session:
 
     def _on_failure(self, error: object) -> None:
         cause = error if isinstance(error, socket.gaierror) else self._handler.connect_error
-        if cause:
-            reason = getattr(cause, "verify_message", None) or cause.strerror or "no answer"
-        else:
-            reason = "it hangs up or is silent, as when it has no quorum, has too many clients or expects TLS"
-        unknown_name = isinstance(cause, socket.gaierror) and cause.errno == socket.EAI_NONAME
-        # Of several servers, the others may be right.
-        wrong = "," not in self.target.servers and (
-            unknown_name or isinstance(cause, ssl.SSLCertVerificationError)
-        )
+        reason, wrong = _diagnose(cause, str(error))
         trouble = f"Cannot reach ZooKeeper at {self.target.servers}: {reason}."
-        _post(self._loop, lambda: self._on_trouble(trouble, wrong))
+        # Of several servers, the others may be right.
+        _post(self._loop, lambda: self._on_trouble(trouble, wrong and "," not in self.target.servers))
+
+
+def _diagnose(connect_error: OSError | None, complaint: str) -> tuple[str, bool]:
+    """Why there is no connection, and whether a setting is to blame."""
+    if isinstance(connect_error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({connect_error.verify_message.rstrip('.')})", True
+    if re.search(r"alert (\w+ )?(certificate|unknown ca)", complaint):
+        return "it does not accept this node's certificate: check [zookeeper.tls]", True
+    if connect_error:
+        unknown_name = isinstance(connect_error, socket.gaierror) and connect_error.errno == socket.EAI_NONAME
+        return connect_error.strerror or "no answer", unknown_name
+    return (
+        "it hangs up or is silent, as when it is down, lacks a quorum, has too many clients or wants TLS",
+        False,
+    )

@@ -1,0 +1,126 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sheepgroup.driver import MAX_PAYLOAD_BYTES, Departure, Message
+from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper import stream as streams
+from sheepgroup_drivers.zookeeper.layout import position_of
+from sheepgroup_drivers.zookeeper.lease import Lease
+from sheepgroup_drivers.zookeeper.records import ENTRY, Batch, Seat, SegmentEnd, Ticket
+from sheepgroup_drivers.zookeeper.stream import Stream
+
+REQUEST_LIMIT_BYTES = 1_048_575
+
+
+def seat(name, port=None, process=None):
+    return Seat(name.encode(), name, "host", port or ord(name[0]), (process or name).encode(), 3.0)
+
+
+def entered(member, roster):
+    stream = Stream(member, roster, position_of(1, 0))
+    stream.read(roster, 0)
+    return stream
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.binary(max_size=100), max_size=8), st.sets(st.integers(0, 12), max_size=4))
+def test_a_joiner_gets_just_what_the_others_get_after_its_view_even_amid_pieces(payloads, joins_before):
+    roster = rules.founding([seat("a")], 1)
+    readers = [entered(b"a", roster)]
+    heard, starts = [[]], [0]
+    for payload in payloads:
+        readers[0].send(payload)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams, "ENTRY_BYTES", 32)
+        step = 0
+        while entry := readers[0].next_entry():
+            if step in joins_before:
+                roster = rules.successor(roster, {}, [seat(f"joiner {step}")])
+                for reader in readers:
+                    reader.read(roster, 0)
+                readers.append(entered(roster.joined[0], roster))
+                heard.append([])
+                starts.append(len(heard[0]))
+            for reader, events in zip(readers, heard, strict=True):
+                events += reader.read(entry, 0)
+            step += 1
+    assert heard[0] == [Message(b"a", payload) for payload in payloads]
+    assert heard == [heard[0][start:] for start in starts]
+
+
+@pytest.mark.parametrize("payloads", [[bytes(MAX_PAYLOAD_BYTES)], [b""] * 200_000, [bytes(70_000)] * 30])
+def test_no_entry_comes_near_the_request_limit(payloads):
+    stream = entered(b"a", rules.founding([seat("a")], 1))
+    for payload in payloads:
+        stream.send(payload)
+    assert not stream.has_room
+    while entry := stream.next_entry():
+        assert len(ENTRY.encode(entry)) < 0.6 * REQUEST_LIMIT_BYTES
+        stream.read(entry, 0)
+    assert stream.flushed and stream.has_room
+
+
+def test_a_sender_stops_at_the_window_until_the_queue_is_trimmed():
+    stream = entered(b"a", rules.founding([seat("a"), seat("b")], 1))
+    for _ in range(10_000):
+        stream.read(Batch(b"b", [b"x"]), 10)
+    stream.send(b"mine")
+    assert stream.next_entry() is None
+    assert stream.backlog.weight <= 2 * streams.WINDOW_BYTES
+    stream.backlog.trim(stream.position - 1)
+    assert stream.next_entry() == Batch(b"a", [b"mine"])
+
+
+def test_positions_grow_past_32_bits():
+    stream = Stream(b"a", rules.founding([seat("a")], 1), position_of(2**31, 65_536))
+    stream.read(SegmentEnd(), 0)
+    assert stream.position == position_of(2**31 + 1, 0)
+
+
+def test_a_restart_displaces_the_member_at_its_address_and_a_rejoin_only_its_own():
+    roster = rules.founding([seat("a", 1), seat("b", 2)], 1)
+    assert rules.displaced(roster, [Ticket(seat("new", 1), restarted=True)]) == {b"a": Departure.GONE}
+    assert rules.displaced(roster, [Ticket(seat("new", 1, "b"), restarted=False)]) == {b"b": Departure.GONE}
+
+
+def test_of_two_restarts_at_one_address_only_the_later_is_let_in():
+    tickets = [Ticket(seat(name, port), restarted=True) for name, port in (("a", 1), ("b", 2), ("c", 1))]
+    assert rules.newest_tickets(tickets) == tickets[1:]
+
+
+def test_a_broken_group_is_ended_but_not_the_one_that_followed_it():
+    ticket = Ticket(seat("c"), restarted=False, broken_group=b"a")
+    assert set(rules.displaced(rules.founding([seat("a"), seat("b")], 1), [ticket])) == {b"a", b"b"}
+    assert not rules.displaced(rules.founding([seat("b")], 2), [ticket])
+
+
+def test_each_member_is_watched_by_just_one_other():
+    roster = rules.founding([seat(name) for name in "abcd"], 1)
+    assert [rules.ward(roster, member).name for member in roster.members] == list("dabc")
+    assert rules.ward(rules.founding([seat("a")], 1), b"a") is None
+
+
+def test_joiners_wait_while_more_come_but_not_for_ever():
+    gathering, now = rules.Gathering(1, 0.0, 3.0), 0.0
+    for zxid in range(2, 1000):
+        if gathering.is_over(zxid, 16, now):
+            break
+        now += gathering.pause_s
+    assert 5 * gathering.pause_s < now <= 3.0
+
+
+def test_the_lease_counts_from_the_sending_and_a_late_answer_renews_nothing():
+    lease = Lease(3.0, 0.0)
+    assert lease.renew(sent_at=1.0, now=2.5) and lease.until == 4.0
+    assert not lease.renew(sent_at=6.9, now=7.0)
+    assert lease.until == 4.0
+
+
+def test_a_member_that_was_itself_away_holds_that_time_against_nobody():
+    lease = Lease(3.0, 0.0)
+    lease.renew(0.5, 0.5)
+    assert lease.witnessed_s(since=0.0, now=1.0) == 1.0
+    assert lease.witnessed_s(since=0.0, now=4.0) == 0.0
+    lease.renew(4.0, 4.0)
+    assert lease.witnessed_s(since=0.0, now=4.5) == 0.5

@@ -1,0 +1,58 @@
+import pytest
+
+from sheepgroup.driver import BadDriverSpec, DriverError
+from sheepgroup_drivers.zookeeper.options import SaslOptions, Target, TlsOptions, ZooKeeperOptions
+
+
+def test_a_target_has_servers_and_a_path():
+    assert Target.parse("zk-1.example:2181,[::1]:2/a/b c") == Target("zk-1.example:2181,[::1]:2", "/a/b c")
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        *((f"{server}/a", "not HOST:PORT") for server in ("", "zk", "zk:0", "zk:65536", "zk:1,", "a..b:1")),
+        *((f"{server}/a", "not HOST:PORT") for server in ("::1:1", "[1.2]:1", "[:::]:1", "z k:1")),
+        ("zk:1", "needs a path"),
+        ("zk:1/", "needs a path"),
+        *(
+            (f"zk:1/{path}", "not a ZooKeeper path")
+            for path in ("a/", "/a", "a/../b", "a\nb", "\udc80", "🐑")
+        ),
+        ("zk:1/zookeeper/a", "the server's own"),
+        ("zk:1/" + "a" * 1000, "at most"),
+    ],
+)
+def test_a_malformed_target_is_named(target, words):
+    with pytest.raises(BadDriverSpec, match=words):
+        Target.parse(target)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [ZooKeeperOptions(tls=TlsOptions(cert_file="a")), ZooKeeperOptions(sasl=SaslOptions(username="a"))],
+)
+def test_half_a_credential_is_refused(options):
+    with pytest.raises(BadDriverSpec, match=r"In \[zookeeper\."):
+        options.check()
+
+
+@pytest.mark.parametrize("content", [None, b"\xff not a certificate"])
+def test_a_missing_or_bad_file_is_named(tmp_path, content):
+    file = tmp_path / "secret"
+    if content:
+        file.write_bytes(content)
+    for options in (
+        ZooKeeperOptions(tls=TlsOptions(ca_file=str(file))),
+        ZooKeeperOptions(tls=TlsOptions(cert_file=str(file), key_file=str(file))),
+        ZooKeeperOptions(sasl=SaslOptions(username="a", password_file=str(file))),
+    ):
+        with pytest.raises(DriverError, match=str(file)):
+            options.client_arguments()
+
+
+def test_kerberos_options_reach_kazoo():
+    options = ZooKeeperOptions(sasl=SaslOptions(mechanism="GSSAPI", service="zk", principal="node@EXAMPLE"))
+    options.check()
+    expected = {"mechanism": "GSSAPI", "service": "zk", "principal": "node@EXAMPLE"}
+    assert options.client_arguments() == {"sasl_options": expected}
