@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import click
 
-from sheepgroup.cli.describe import name_order, names, node_json, nodes_json, status_word
+from sheepgroup.cli import storage
+from sheepgroup.cli.describe import left_lately, name_order, names, node_json, nodes_json, status_word
 from sheepgroup.cli.options import Noun, Seconds, connect, json_option, node_option
-from sheepgroup.cli.output import count, duration, iso_time, say, say_fields, say_json, say_prose
+from sheepgroup.cli.output import count, duration, iso_time, listed, say, say_fields, say_json, say_prose
 from sheepgroup.errors import Unavailable
 from sheepgroup.limits import MAX_COPIES
 from sheepgroup.rpc.admin_pb2 import Absentee, ClusterInfo, Recovery
@@ -18,7 +20,7 @@ _COLORS = {"running": "green", "waiting": "red", "isolated": "red"}
 _INFO_TIMEOUT_S = 5
 
 
-@click.group(cls=Noun, elsewhere={"check": "sheepgroup.cli.storage:check"})
+@click.group(cls=Noun, commands=[storage.check])
 def cluster() -> None:
     """See, start and stop the cluster as a whole."""
 
@@ -31,11 +33,13 @@ def info(as_json: bool) -> None:
 
     It exits 0 whenever the node answers; `cluster wait` is the test for running.
     """
-    found = connect(_INFO_TIMEOUT_S).info()
+    client = connect(_INFO_TIMEOUT_S)
+    found = client.info()
+    health = storage.storage_health(client, found)
     if as_json:
-        say_json(_info_json(found))
+        say_json(_info_json(found) | {"storage": health})
     else:
-        _say_info(found)
+        _say_info(found, left_lately(client, found), health)
 
 
 def _absentees(found: ClusterInfo) -> list[Absentee]:
@@ -63,11 +67,19 @@ def _info_json(found: ClusterInfo) -> dict[str, object]:
     }
 
 
-def _say_info(found: ClusterInfo) -> None:
+def _say_info(found: ClusterInfo, away: str, health: dict[str, Any] | None) -> None:
     status, last = status_word(found.status), found.last
     say_prose(found.reason, f"{status.upper()}:", _COLORS.get(status, "yellow"))
     for step in found.next_steps:
         say_prose(step, "Next:", "cyan")
+    if health and health["unavailable"]:
+        absent = listed(node["name"] for node in health["waits_for"]) or "the nodes that have left"
+        say_prose(
+            f"Some objects are unavailable. Start {absent}; for a node that is lost for good, "
+            "`sheepgroup node remove NAME` shows what would be given up.",
+            "Next:",
+            "red",
+        )
     _say_notices(found)
     say()
     say_fields(
@@ -76,8 +88,13 @@ def _say_info(found: ClusterInfo) -> None:
             ("Epoch", f"{last.epoch}, term {last.term}: {last.cause}" if last.term else ""),
             ("Members", names(last.members)),
             ("Present", names(found.present)),
+            ("Left", away),
             *(("Missing", f"{absentee.node.name} {absentee.why}") for absentee in _absentees(found)),
             ("Strangers", names(found.strangers)),
+            *(
+                (label.capitalize(), text)
+                for label, text in (storage.describe_health(health) if health else ())
+            ),
             ("Cluster", f"{last.cluster_id}, {count(last.copies, 'copy', 'copies')}" if last.term else ""),
             ("Asked", f"{found.node.name} at {found.node.address}, version {found.version}"),
             ("Driver", found.driver),
@@ -139,9 +156,7 @@ def wait(timeout: float, recovered: bool, as_json: bool) -> None:
     client = connect()
     found = client.wait(patience_s)
     if recovered:
-        from sheepgroup.cli.storage import wait_recovered
-
-        wait_recovered(client, left_s())
+        storage.wait_recovered(client, left_s())
     if as_json:
         say_json(_info_json(found))
     else:

@@ -6,15 +6,20 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from sheepgroup.cli.output import listed
+from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2
 
 if TYPE_CHECKING:
+    from sheepgroup.client import Client
     from sheepgroup.group.records import Member
+    from sheepgroup.rpc.admin_pb2 import ClusterInfo
 
 AnyNode: TypeAlias = "group_pb2.Node | Member"
 """A node from the wire or from a directory; the two have the same fields."""
 
 N = TypeVar("N", bound=AnyNode)
+
+_RECENT_RECORDS = 50
 
 
 def status_word(status: "group_pb2.Status.ValueType") -> str:
@@ -48,3 +53,21 @@ def node_json(node: AnyNode) -> dict[str, object]:
 
 def nodes_json(nodes: Iterable[AnyNode]) -> list[dict[str, object]]:
     return [node_json(node) for node in by_name(nodes)]
+
+
+def left_lately(client: "Client", info: "ClusterInfo") -> str:
+    """Who has left a running cluster and is not back. The current epoch alone would say that all is well."""
+    if info.status != group_pb2.STATUS_RUNNING:
+        return ""
+    try:
+        recent = client.epochs(max(1, info.last.term - _RECENT_RECORDS), info.last.term)
+    except SheepgroupError as error:
+        return f"unknown: {error}"
+    latest = {change.id: (change, record.epoch) for record in recent for change in record.changes}
+    members = {member.id for member in info.last.members}
+    away = [
+        f"{change.name} (epoch {epoch}: {change.detail or change.kind})"
+        for change, epoch in latest.values()
+        if change.id not in members and change.kind != "removed"
+    ]
+    return listed(sorted(away, key=name_order), most=6)

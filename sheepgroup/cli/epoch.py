@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sheepgroup.cli.describe import AnyNode, by_name, names
+from sheepgroup.cli.describe import AnyNode, by_name, names, status_word
 from sheepgroup.cli.history import Epoch, History, NodeHistory
 from sheepgroup.cli.options import PATH, Moment, Noun, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import (
@@ -244,21 +244,28 @@ def report(file: Path, last: int, folders: list[Path]) -> None:
 @epoch.command()
 @click.option("--dir", "folder", type=PATH, required=True, metavar="DIR", help="The damaged, stopped node.")
 @click.option("--from-dir", type=PATH, metavar="DIR", help="Copy from this directory, and ask no node.")
+@click.option(
+    "--force", is_flag=True, help="Trust that nothing ran after the source, though it is not running."
+)
 @node_option
-def mend(folder: Path, from_dir: Path | None) -> None:
+def mend(folder: Path, from_dir: Path | None, force: bool) -> None:
     """Replace a damaged epoch log with a healthy node's.
 
     The damaged log is kept in a folder beside it.
     """
     from sheepgroup.disk.mend import mend_log
 
+    source_is_latest = force
     if from_dir:
         source = Directory(from_dir)
         source.log.verify()
         records = [entry.raw for entry in source.log.entries(1, source.last_term)]
     else:
-        records = connect().copy_log()
-    kept = mend_log(folder, records)
+        client = connect()
+        # Asked first: a log that is read afterwards has all that ran until then.
+        source_is_latest |= status_word(client.info().status) == "running"
+        records = client.copy_log()
+    kept = mend_log(folder, records, source_is_latest=source_is_latest)
     say_prose(
         f"Mended the log in {folder}; the node may be started."
         + (f" The damaged one is {kept}." if kept else "")

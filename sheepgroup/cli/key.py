@@ -127,9 +127,10 @@ def drop(unwanted: str) -> None:
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option(
     "--role",
-    type=click.Choice(["reader", "writer", "admin"]),
+    type=click.Choice([role.name.lower() for role in Role]),
     default="reader",
-    help="A writer also stores, locks and notifies; an admin also changes the cluster. Default: reader.",
+    help="A writer also stores, locks and notifies; an admin also changes the cluster; node is for your own "
+    "storage node. Default: reader.",
 )
 @click.option("--valid-for", type=Duration(), default="90d", help="Such as 30m, 12h or 90d. Default: 90d.")
 @click.option("--key", "signer", metavar="KEY", help="Sign with this key of the file, during a rotation.")

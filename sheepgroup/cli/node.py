@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from sheepgroup.cli.describe import by_name, name_order, node_json, status_word
+from sheepgroup.cli.describe import by_name, left_lately, name_order, node_json, status_word
 from sheepgroup.cli.options import PATH, Noun, connect, json_option, node_option
 from sheepgroup.cli.output import say_json, say_prose, say_table, say_to_stderr, size
 from sheepgroup.rpc.admin_pb2 import ClusterInfo, Links
@@ -47,6 +47,8 @@ def list_nodes(as_json: bool) -> None:
             ("NAME", "STATE", "ADDRESS", "ZONE", "WEIGHT", "VERSION", "USED", "FREE"),
             (_row_cells(*row) for row in rows),
         )
+        if away := left_lately(client, found):
+            say_to_stderr(f"Left lately, and not back: {away}.")
 
 
 def _disk_use(answer: ClusterInfo | None) -> tuple[int, int] | None:

@@ -13,10 +13,11 @@ import grpc
 from sheepgroup.errors import Denied, TimedOut
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, split_address
 from sheepgroup.rpc.channels import explain, open_channel
-from sheepgroup.rpc.credentials import Credentials, Role
+from sheepgroup.rpc.credentials import Credentials
 
 DEFAULT_TIMEOUT_S = 10.0
 
+_YEAR_OF_NO_EXPIRY = 9999
 _EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class Connection:
             return Denied(f"The certificate's files are damaged, or do not belong together; {_EXPORT_AGAIN}.")
         if (expiry := certificate.not_valid_after_utc) < datetime.now(UTC):
             return Denied(f"The certificate expired at {expiry:%Y-%m-%dT%H:%M:%SZ}; {_EXPORT_AGAIN}.")
-        exported = certificate.subject.rfc4514_string() != f"CN={Role.NODE.name.lower()}"
+        exported = expiry.year < _YEAR_OF_NO_EXPIRY
         if exported and "CERTIFICATE_VERIFY_FAILED" in details:
             return Denied(
                 f"The node at {self.address} has another key than the certificate; {_EXPORT_AGAIN}."

@@ -48,7 +48,7 @@ class AsyncClient:
         self.address = self._connection.address
         self.credentials = self._connection.credentials
         self._order_s = timeout * _ORDER_TIMEOUTS
-        self._sessions: list[LockSession] = []
+        self._session: LockSession | None = None
 
     @cached_property
     def _group(self) -> "GroupAsyncStub":
@@ -59,8 +59,8 @@ class AsyncClient:
         return AdminStub(self._connection.channel)
 
     async def close(self) -> None:
-        for session in self._sessions:
-            await session.close()
+        if self._session:
+            await self._session.close()
         await self._connection.close()
 
     async def __aenter__(self) -> Self:
@@ -198,10 +198,9 @@ class AsyncClient:
             await asyncio.sleep(_RETRY_S)
 
     def _lock_session(self) -> LockSession:
-        if not self._sessions or self._sessions[-1].retired:
-            self._sessions = [session for session in self._sessions if not session.reader.done()]
-            self._sessions.append(LockSession(self._connection, self._group))
-        return self._sessions[-1]
+        if not self._session or self._session.ended:
+            self._session = LockSession(self._connection, self._group)
+        return self._session
 
     @asynccontextmanager
     async def lock(

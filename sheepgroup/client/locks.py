@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
 _RENEWALS_PER_LEASE = 8
+_REQUESTS_PER_RENEWAL = 64
+"""Renewals share the stream, and a lease would run out behind a longer queue."""
 _WARNING_SHARE = 1 / 6
 """The part of a full lease that a holder has left, at least, when it is told that a lock is lost."""
 _REFUSALS: dict[int, type[SheepgroupError]] = {
@@ -38,6 +41,7 @@ class AsyncLock:
         self.why_lost = ""
         self._session = session
         self._id = request_id
+        self._sent = asyncio.Event()
         self._answered = asyncio.Event()
         self._refusal: SheepgroupError | None = None
         self._released = asyncio.Event()
@@ -80,10 +84,9 @@ class AsyncLock:
 
 
 class LockSession:
-    """One Locks stream, shared by a client's locks. Once `retired`, it ends with its last request."""
+    """One Locks stream, shared by a client's locks."""
 
     def __init__(self, connection: Connection, group: "GroupAsyncStub") -> None:
-        self.retired = False
         self.valid_until = 0.0
         self._connection = connection
         self._closed = False
@@ -91,11 +94,17 @@ class LockSession:
         self._ids = itertools.count(1)
         self._requests: dict[int, AsyncLock] = {}
         self._renewal_sent: float | None = None
+        self._sent_since_renewal = 0
+        self._backlog: deque[tuple[LockRequest, AsyncLock]] = deque()
         self._timers: list[asyncio.TimerHandle] = []
         self._outbox = Outbox[LockRequest]()
         self._call = group.Locks(self._outbox.requests())
-        self.reader = asyncio.create_task(self._read())
+        self._reader = asyncio.create_task(self._read())
         self._renew()
+
+    @property
+    def ended(self) -> bool:
+        return self._reader.done()
 
     def has_lease(self) -> bool:
         return time.monotonic() < self._warn_at()
@@ -104,8 +113,9 @@ class LockSession:
         """None if the grant came when there was no lease to use it under, and was given back."""
         request.id = next(self._ids)
         lock = self._requests[request.id] = AsyncLock(self, request.id, request.name)
-        self._outbox.put(LockRequest(acquire=request))
+        self._send(LockRequest(acquire=request), lock)
         try:
+            await lock._sent.wait()
             seconds = request.wait_s + self._connection.timeout if request.HasField("wait_s") else None
             async with self._connection.within(seconds):
                 await lock._answered.wait()
@@ -126,11 +136,15 @@ class LockSession:
 
     async def close(self) -> None:
         """Lets the last releases arrive. A lock still in use is lost, and passes on after its lease."""
+        while self._backlog:
+            request, _ = self._backlog.popleft()
+            if request.HasField("release"):
+                self._outbox.put(request)
         self._outbox.close()
         self._closed = True
-        await asyncio.wait([self.reader], timeout=self._lease_left_s())
-        self.reader.cancel()
-        await asyncio.wait([self.reader])
+        await asyncio.wait([self._reader], timeout=self._lease_left_s())
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
 
     def _lease_left_s(self) -> float:
         """How long it is worth waiting to tell the node something."""
@@ -138,14 +152,30 @@ class LockSession:
 
     def _ask_release(self, lock: AsyncLock) -> None:
         if lock._id in self._requests:
-            self._outbox.put(LockRequest(release=LockRequest.Release(id=lock._id)))
+            self._send(LockRequest(release=LockRequest.Release(id=lock._id)), lock)
+
+    def _send(self, request: LockRequest, lock: AsyncLock) -> None:
+        self._backlog.append((request, lock))
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._backlog:
+            if self._sent_since_renewal >= _REQUESTS_PER_RENEWAL:
+                if self._renewal_sent is not None:
+                    return
+                self._renew()
+            request, lock = self._backlog.popleft()
+            self._outbox.put(request)
+            self._sent_since_renewal += 1
+            lock._sent.set()
 
     def _warn_at(self) -> float:
         return self.valid_until - self._full_s * _WARNING_SHARE
 
     def _renew(self) -> None:
-        self._renewal_sent = time.monotonic()
-        self._outbox.put(LockRequest(renew=LockRequest.Renew(id=next(self._ids))))
+        if self._renewal_sent is None:
+            self._renewal_sent, self._sent_since_renewal = time.monotonic(), 0
+            self._outbox.put(LockRequest(renew=LockRequest.Renew(id=next(self._ids))))
 
     async def _read(self) -> None:
         failure: SheepgroupError = Unavailable(f"The node at {self._connection.address} has stopped.")
@@ -166,14 +196,10 @@ class LockSession:
         if kind == "granted":
             lock.token = reply.granted.token
         elif kind == "lost":
-            # The node extends no lease of this session until the lock is given back.
-            self.retired = True
             lock._lose(reply.lost.reason)
         else:
             lock._refusal = _REFUSALS.get(reply.refused.why, Unavailable)(reply.refused.reason)
             self._requests.pop(lock._id)._released.set()
-            if self.retired and not self._requests:
-                self._outbox.close()
         return lock._answered.set()
 
     def _extend(self, lease: LockReply.Lease) -> None:
@@ -188,6 +214,7 @@ class LockSession:
             loop.call_later(min(self._full_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew),
             loop.call_later(self._warn_at() - time.monotonic(), self._lapse),
         ]
+        self._drain()
 
     def _lapse(self) -> None:
         for lock in self._requests.values():
@@ -199,13 +226,13 @@ class LockSession:
             timer.cancel()
 
     def _end(self, failure: SheepgroupError) -> None:
-        self.retired = True
         self._cancel_timers()
         self._call.cancel()
         for lock in self._requests.values():
             if lock.token:
                 lock._lose(str(failure))
             lock._refusal = failure
+            lock._sent.set()
             lock._answered.set()
             lock._released.set()
         self._requests.clear()

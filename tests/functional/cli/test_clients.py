@@ -1,10 +1,12 @@
 """What the Python clients add to the services: deadlines, leases, batching, and tidy ends."""
 
 import asyncio
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from pathlib import Path
 
 import pytest
 
@@ -149,3 +151,20 @@ def test_a_program_that_closes_nothing_ends_in_silence(running):
         "client = Client(); events = client.watch(); next(events); lock = client.acquire('untidy')"
     )
     assert running.run("-c", program, program=[sys.executable]).stderr == ""
+
+
+def test_the_examples_in_the_manual_run(running):
+    page = (Path(__file__).parents[3] / "docs" / "clients.md").read_text()
+    program = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    epoch, token, note = running.run("-c", program, program=[sys.executable]).stdout.splitlines()
+    assert epoch.startswith("epoch 1 ") and token.startswith("token ") and note == "b'hello'"
+
+
+def test_a_crowd_of_requests_does_not_hold_up_the_lease(idle):
+    async def take_many():
+        async with idle.async_client() as client, client.lock("first"):
+            locks = await asyncio.gather(*(client.acquire(f"volume {number}") for number in range(6000)))
+            assert all(lock.held for lock in locks)
+
+    idle.start(0).format()
+    asyncio.run(take_many())

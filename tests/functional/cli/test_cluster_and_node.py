@@ -44,6 +44,7 @@ def test_recover_changes_nothing_until_it_is_forced(idle):
 
 def test_recover_warns_when_the_missing_nodes_are_running(idle):
     idle.start(0, 1).format().stop(0).wait_running()
+    assert "n0 (epoch 2: said goodbye)" in idle.run("cluster", "info").stdout
     idle[0].spec = f"local:{idle.folder / 'another-ring'}"
     idle.launch(0).wait_status("waiting", 0)
     told = idle.run("cluster", "recover", node=0).stdout

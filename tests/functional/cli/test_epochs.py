@@ -150,6 +150,15 @@ def test_damage_is_found_and_mended_and_the_damaged_log_is_kept(idle, story):
     assert [kept.read_bytes() for kept in folders["n1"].glob("aside-*/epochs")] == [damaged]
 
 
+def test_a_log_with_no_readable_end_is_mended_from_a_stopped_node_only_by_force(idle, story):
+    folders = story.write()
+    (folders["n1"] / directory.LOG_FILE).unlink()
+    mend = ["epoch", "mend", "--dir", folders["n1"], "--from-dir", folders["n0"]]
+    assert "--force" in idle.run(*mend, status=1).stderr
+    idle.run(*mend, "--force")
+    assert missing(idle.json("epoch", "verify", "--dir", *folders.values())) == []
+
+
 def test_what_is_not_a_node_directory_is_named_and_left_alone(idle, tmp_path):
     assert "No such file" in idle.run("epoch", "verify", "--dir", tmp_path / "nowhere", status=1).stderr
     assert "not a Sheepgroup node" in idle.run("epoch", "list", "--dir", tmp_path, status=1).stderr

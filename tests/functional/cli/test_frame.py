@@ -39,7 +39,7 @@ def every_command(command=sheepgroup, words=()):
         ("node set n0 --weight -1", "weight"),
         ("lock run alone", "COMMAND"),
         (f"lock run {'x' * 256} -- true", "255 bytes"),
-        ("key export somewhere --role node", "reader"),
+        ("key export somewhere --role root", "reader"),
     ],
 )
 def test_wrong_usage_is_one_line_and_status_two(idle, args, cause):
