@@ -69,13 +69,16 @@ def _info_json(found: ClusterInfo) -> dict[str, object]:
 
 def _say_info(found: ClusterInfo, away: str, health: dict[str, Any] | None) -> None:
     status, last = status_word(found.status), found.last
-    say_prose(found.reason, f"{status.upper()}:", _COLORS.get(status, "yellow"))
+    if health and health["unavailable"]:
+        say_prose(f"{found.reason} But some data is unavailable.", f"{status.upper()}:", "red")
+    else:
+        say_prose(found.reason, f"{status.upper()}:", _COLORS.get(status, "yellow"))
     for step in found.next_steps:
         say_prose(step, "Next:", "cyan")
     if health and health["unavailable"]:
         absent = listed(node["name"] for node in health["waits_for"]) or "the nodes that have left"
         say_prose(
-            f"Some objects are unavailable. Start {absent}; for a node that is lost for good, "
+            f"Start {absent}; for a node that is lost for good, "
             "`sheepgroup node remove NAME` shows what would be given up.",
             "Next:",
             "red",

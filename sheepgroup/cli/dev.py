@@ -34,6 +34,7 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 class _Node:
     name: str
     address: str
+    folder: Path
     log: Path
     arguments: list[str]
     process: subprocess.Popen[bytes]
@@ -61,7 +62,7 @@ def dev(nodes: int, folder: Path | None, listen: str) -> int:
     with ExitStack() as stack:
         home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sheepgroup-")))
         home = home.absolute()
-        home.mkdir(parents=True, exist_ok=True)
+        (home / "logs").mkdir(parents=True, exist_ok=True)
         # A cluster that has run here waits for all its nodes, whatever --nodes says.
         numbers = [n for n in range(_MAX_NODES) if n < nodes or (home / f"n{n}").is_dir()]
         started: list[_Node] = []
@@ -99,7 +100,7 @@ def _start(home: Path, name: str, address: str) -> _Node:
 
     arguments = ["serve", "--dir", str(home / name), "--name", name, "--listen", address]
     arguments += ["--driver", f"local:{home / 'ring'}"]
-    log = home / f"{name}.log"
+    log = home / "logs" / f"{name}.log"
     with log.open("ab") as file:
         process = subprocess.Popen(
             [sys.executable, "-m", "sheepgroup", *arguments],
@@ -109,7 +110,7 @@ def _start(home: Path, name: str, address: str) -> _Node:
             start_new_session=True,
             preexec_fn=prepare,
         )
-    return _Node(name, address, log, arguments, process)
+    return _Node(name, address, home / name, log, arguments, process)
 
 
 def _bring_up(nodes: list[_Node]) -> bool:
@@ -178,7 +179,7 @@ def _stop(nodes: list[_Node]) -> None:
     for node in alive[:1]:
         with suppress(SheepgroupError), Client(node.address, timeout=2) as client:
             # Some other node may have won the port, and is not ours to stop.
-            if client.info().node.id == read_identity(node.log.with_suffix("")).id:
+            if client.info().node.id == read_identity(node.folder).id:
                 client.shutdown()
     for node in alive:
         node.process.terminate()

@@ -27,7 +27,7 @@ from sheepgroup.cli.verify import verify_directories, verify_node
 from sheepgroup.errors import SheepgroupError, Unavailable
 
 _SHOWN_ON_A_TERMINAL = 20
-_NUMBER = click.IntRange(1, 2**62)
+_NUMBER = click.IntRange(min=1)
 
 
 @click.group(cls=Noun)
@@ -103,7 +103,7 @@ def list_epochs(
     most = last or (_SHOWN_ON_A_TERMINAL if on_terminal() and not (show_all or as_json) else None)
     epochs: Iterable[Epoch] = filter(wanted, history.oldest_first())
     if most:
-        latest = list(islice(filter(wanted, history.newest_first()), most + 1))
+        latest = list(islice(filter(wanted, history.newest_first()), min(most, history.last_term) + 1))
         epochs = reversed(latest[:most])
         if len(latest) > most and not last:
             say(f"The latest {most}; --all shows the earlier ones too.")

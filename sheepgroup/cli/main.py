@@ -1,5 +1,6 @@
 """The `sheepgroup` command: finds the subcommand, and turns each failure into a sentence and a status."""
 
+import gc
 import os
 import signal
 import sys
@@ -37,7 +38,9 @@ def sheepgroup() -> None:
 def main() -> NoReturn:
     # gRPC's own log would repeat, in its words, each failure that we explain in ours.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    sys.exit(_run())
+    status = _run()
+    gc.freeze()  # Spares the exit a collection, which is a good part of a short command's time.
+    sys.exit(status)
 
 
 def _run() -> int:
