@@ -4,7 +4,17 @@ from sheepgroup.driver import Departure, Event, Incarnation, View
 from sheepgroup_drivers.knet.admission import Admission
 from sheepgroup_drivers.knet.circle import Circle
 from sheepgroup_drivers.knet.effects import Outbox, Send
-from sheepgroup_drivers.knet.messages import Apply, Banner, Beat, InView, Member, PeerId, Roster, Standing
+from sheepgroup_drivers.knet.messages import (
+    MAX_EXPELS,
+    Apply,
+    Banner,
+    Beat,
+    InView,
+    Member,
+    PeerId,
+    Roster,
+    Standing,
+)
 from sheepgroup_drivers.knet.neighbours import Neighbours
 from sheepgroup_drivers.knet.send_queue import SendQueue
 from sheepgroup_drivers.knet.stream import Stream
@@ -12,7 +22,6 @@ from sheepgroup_drivers.knet.suspicion import Opinion
 from sheepgroup_drivers.knet.tenure import Tenure
 from sheepgroup_drivers.knet.timing import NEVER, Timing
 
-_EXPELS_PER_BEAT = 32
 _DROPPED_BECAUSE = {
     None: "The group has gone on without this node.",
     Departure.GOODBYE: "This node said goodbye.",
@@ -172,7 +181,7 @@ class Membership:
         tenure = self.tenure
         members = tenure.circle.members
         expels = [place for place in tenure.circle.others if members[place].incarnation in self._expelling]
-        outcome = tenure.review(now, self.running, self._goodbye, tuple(expels[:_EXPELS_PER_BEAT]))
+        outcome = tenure.review(now, self.running, self._goodbye, tuple(expels[:MAX_EXPELS]))
         if isinstance(outcome, Roster):
             everyone = dict.fromkeys(member.peer for member in (*members, *outcome.members))
             del everyone[self._me.peer]

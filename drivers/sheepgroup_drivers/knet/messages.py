@@ -13,6 +13,7 @@ GroupId = bytes
 
 # A beat holds a byte for each member, and must fit the smallest datagram.
 MAX_MEMBERS = 256
+MAX_EXPELS = 32
 
 
 class _Value(msgspec.Struct, frozen=True, array_like=True, gc=False):

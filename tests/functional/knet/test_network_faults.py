@@ -110,6 +110,8 @@ def test_a_node_that_is_cut_off_says_what_it_lacks_and_rejoins_when_the_link_is_
     assert "cannot reach n1, n2" in reason and "1 of 3 votes, and lacks 1" in reason
     with pytest.raises(Unavailable):
         seated.client(0).notify(b"lost")
+    if not reject:
+        wait_until(lambda: len(seated.client(1).links()) == 1, "the majority to forget n0")
     network.heal()
     assert [name for name, _ in departures(seated.wait_running(), 0)] == ["n0"]
 
