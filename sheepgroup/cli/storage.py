@@ -73,7 +73,10 @@ def describe_health(health: dict[str, Any]) -> list[tuple[str, str]]:
     def shards(state: str) -> str:
         return f"{health[state]} of {health['shards']} shards"
 
-    rows = [("data", f"{output.count(health['objects'], 'object')}, {output.size(health['bytes'])}")]
+    data = f"{output.count(health['objects'], 'object')}, {output.size(health['bytes'])}"
+    if unserved := health["unavailable"] + health["peering"]:
+        data = "not counted" if unserved == health["shards"] else f"{data} in the shards that are served"
+    rows = [("data", data)]
     if health["unavailable"]:
         rows.append(("unavailable", shards("unavailable")))
     if health["peering"]:
@@ -188,7 +191,7 @@ def _loss(node: "Node", health: "StoreHealth | None") -> str:
         return f"Nothing is lost with {node.name}: no shard depends on it alone."
     served = health.shards - health.unavailable
     guess = (
-        f", about {output.count(round(health.objects * health.lost / served), 'object')})"
+        f" (about {output.count(round(health.objects * health.lost / served), 'object')})"
         if health.objects
         else ""
     )

@@ -22,7 +22,6 @@ from sheepgroup.store.messages import (
     Save,
 )
 
-REMEMBERED_WRITES = 16
 REMEMBERED_RETRIES = 100_000
 _ROOM_TRUSTED_S = 1.0
 
@@ -65,6 +64,8 @@ class Survey:
 
 
 class Keys:
+    remembered_writes = 16
+
     def __init__(self, primary: Primary) -> None:
         self._primary = primary
         self._tasks = primary.tasks
@@ -262,7 +263,7 @@ class Keys:
     def _successor(self, shard: Shard, write: Write, row: Row | None) -> Row:
         stamp = self._primary.next_stamp()
         writes, forgotten = (row.writes, row.forgotten) if row else ((), shard.lineage.collected)
-        if len(writes) >= REMEMBERED_WRITES:
+        if len(writes) >= self.remembered_writes:
             writes, forgotten = writes[1:], max(forgotten, writes[0][1])
         writes, now_ms = (*writes, (write.id, stamp)), self._primary.now_ms
         return Row(

@@ -1,0 +1,1 @@
+"""The store's core and its SQLite shelf, under seeded faults."""

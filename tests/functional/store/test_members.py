@@ -1,0 +1,93 @@
+"""Data follows the members: as they come, go, and are given up."""
+
+import io
+
+import pytest
+
+from sheepgroup import errors
+from sheepgroup.client.store_rules import BLOCK_BYTES
+from sheepgroup.testing.cluster import wait_until
+from tests.functional.store.disks import contents, files, folder, put_all, read_all, recovered, sample, served
+
+
+def test_what_only_an_absent_node_has_is_unavailable_until_it_is_given_up(make_cluster, connect):
+    cluster = make_cluster()
+    store = connect(cluster.start(0, 1).format(copies=1))
+    objects = put_all(store, sample("old"))
+    there = [key for key in objects if store.locate(key).copies[0].name == "n1"]
+    # Terms in which no set could have peered hold nothing up later.
+    served(cluster.kill(1).start(2), store)
+    health = served(cluster.stop(2), store)
+    assert "n1" in [node.name for node in health.waits_for]
+    for attempt in (lambda: store.get(there[0]), lambda: store.put(there[0], b""), lambda: read_all(store)):
+        with pytest.raises(errors.Unavailable, match="waits for"):
+            attempt()
+    cluster.start(1)
+    assert all(store.get(key) == objects[key] for key in there)
+
+    recovered(cluster.start(2), store)
+    lost = [key for key in objects if store.locate(key).copies[0].name == "n1"]
+    term = cluster.kill(1).wait_running().info().term
+    shown = cluster.json("node", "remove", "n1", status=1)
+    assert shown["lost_shards"] == served(cluster, store).unavailable > 0 and cluster.info().term == term
+    assert cluster.json("node", "remove", "n1", "--force")["removed"]
+    kept = {key: data for key, data in objects.items() if key not in lost}
+    assert read_all(store) == kept
+
+    kept |= put_all(store, {lost[0]: b"newer"})
+    recovered(cluster.start(1), store)
+    assert read_all(store) == kept, "the node that was given up brings nothing back"
+    assert list(folder(cluster, 1).glob("removed-*/store.db"))
+
+
+def test_a_live_node_is_emptied_before_it_is_removed(make_cluster, connect):
+    cluster = make_cluster()
+    store = connect(cluster.start(0, 1).format(copies=2))
+    objects = put_all(store, sample("old"))
+    assert "Add a node first" in cluster.run("node", "remove", "n1", status=1).stderr
+    assert "never had" in cluster.run("node", "remove", "n9", status=1).stderr
+    assert cluster.start(2).json("node", "remove", "n1")["lost_shards"] == 0
+    cluster.wait_exit(1)
+    assert read_all(connect(cluster.kill(0).wait_running(), 2)) == objects
+
+
+def test_copies_go_to_different_zones_and_none_to_a_witness(make_cluster, connect):
+    cluster = make_cluster()
+    cluster[0].store = False
+    for number, zone in ((1, "east"), (2, "east"), (3, "west")):
+        cluster[number].args = ["--zone", zone]
+    store = connect(cluster.start(0, 1, 2, 3).format())
+    objects = put_all(store, sample("old", large=0))
+    sets = {frozenset(copy.name for copy in store.locate(key).copies) for key in objects}
+    assert sets == {frozenset(("n1", "n3")), frozenset(("n2", "n3"))}
+
+
+def test_large_transfers_outlive_the_node_that_they_began_with(make_cluster, connect):
+    cluster = make_cluster()
+    store = connect(cluster.start(0, 1, 2).format(copies=3))
+    data, victims = contents("large", 160 * BLOCK_BYTES), []
+
+    def kill_once(number):
+        if not victims:
+            victims.append(number)
+            cluster.kill(number)
+
+    class Source(io.BytesIO):
+        def read(self, size):
+            if self.tell() > 100 * BLOCK_BYTES:
+                kill_once(primary)
+            return super().read(size)
+
+    class Sink(io.BytesIO):
+        def write(self, chunk):
+            kill_once(primary)
+            return super().write(chunk)
+
+    primary = int(store.locate("key").copies[0].name[1:])
+    store.put_from("key", Source(data))
+    assert list(folder(cluster, primary).glob("incoming/*"))
+    recovered(cluster.start(victims.pop()), store)
+    assert not list(folder(cluster, primary).glob("incoming/*"))
+    wait_until(lambda: [len(files(cluster, number)) for number in range(3)] == [1, 1, 1], "one copy a node")
+    store.get_into("key", sink := Sink())
+    assert victims and sink.getvalue() == data

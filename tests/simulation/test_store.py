@@ -1,0 +1,92 @@
+"""The store's core under seeded faults, and the proof that the checkers would notice if it were wrong."""
+
+import pytest
+
+from sheepgroup.store.core import keys, peering
+from sheepgroup.store.core.router import Router
+from sheepgroup.store.core.shard import View
+from sheepgroup.store.messages import Lookup, Save
+from sheepgroup.testing.linearizability import NotLinearizable
+from sheepgroup.testing.simulation.store.schedule import schedule
+from sheepgroup.testing.simulation.world import Violation, World, run_batch
+
+
+@pytest.mark.soak
+def test_every_key_is_linearizable_and_the_store_heals():
+    run_batch(schedule, quick=300)
+
+
+def test_a_seed_always_gives_the_same_run():
+    first, second = World(7, tracing=True), World(7, tracing=True)
+    schedule(first)
+    schedule(second)
+    assert first.trace == second.trace and len(first.trace) > 100
+
+
+def read_without_confirming_the_term(patch):
+    survey = keys.Keys.survey
+
+    async def local_survey(self, shard, key, with_data=False):
+        if not (with_data and shard.view and shard.view.level):
+            return await survey(self, shard, key, with_data)
+        found = await self._tasks.ask(self._primary.node, Lookup(key, True))
+        return self._read(shard.view, dict.fromkeys(shard.replicas, found))
+
+    patch.setattr(keys.Keys, "survey", local_survey)
+
+
+def accept_old_terms(patch):
+    receive = Router.receive
+
+    def lenient(self, fence, request, respond):
+        receive(
+            self, max(fence, self.fence) if isinstance(request, Lookup | Save) else fence, request, respond
+        )
+
+    patch.setattr(Router, "receive", lenient)
+
+
+def ignore_the_epoch_log(patch):
+    patch.setattr(peering, "_may_have_peered", lambda *_: ())
+
+
+def show_unfinished_writes(patch):
+    get = keys.Keys.get
+
+    async def hasty(self, key, with_data):
+        survey = await self.survey(self._primary.shard(key), key, with_data)
+        return survey if survey.live and survey.data else await get(self, key, with_data)
+
+    patch.setattr(keys.Keys, "get", hasty)
+
+
+def trust_old_copies(patch):
+    patch.setattr(View, "newest", lambda self, stamps: max(stamps.values(), default=b""))
+
+
+def forget_earlier_attempts(patch):
+    successor = keys.Keys._successor
+    patch.setattr(
+        keys.Keys, "_successor", lambda self, shard, write, row: successor(self, shard, write, None)
+    )
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        read_without_confirming_the_term,
+        accept_old_terms,
+        ignore_the_epoch_log,
+        show_unfinished_writes,
+        trust_old_copies,
+        forget_earlier_attempts,
+    ],
+)
+def test_the_history_checker_catches_a_planted_fault(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(NotLinearizable):
+        for seed in range(3000):
+            try:
+                schedule(World(seed))
+            except Violation:
+                continue

@@ -1,0 +1,159 @@
+import os
+import random
+import sqlite3
+from contextlib import closing
+from zlib import crc32
+
+import pytest
+
+from sheepgroup.client.store_rules import BLOCK_BYTES
+from sheepgroup.errors import Damaged, SheepgroupError
+from sheepgroup.store.disk import Disk
+from sheepgroup.store.files import Reader
+from sheepgroup.store.messages import (
+    Lineage,
+    Lookup,
+    Query,
+    Record,
+    ReplicaSet,
+    Row,
+    Save,
+    ScanPrefix,
+    ScanShard,
+    ScanTombstones,
+    make_fence,
+    make_stamp,
+)
+from sheepgroup.store.options import StoreOptions
+
+
+def opened(folder):
+    return closing(Disk(folder / "store", StoreOptions()))
+
+
+def edit(folder, statement):
+    with closing(sqlite3.connect(folder / "store" / "store.db")) as database, database:
+        database.execute(statement)
+
+
+def save(key, data, count=1):
+    stamp = make_stamp(1, count)
+    return Save(Row(key, stamp, stamp, False, len(data), crc32(data), b"", 0, (), b""), data)
+
+
+def write_file(disk, data):
+    writer, blocks, checksum = disk.files.create(), [], 0
+    for start in range(0, len(data), BLOCK_BYTES):
+        blocks.append((block := data[start : start + BLOCK_BYTES], checksum := crc32(block, checksum)))
+    writer.write(blocks, last=True)
+    return writer
+
+
+def test_a_batch_is_answered_only_after_one_synced_commit(tmp_path):
+    with opened(tmp_path) as disk:
+        statements = []
+        disk._database.set_trace_callback(statements.append)
+        disk.handle([save(f"key {number}", b"x", number + 1) for number in range(50)])
+        assert statements.count("COMMIT") == 1 and statements[-1] == "COMMIT"
+        assert disk._database.execute("PRAGMA synchronous").fetchone() == (2,)
+
+
+def test_an_older_write_never_replaces_a_newer_one(tmp_path):
+    with opened(tmp_path) as disk:
+        *_, found = disk.handle([save("key", b"new", 2), save("key", b"old", 1), Lookup("key", True)])
+    assert found.data == b"new"
+
+
+def test_no_request_reads_more_of_the_database_as_it_grows(tmp_path):
+    def steps():
+        count = []
+        disk._database.set_progress_handler(lambda: count.append(1), 1)
+        disk.handle(
+            [
+                Query((1,)),
+                ScanPrefix("key", "", 5, (1,)),
+                ScanShard(1, "", 2),
+                ScanTombstones(1, 5),
+                Lookup("k"),
+            ]
+        )
+        disk.sweep()
+        disk._database.set_progress_handler(None, 1)
+        return len(count)
+
+    with opened(tmp_path) as disk:
+        disk.handle([save(f"key {number}", b"", number + 1) for number in range(2000)])
+        few = steps()
+        disk.handle([save(f"key {number}", b"", number + 1) for number in range(2000, 10_000)])
+        assert steps() <= few * 1.2
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("PRAGMA user_version = 2", "has format 2"),
+        ("PRAGMA application_id = 7", "not the database of a Sheepgroup store"),
+        ("UPDATE tallies SET record = x'00000000ff'", "does not match its checksum"),
+    ],
+)
+def test_a_database_that_is_newer_foreign_or_damaged_is_refused(tmp_path, statement, words):
+    with opened(tmp_path) as disk:
+        disk.handle([save("key", b"x")])
+    edit(tmp_path, statement)
+    with pytest.raises(SheepgroupError, match=words):
+        opened(tmp_path)
+
+
+def test_a_store_is_opened_by_one_process_at_a_time(tmp_path):
+    with opened(tmp_path), pytest.raises(SheepgroupError, match="another storage node"):
+        opened(tmp_path)
+
+
+def test_a_damaged_row_is_a_failed_disk_and_not_an_answer(tmp_path):
+    with opened(tmp_path) as disk:
+        disk.handle([save("key", b"x")])
+    edit(tmp_path, "UPDATE objects SET key = 'other'")
+    with opened(tmp_path) as disk, pytest.raises(Damaged):
+        disk.handle([Lookup("other")])
+
+
+def test_files_that_a_crash_left_without_a_row_are_removed(tmp_path):
+    with opened(tmp_path) as disk:
+        write_file(disk, b"half")
+        disk.change(lambda: disk.shelf.add_file(bytes(16)))
+        disk.files.place(write_file(disk, b"whole"), bytes(16))
+    with opened(tmp_path) as disk:
+        for descriptor in disk.sweep():
+            os.close(descriptor)
+        assert not [
+            *disk.folder.glob("files/*/*"),
+            *disk.folder.glob("incoming/*"),
+            *disk.shelf.loose_files(9),
+        ]
+
+
+def test_files_whose_database_is_gone_are_set_aside(tmp_path):
+    with opened(tmp_path) as disk:
+        disk.files.place(write_file(disk, b"whole"), bytes(16))
+    (tmp_path / "store" / "store.db").unlink()
+    with opened(tmp_path) as disk:
+        assert len(list(disk.folder.glob("without-database-*/files/*/*"))) == 1
+
+
+def test_no_flipped_byte_of_a_file_is_served(tmp_path):
+    chance = random.Random(1)
+    data = chance.randbytes(2 * BLOCK_BYTES + 10)
+    with opened(tmp_path) as disk:
+        path = write_file(disk, data).path
+        good = path.read_bytes()
+        for offset in (0, BLOCK_BYTES, BLOCK_BYTES + 4, len(good) - 1, *chance.sample(range(len(good)), 10)):
+            path.write_bytes(good[:offset] + bytes([good[offset] ^ 4]) + good[offset + 1 :])
+            with closing(Reader(path, len(data), crc32(data))) as reader, pytest.raises(Damaged):
+                reader.read(min(offset // (BLOCK_BYTES + 4), 2), 1)
+
+
+def test_a_start_forced_from_an_older_log_brings_lineages_back_within_it(tmp_path):
+    with opened(tmp_path) as disk:
+        disk.handle([Record({0: Lineage(9, ("a",), 9, (ReplicaSet(9, ("a",)),))})])
+        disk.change(lambda: disk.replica.enter(make_fence(1, 5), 5, 0))
+        assert disk.shelf.lineages[0] == Lineage(4, ("a",), 4, (ReplicaSet(4, ("a",)),))

@@ -1,0 +1,57 @@
+import hashlib
+from collections import Counter
+
+import pytest
+
+from sheepgroup.client.store_rules import SHARDS, shard_of
+from sheepgroup.rpc.group_pb2 import Epoch, Node
+from sheepgroup.store.placement import Layout, Seat, moved_share
+
+
+def node_id(number):
+    return hashlib.sha256(b"%d" % number).hexdigest()[:32]
+
+
+def epoch(count, copies=3):
+    return Epoch(
+        copies=copies, members=[Node(id=node_id(n), store_address="h:1", weight=1) for n in range(count)]
+    )
+
+
+def copies_by_node(seats, copies):
+    layout = Layout(seats, copies)
+    return Counter(node for shard in range(SHARDS) for node in layout.replicas(shard))
+
+
+@pytest.mark.parametrize("count", [3, 4, 9, 31])
+def test_adding_one_node_to_n_moves_about_one_share_in_n_plus_one(count):
+    assert moved_share(epoch(count), epoch(count + 1)) == pytest.approx(1 / (count + 1), rel=0.25)
+
+
+def test_data_moves_only_to_the_node_that_was_added():
+    seats = [Seat(node_id(n), "", 1) for n in range(8)]
+    before, after = Layout(seats[:-1], 3), Layout(seats, 3)
+    assert {n for s in range(SHARDS) for n in after.replicas(s) if n not in before.replicas(s)} == {
+        seats[-1].id
+    }
+
+
+def test_shares_follow_the_weights():
+    shares = copies_by_node([Seat(node_id(n), "", weight) for n, weight in enumerate((0, 1, 3))], 1)
+    assert node_id(0) not in shares and shares[node_id(2)] / SHARDS == pytest.approx(0.75, abs=0.06)
+
+
+def test_a_zone_has_one_copy_and_a_node_without_one_is_its_own():
+    zones = {"a": "east", "b": "east", "c": "", "d": "", "east": ""}
+    shares = copies_by_node([Seat(node, zone, 1) for node, zone in zones.items()], 5)
+    assert shares["a"] + shares["b"] == shares["c"] == shares["d"] == shares["east"] == SHARDS
+
+
+def test_placement_is_part_of_the_disk_format():
+    layout = Layout([Seat(name, "", 1) for name in "abcde"], 3)
+    assert [shard_of("sheep"), *("".join(layout.replicas(shard)) for shard in (0, 1, 511))] == [
+        507,
+        "bec",
+        "bcd",
+        "dae",
+    ]
