@@ -20,7 +20,7 @@ _COLORS = {"running": "green", "waiting": "red", "isolated": "red"}
 _INFO_TIMEOUT_S = 5
 
 
-@click.group(cls=Noun, commands=[storage.check])
+@click.group(cls=Noun, elsewhere={"check": "sheepgroup.cli.storage:check"})
 def cluster() -> None:
     """See, start and stop the cluster as a whole."""
 

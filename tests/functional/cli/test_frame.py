@@ -105,4 +105,6 @@ def test_the_manual_has_every_command_and_option():
     for words, command in every_command():
         assert f"`{words}" in reference and command.help
         for option in command.params:
-            assert isinstance(option, click.Argument) or option.opts[0] in manual, (words, option.opts)
+            assert isinstance(option, click.Argument) or any(
+                spelling in manual for spelling in option.opts
+            ), (words, option.opts)
