@@ -11,15 +11,18 @@ from sheepgroup.testing.cluster import Cluster, wait_until
 from sheepgroup.testing.cluster_host import process_stat
 
 HELD_AT_THE_GATE = """
-import importlib, os, pkgutil, signal
-import sheepgroup.cli.serve, sheepgroup.daemon, sheepgroup_drivers.zookeeper.driver
+import os, signal
 from sheepgroup.cli.main import main
-for module in pkgutil.iter_modules(sheepgroup.daemon.__path__, "sheepgroup.daemon."):
-    importlib.import_module(module.name)
-os.kill(os.getpid(), signal.SIGSTOP)
+from sheepgroup_drivers.zookeeper.driver import ZooKeeperDriver
+
+async def stop_and_open(driver, open_driver=ZooKeeperDriver.open):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    await open_driver(driver)
+
+ZooKeeperDriver.open = stop_and_open
 main()
 """
-"""A daemon that stops once Python has loaded it, before it reads its directory, listens or connects."""
+"""A daemon that stops once it is up, just before it turns to ZooKeeper."""
 
 
 def release_together(cluster: Cluster, count: int) -> float:

@@ -79,6 +79,7 @@ class ZooKeeperDriver(Driver):
         self._spared_until = 0.0
         self._broken_group = b""
         self._trouble = ""
+        self._logged_troubles: set[str] = set()
         self._retry_at = 0.0
 
     async def open(self) -> None:
@@ -146,10 +147,8 @@ class ZooKeeperDriver(Driver):
             )
         if self.lease_until() > time.monotonic():
             return Report("", tuple(notices))
-        return Report(
-            self._trouble or f"Waiting for an answer from ZooKeeper at {self._target.servers}.",
-            tuple(notices),
-        )
+        awaited = "Waiting for an answer from" if member else "Joining the group through"
+        return Report(self._trouble or f"{awaited} ZooKeeper at {self._target.servers}.", tuple(notices))
 
     def _member(self) -> Member | None:
         member = self._stay.member if self._stay else None
@@ -216,9 +215,11 @@ class ZooKeeperDriver(Driver):
     def _on_trouble(self, trouble: str, settings_are_wrong: bool) -> None:
         if settings_are_wrong and not self._has_joined and self._stay:
             self._stay.order(DriverError(trouble))
-        elif trouble and not self._trouble:
+        elif trouble and trouble not in self._logged_troubles:
+            self._logged_troubles.add(trouble)
             log.warning("%s Waiting for it.", trouble)
         elif self._trouble and not trouble:
+            self._logged_troubles.clear()
             log.info("Connected to ZooKeeper at %s.", self._target.servers)
         self._trouble = trouble
 

@@ -7,7 +7,7 @@ from sheepgroup.driver import DriverError, Incarnation
 from sheepgroup_drivers.zookeeper import roster as rules
 from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
 from sheepgroup_drivers.zookeeper.records import ENTRY, MARK, TICKET, Roster, Ticket
-from sheepgroup_drivers.zookeeper.session import Bell, Create, Delete, Ended, Interrupted, Znode
+from sheepgroup_drivers.zookeeper.session import Bell, Create, Delete, Ended, Interrupted
 from sheepgroup_drivers.zookeeper.tree import Census, Tree
 
 DROPPED_EARLY = "This node was dropped while it joined."
@@ -55,7 +55,8 @@ async def _let_in_when_gathered(tree: Tree, ticket: Ticket) -> None:
 async def _waiting_tickets(tree: Tree, census: Census) -> list[Ticket]:
     waiting = census.alive - census.fenced - set(census.roster.members if census.roster else ())
     found = await asyncio.gather(*(tree.session.get(tree.layout.ticket(joiner)) for joiner in waiting))
-    znodes: list[Znode] = sorted(filter(None, found), key=lambda znode: znode.stat.czxid)
+    # One that has changed was let in meanwhile, and has had a knock.
+    znodes = sorted((z for z in found if z and not z.stat.version), key=lambda znode: znode.stat.czxid)
     return [TICKET.decode(znode.data) for znode in znodes[: rules.MAX_JOINS_PER_VIEW]]
 
 

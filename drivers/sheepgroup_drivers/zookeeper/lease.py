@@ -1,6 +1,6 @@
 """What a member may conclude from the times of its own answered writes. No I/O."""
 
-RENEWALS_PER_LEASE = 6
+RENEWALS_PER_LEASE = 5
 
 
 class Lease:
@@ -9,6 +9,7 @@ class Lease:
         self.period_s = length_s / RENEWALS_PER_LEASE
         self.until = 0.0
         self._sent_at = self._answered_at = self._steady_since = now
+        self._server_time_ms = 0
 
     @property
     def renew_at(self) -> float:
@@ -23,15 +24,19 @@ class Lease:
         """
         return self._sent_at + 2 * self.length_s
 
-    def renew(self, sent_at: float, now: float) -> bool:
+    def renew(self, sent_at: float, now: float, server_time_ms: int) -> bool:
         """Counts a fenced write that a quorum has answered, unless the answer has come too late."""
         if now >= self.give_up_at:
             return False
         if not self._is_steady(now):
             self._steady_since = now
-        self._sent_at, self._answered_at = sent_at, now
+        self._sent_at, self._answered_at, self._server_time_ms = sent_at, now, server_time_ms
         self.until = sent_at + self.length_s
         return True
+
+    def date(self, server_time_ms: int, earliest: float, latest: float) -> float:
+        """When the server made a write, on our clock. The bounds hold even if the server's clock jumps."""
+        return min(max(self._answered_at + (server_time_ms - self._server_time_ms) / 1000, earliest), latest)
 
     def witnessed_s(self, since: float, now: float) -> float:
         """How much of another's silence is its own fault: the part in which our writes were answered."""

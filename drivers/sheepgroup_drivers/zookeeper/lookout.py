@@ -1,6 +1,7 @@
 """Finds the members that have died or stuck, and drops them. A mistake costs an epoch, and never safety."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import time
@@ -23,30 +24,26 @@ KNOCK_S = 0.1
 
 
 async def dial(seat: Seat, timeout_s: float, *, hold: bool) -> bool | None:
-    """True if the port took a connection, False if it refused, None if there is no telling.
+    """True if the port took a connection, False if it refused at each address, None if there is no telling.
 
     With `hold`, a connection is kept until the other end closes it, as the kernel does for a killed process.
     """
     loop = asyncio.get_running_loop()
     reached = None
-    try:
-        async with asyncio.timeout(timeout_s):
-            family, kind, _, _, address = (
-                await loop.getaddrinfo(seat.host, seat.port, type=socket.SOCK_STREAM)
-            )[0]
-        with socket.socket(family, kind) as connection:
-            connection.setblocking(False)
-            # If this end closes first, the port that it used stays taken for a minute, unless this is set.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            async with asyncio.timeout(timeout_s):
-                await loop.sock_connect(connection, address)
-            reached = True
-            while hold and await loop.sock_recv(connection, 4096):
-                pass
-    except ConnectionRefusedError:
+    with contextlib.suppress(OSError, UnicodeError):
+        async with asyncio.timeout(timeout_s) as deadline:
+            for family, kind, *_, address in await loop.getaddrinfo(
+                seat.host, seat.port, type=socket.SOCK_STREAM
+            ):
+                with socket.socket(family, kind) as connection, contextlib.suppress(ConnectionRefusedError):
+                    connection.setblocking(False)
+                    await loop.sock_connect(connection, address)
+                    reached = True
+                    deadline.reschedule(None)
+                    while hold and await loop.sock_recv(connection, 4096):
+                        pass
+                    return True
         return False
-    except (OSError, UnicodeError):
-        pass
     return reached
 
 
@@ -111,20 +108,21 @@ class Lookout:
 
     async def _watch_writes(self, ward: Seat) -> None:
         """kazoo's thread keeps a session alive even when the daemon's event loop is stuck."""
-        version, since = None, 0.0
+        version = None
+        wrote_at = asked_at = time.monotonic()
         while True:
-            asked_at = time.monotonic()
+            asked_before, asked_at = asked_at, time.monotonic()
             stat = await self._tree.session.stat(self._tree.layout.fence(ward.incarnation))
             if not stat:
                 self._accusation.ring()
                 return
             if stat.version != version:
-                version, since = stat.version, time.monotonic()
-            remaining_s = ward.lease_s - self._lease.witnessed_s(since, asked_at)
+                version, wrote_at = stat.version, self._lease.date(stat.mtime, asked_before, time.monotonic())
+            remaining_s = ward.lease_s - self._lease.witnessed_s(wrote_at, asked_at)
             if remaining_s <= 0:
                 self.accuse(ward.incarnation, Departure.SILENT)
                 return
-            await asyncio.sleep(min(remaining_s, self._lease.period_s))
+            await asyncio.sleep(min(remaining_s, ward.lease_s / 2))
 
     async def _watch_port(self, ward: Seat) -> None:
         reached = False

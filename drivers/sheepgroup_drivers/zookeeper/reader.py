@@ -33,7 +33,7 @@ class Reader:
         self._anchor: tuple[str, Stat] | None = None
         self._bell = Bell()
         self._ahead: deque[Znode] = deque()
-        """Entries from the stream's position on, which were read over the present connection."""
+        """Entries from the stream's position on."""
         self._interruptions = self._session.interruptions
         self._hurried = False
         self._wanted: Position = 0
@@ -52,8 +52,9 @@ class Reader:
         raise Ended(DROPPED)
 
     async def read_first_view(self) -> None:
-        await self._fetch(1)
-        self._take_entries()
+        while not self._anchor:
+            await self._fetch(1)
+            self._take_entries()
 
     async def verify(self) -> None:
         """Raises if the server no longer has what was read last, as after a restore from a backup."""
@@ -67,9 +68,6 @@ class Reader:
         stream, rung = self._stream, False
         while True:
             before = stream.position
-            if self._interruptions != self._session.interruptions:
-                self._interruptions = self._session.interruptions
-                self._ahead.clear()
             if self._hurried:
                 self._hurried = False
                 self._wanted = await self._tail()
@@ -139,7 +137,7 @@ class Reader:
             # Joiners start after a view, so a pack must start there too.
             if not isinstance(ENTRY.decode(znode.data), Batch | Piece):
                 break
-        if self._interruptions != self._session.interruptions:
+        if self._forget_if_interrupted():
             return
         fence = Check(self._layout.fence(stream.member))
         pack = Create(self._layout.pack(stream.position), PACK.encode(entries), self._tree.access.read_only)
@@ -169,8 +167,18 @@ class Reader:
             raise await self._loss()
         return len(found)
 
+    def _forget_if_interrupted(self) -> bool:
+        """The server is verified only up to what was taken, so what lies ahead must be read again."""
+        interrupted = self._interruptions != self._session.interruptions
+        if interrupted:
+            self._interruptions = self._session.interruptions
+            self._ahead.clear()
+        return interrupted
+
     def _take_entries(self) -> None:
-        """Takes what was read ahead, up to a view that makes the members read packs."""
+        """Takes what was read ahead, up to a view that changes the way of reading."""
+        if self._forget_if_interrupted():
+            return
         events: list[Event] = []
         stream = self._stream
         packs = self._reads_packs()

@@ -49,6 +49,7 @@ class Interrupted(Exception):
 class Stat(Protocol):
     czxid: int
     ctime: int
+    mtime: int
     pzxid: int
     version: int
     cversion: int
@@ -150,9 +151,11 @@ class Session:
         self._verifying: asyncio.Task[Any] | None = None
         self._verification = asyncio.Lock()
         self._connected = asyncio.Event()
-        self._ending: asyncio.Future[Ended] = self._loop.create_future()
+        self._ending: asyncio.Future[Exception] = self._loop.create_future()
         self._calls = asyncio.Semaphore(MAX_CALLS)
-        self._handler = OneThreadHandler(timeout_s / len(target.servers.split(",")), self._on_crash)
+        self._server_count = len(target.servers.split(","))
+        self._rejections = 0
+        self._handler = OneThreadHandler(timeout_s / self._server_count, self._end)
         self._log = ConnectionLog(self._on_failure)
         self._client = KazooClient(
             target.servers,
@@ -278,7 +281,8 @@ class Session:
         if isinstance(error, exceptions.NoAuthError):
             return DriverError(
                 f"ZooKeeper at {servers} denies this node access to {path}: {self.target.path} belongs to a "
-                "cluster with another key, or lies under a closed znode. Check the key file and the path."
+                "cluster with another key, or lies under a closed znode. Check the key file and the path; "
+                "a cluster whose key was replaced outright needs a new path."
             )
         if isinstance(error, exceptions.NoChildrenForEphemeralsError):
             return DriverError(
@@ -290,10 +294,10 @@ class Session:
             return Ended("This node's ZooKeeper session has expired.")
         return Ended(f"ZooKeeper at {servers} gave the error {type(error).__name__}.")
 
+    # What follows runs on kazoo's thread, and must not block.
+
     def _end(self, error: Exception) -> None:
         _post(self._loop, _settle, self._ending, self._explain(error, self.target.path))
-
-    # What follows runs on kazoo's thread, and must not block.
 
     def _on_state(self, state: str) -> None:
         if state == KazooState.CONNECTED:
@@ -308,15 +312,14 @@ class Session:
         elif self._client.client_state == KeeperState.EXPIRED_SESSION:
             self._end(exceptions.SessionExpiredError())
 
-    def _on_crash(self, error: Exception) -> None:
-        self._end(error)
-
     def _on_failure(self, error: object) -> None:
         cause = error if isinstance(error, socket.gaierror) else self._handler.connect_error
         reason, wrong = _diagnose(cause, str(error))
         trouble = f"Cannot reach ZooKeeper at {self.target.servers}: {reason}."
-        # Of several servers, the others may be right.
-        _post(self._loop, lambda: self._on_trouble(trouble, wrong and "," not in self.target.servers))
+        # Of several servers, the others may be right: so each must have had its turn.
+        self._rejections = self._rejections + 1 if wrong else 0
+        hopeless = self._rejections >= 2 * self._server_count
+        _post(self._loop, lambda: self._on_trouble(trouble, hopeless))
 
 
 def _diagnose(connect_error: OSError | None, complaint: str) -> tuple[str, bool]:

@@ -6,7 +6,7 @@ from sheepgroup_drivers.zookeeper.layout import OPEN_SEGMENT_VERSION, segment_of
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.reader import Reader
 from sheepgroup_drivers.zookeeper.records import MARK, Entry, Mark
-from sheepgroup_drivers.zookeeper.session import ANY_VERSION, Bell, Broken, Check, Ended, Put, Step
+from sheepgroup_drivers.zookeeper.session import ANY_VERSION, Bell, Broken, Check, Ended, Put, Stat, Step
 from sheepgroup_drivers.zookeeper.stream import WINDOW_BYTES, Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
 
@@ -59,17 +59,17 @@ class Writer:
         sent_at = time.monotonic()
         outcome = await tree.session.commit(*steps)
         if outcome.failed is fence:
-            self._version = await self._version_after_lost_answer(mark)
+            stat = await self._confirm(mark)
         elif outcome.failed:
             self._closed_segment, stream.under_way = segment, False
             return
         else:
-            self._version = outcome.results[0].version
-        self._writes = mark.writes
-        if not self._lease.renew(sent_at, time.monotonic()):
+            stat = outcome.results[0]
+        self._version, self._writes = stat.version, mark.writes
+        if not self._lease.renew(sent_at, time.monotonic(), stat.mtime):
             raise out_of_touch(self._lease)
 
-    async def _version_after_lost_answer(self, mark: Mark) -> int:
+    async def _confirm(self, mark: Mark) -> Stat:
         """A write that is repeated fails on the fence's version if the first try was carried out."""
         fence = await self._tree.session.get(self._fence)
         if not fence:
@@ -77,4 +77,4 @@ class Writer:
             await self._reader.learn_why_dropped()
         if MARK.decode(fence.data) != mark:
             raise Broken("ZooKeeper has lost a write that it had acknowledged.")
-        return fence.stat.version
+        return fence.stat

@@ -16,3 +16,10 @@ class TestZooKeeperDriver(DriverConformance):
 
 class TestZooKeeperDriverWithPacksAndShortSegments(DriverConformance):
     driver = "tests.functional.zookeeper.small_limits:SmallLimitsDriver"
+
+    # These pass hardly any entries, so packs and segments have no part in them.
+    test_an_idle_member_keeps_its_place_and_its_lease = None
+    test_a_group_that_was_frozen_as_a_whole_comes_back = None
+    test_a_running_minority_goes_on_or_gives_up_when_told = None
+    test_members_with_different_timeouts_keep_each_other = None
+    test_nobody_joins_without_the_key = None

@@ -3,6 +3,7 @@ import time
 
 from sheepgroup.driver import Departure
 from sheepgroup.testing.cluster_host import wait_until
+from sheepgroup.testing.zookeeper import ZooKeeperServer
 from sheepgroup_drivers.zookeeper import lookout
 from tests.functional.zookeeper.rig import Rig
 
@@ -126,3 +127,13 @@ def test_leaving_and_closing_do_not_hang_behind_a_black_hole(rig):
     rig.do(asyncio.wait_for, node.driver.leave(), 5 * rig.timeout_s)
     rig.do(asyncio.wait_for, node.driver.close(), 5 * rig.timeout_s)
     assert not node.evictions and not node.leased
+
+
+def test_silence_is_timed_by_the_members_and_not_by_the_servers_tick(make_rig, tmp_path):
+    rig = make_rig(ZooKeeperServer(tmp_path, {"tickTime": 3_600_000, "minSessionTimeout": 1000}).start())
+    rig.timeout_s = 2
+    relay = rig.relay()
+    other, victim = rig.start(), rig.start(via=relay.address)
+    rig.gather(other, victim)
+    silenced, relay.black_hole = victim.incarnation, True
+    assert departure(other, silenced) is Departure.SILENT

@@ -102,11 +102,12 @@ def test_a_host_name_that_does_not_exist_is_a_clear_error(rig, monkeypatch):
     def no_such_name(*_):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
-    node = rig.prepare(via="misspelt.invalid:2181")
+    node = rig.prepare(via="zk1.invalid:1,zk2.invalid:1")
     monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
     rig.do(node.join)
     assert (
-        node.wait_failure() == "Cannot reach ZooKeeper at misspelt.invalid:2181: Name or service not known."
+        node.wait_failure()
+        == "Cannot reach ZooKeeper at zk1.invalid:1,zk2.invalid:1: Name or service not known."
     )
 
 

@@ -48,7 +48,7 @@ def test_a_server_that_is_not_up_yet_is_waited_for_with_a_log_line(make_rig, mak
     cluster.wait_log(0, f"Cannot reach ZooKeeper at {server.address}: Connection refused. Waiting for it.")
     server.start()
     cluster.settle().format()
-    assert cluster[0].log().count("Waiting for it") == 1
+    assert cluster[0].log().count("Connection refused. Waiting for it") == 1
 
 
 def test_a_restart_of_the_server_within_the_timeout_changes_nothing(own_rig):
@@ -74,8 +74,10 @@ def test_a_connection_that_is_taken_and_never_answered_does_not_use_up_the_timeo
     assert node.view == view
 
 
-def test_an_ensemble_loses_its_leader_under_traffic_and_no_message_or_member(make_rig, tmp_path):
+def test_an_ensemble_loses_its_leader_under_traffic_and_no_message_or_epoch(make_rig, make_cluster, tmp_path):
     rig = make_rig(ZooKeeperEnsemble(tmp_path).start())
+    cluster = make_cluster("zookeeper", zookeeper=rig.server, store=False, timeout_s=rig.timeout_s)
+    cluster.start(0, 1).format()
     nodes = [rig.start(via=via) for via in (rig.server.address, *(s.address for s in rig.server.servers))]
     view, serial, sent = rig.gather(*nodes), itertools.count(), {node: [] for node in nodes}
 
@@ -97,6 +99,8 @@ def test_an_ensemble_loses_its_leader_under_traffic_and_no_message_or_member(mak
         assert node.payloads == nodes[0].payloads
         assert [payload for payload in node.payloads if payload in sent[node]] == sent[node]
         assert node.view == view
+    cluster.client().notify(b"still here")
+    assert cluster.wait_running().info().term == 1
 
 
 def test_a_server_that_has_lost_its_quorum_renews_no_lease(make_rig, tmp_path):

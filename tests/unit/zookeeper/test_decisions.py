@@ -112,15 +112,22 @@ def test_joiners_wait_while_more_come_but_not_for_ever():
 
 def test_the_lease_counts_from_the_sending_and_a_late_answer_renews_nothing():
     lease = Lease(3.0, 0.0)
-    assert lease.renew(sent_at=1.0, now=2.5) and lease.until == 4.0
-    assert not lease.renew(sent_at=6.9, now=7.0)
+    assert lease.renew(sent_at=1.0, now=2.5, server_time_ms=0) and lease.until == 4.0
+    assert not lease.renew(sent_at=6.9, now=7.0, server_time_ms=0)
     assert lease.until == 4.0
 
 
 def test_a_member_that_was_itself_away_holds_that_time_against_nobody():
     lease = Lease(3.0, 0.0)
-    lease.renew(0.5, 0.5)
+    lease.renew(0.5, 0.5, 0)
     assert lease.witnessed_s(since=0.0, now=1.0) == 1.0
     assert lease.witnessed_s(since=0.0, now=4.0) == 0.0
-    lease.renew(4.0, 4.0)
+    lease.renew(4.0, 4.0, 0)
     assert lease.witnessed_s(since=0.0, now=4.5) == 0.5
+
+
+def test_anothers_write_is_dated_by_the_servers_clock_but_a_jump_of_that_does_little():
+    lease = Lease(3.0, 10.0)
+    lease.renew(10.0, 10.0, server_time_ms=5_000_000)
+    assert lease.date(4_999_500, earliest=9.0, latest=10.5) == 9.5
+    assert [lease.date(jumped, earliest=9.0, latest=10.5) for jumped in (0, 9_000_000)] == [9.0, 10.5]
