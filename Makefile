@@ -3,6 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 STUBS_OUT ?= .
 
+# Tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 SEEDS ?= 0:100000
 
 .PHONY: demo test soak bench lint stubs lock

@@ -180,8 +180,9 @@ class LockSession:
     async def _read(self) -> None:
         failure: SheepgroupError = Unavailable(f"The node at {self._connection.address} has stopped.")
         try:
-            async for reply in self._connection.replies(self._call):
-                self._take(reply)
+            async for batch in self._connection.replies(self._call):
+                for reply in batch.replies:
+                    self._take(reply)
         except SheepgroupError as error:
             failure = error
         finally:

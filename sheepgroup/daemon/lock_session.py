@@ -9,8 +9,9 @@ from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import InvalidInput, LimitReached
 from sheepgroup.group.effects import LockNews, TellSession
 from sheepgroup.limits import MAX_LOCK_SESSIONS, check_name
-from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
+from sheepgroup.rpc.group_pb2 import LockReplies, LockReply, LockRequest
 
+REPLIES_PER_BATCH = 512
 UNREAD_REPLIES = 256
 """Past this a client's requests are not read either, so that it cannot fill the daemon's memory."""
 
@@ -31,7 +32,7 @@ class LockSession:
         self._replies: asyncio.Queue[LockReply] = asyncio.Queue()
 
     async def serve(
-        self, lock_requests: AsyncIterator[LockRequest], write: Callable[[LockReply], Awaitable[None]]
+        self, lock_requests: AsyncIterator[LockRequest], write: Callable[[LockReplies], Awaitable[None]]
     ) -> None:
         self._runner.sessions[self._id] = self._tell
         writing = asyncio.create_task(self._write_replies(write))
@@ -46,10 +47,15 @@ class LockSession:
             # gRPC shows a broken stream as one that ended, so an end does not prove that the holders know.
             self._runner.step(lambda _: self._node.sessions.close(self._id))
 
-    async def _write_replies(self, write: Callable[[LockReply], Awaitable[None]]) -> None:
+    async def _write_replies(self, write: Callable[[LockReplies], Awaitable[None]]) -> None:
         while True:
-            await write(await self._replies.get())
-            self._replies.task_done()
+            batch = [await self._replies.get()]
+            batch += (
+                self._replies.get_nowait() for _ in range(min(self._replies.qsize(), REPLIES_PER_BATCH))
+            )
+            await write(LockReplies(replies=batch))
+            for _ in batch:
+                self._replies.task_done()
 
     async def _handle(self, request: LockRequest) -> None:
         match request.WhichOneof("kind"):

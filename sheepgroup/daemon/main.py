@@ -31,7 +31,7 @@ from sheepgroup.logs import set_up_logging
 from sheepgroup.rpc import keys
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
-from sheepgroup.rpc.server import make_server
+from sheepgroup.rpc.server import make_server, stop_server
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ async def run_daemon(read_configuration: Callable[[], Configuration]) -> None:
         _log_start(runner, settings, key_file if made_key else None)
         # Unwound from last to first: the goodbye is said, the last calls end, and then the storage node.
         store = await stack.enter_async_context(AsyncExitStack())
-        stack.push_async_callback(server.stop, LAST_ANSWERS_S)
+        stack.push_async_callback(stop_server, server, LAST_ANSWERS_S)
         stack.push_async_callback(runner.close)
         await server.start()
         if settings.no_store:

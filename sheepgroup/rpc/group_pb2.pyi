@@ -607,6 +607,28 @@ class LockRequest(_message.Message):
 Global___LockRequest: _TypeAlias = LockRequest  # noqa: Y015
 
 @_typing.final
+class LockReplies(_message.Message):
+    """Batched, so that a burst of grants does not hold up the Lease behind it. Handle them in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___LockReply]: ...
+    def __init__(
+        self,
+        *,
+        replies: _abc.Iterable[Global___LockReply] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replies", b"replies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LockReplies: _TypeAlias = LockReplies  # noqa: Y015
+
+@_typing.final
 class LockReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

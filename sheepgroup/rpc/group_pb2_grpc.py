@@ -62,7 +62,7 @@ class GroupStub(object):
         self.Locks = channel.stream_stream(
                 '/sheepgroup.v1.Group/Locks',
                 request_serializer=sheepgroup_dot_rpc_dot_group__pb2.LockRequest.SerializeToString,
-                response_deserializer=sheepgroup_dot_rpc_dot_group__pb2.LockReply.FromString,
+                response_deserializer=sheepgroup_dot_rpc_dot_group__pb2.LockReplies.FromString,
                 _registered_method=True)
         self.SetPlacement = channel.unary_unary(
                 '/sheepgroup.v1.Group/SetPlacement',
@@ -159,7 +159,7 @@ def add_GroupServicer_to_server(servicer, server):
             'Locks': grpc.stream_stream_rpc_method_handler(
                     servicer.Locks,
                     request_deserializer=sheepgroup_dot_rpc_dot_group__pb2.LockRequest.FromString,
-                    response_serializer=sheepgroup_dot_rpc_dot_group__pb2.LockReply.SerializeToString,
+                    response_serializer=sheepgroup_dot_rpc_dot_group__pb2.LockReplies.SerializeToString,
             ),
             'SetPlacement': grpc.unary_unary_rpc_method_handler(
                     servicer.SetPlacement,
@@ -328,7 +328,7 @@ class Group(object):
             target,
             '/sheepgroup.v1.Group/Locks',
             sheepgroup_dot_rpc_dot_group__pb2.LockRequest.SerializeToString,
-            sheepgroup_dot_rpc_dot_group__pb2.LockReply.FromString,
+            sheepgroup_dot_rpc_dot_group__pb2.LockReplies.FromString,
             options,
             channel_credentials,
             insecure,

@@ -62,7 +62,7 @@ class GroupStub:
     """As Notify, for high rates: send batches without waiting, and read the replies as they come.
     Role: writer.
     """
-    Locks: _grpc.StreamStreamMultiCallable[_group_pb2.LockRequest, _group_pb2.LockReply]
+    Locks: _grpc.StreamStreamMultiCallable[_group_pb2.LockRequest, _group_pb2.LockReplies]
     """A session that holds locks. See LockRequest. Role: writer."""
     SetPlacement: _grpc.UnaryUnaryMultiCallable[_group_pb2.SetPlacementRequest, _group_pb2.Epoch]
     """Changes a member's zone or weight, and returns the first epoch that has the change. Role: admin."""
@@ -90,7 +90,7 @@ class GroupAsyncStub(GroupStub):
     """As Notify, for high rates: send batches without waiting, and read the replies as they come.
     Role: writer.
     """
-    Locks: _aio.StreamStreamMultiCallable[_group_pb2.LockRequest, _group_pb2.LockReply]  # type: ignore[assignment]
+    Locks: _aio.StreamStreamMultiCallable[_group_pb2.LockRequest, _group_pb2.LockReplies]  # type: ignore[assignment]
     """A session that holds locks. See LockRequest. Role: writer."""
     SetPlacement: _aio.UnaryUnaryMultiCallable[_group_pb2.SetPlacementRequest, _group_pb2.Epoch]  # type: ignore[assignment]
     """Changes a member's zone or weight, and returns the first epoch that has the change. Role: admin."""
@@ -151,7 +151,7 @@ class GroupServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_group_pb2.LockRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_group_pb2.LockReply], _abc.AsyncIterator[_group_pb2.LockReply]]:
+    ) -> _typing.Union[_abc.Iterator[_group_pb2.LockReplies], _abc.AsyncIterator[_group_pb2.LockReplies]]:
         """A session that holds locks. See LockRequest. Role: writer."""
 
     @_abc_1.abstractmethod

@@ -1,9 +1,11 @@
 """The answering end: a server with mutual TLS, on which every call checks its caller's role."""
 
+import asyncio
 import functools
 import socket
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import grpc
 
@@ -23,6 +25,7 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.max_concurrent_streams", MAX_STREAMS_PER_CONNECTION),
 )
+_calls: WeakSet[asyncio.Task[Any]] = WeakSet()
 
 
 def make_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server, int]:
@@ -46,6 +49,13 @@ def make_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server
         raise SheepgroupError(f"Cannot listen on {address}: {cause}.") from None
 
 
+async def stop_server(server: grpc.aio.Server, grace_s: float) -> None:
+    """Also lets the cancelled calls unwind, or gRPC logs a traceback for each when the loop ends."""
+    await server.stop(grace_s)
+    if calls := list(_calls):
+        await asyncio.wait(calls, timeout=1)
+
+
 def caller_role(context: Context) -> Role:
     (name,) = context.auth_context()["x509_common_name"]
     return Role[name.decode().upper()]
@@ -60,6 +70,8 @@ def requires(role: Role) -> Callable[[Handler], Handler]:
     def guard(handler: Handler) -> Handler:
         @functools.wraps(handler)
         async def guarded(servicer: object, request: object, context: Context) -> Any:
+            if call := asyncio.current_task():
+                _calls.add(call)
             try:
                 if (held := caller_role(context)) < role:
                     raise Denied(

@@ -95,7 +95,7 @@ def test_oversize_input_is_refused_by_the_client_and_by_the_daemon(cluster):
             stub = GroupStub(channel)
             acquire = group_pb2.LockRequest.Acquire(id=1, name=name)
             locks = stub.Locks(iter([group_pb2.LockRequest(acquire=acquire)]))
-            assert (await locks.read()).refused.why == group_pb2.LockReply.Refused.WHY_INVALID
+            assert (await locks.read()).replies[0].refused.why == group_pb2.LockReply.Refused.WHY_INVALID
             calls = [
                 stub.Notify(group_pb2.Notes(payloads=[b"fits", message])),
                 stub.NotifyStream(iter([group_pb2.Notes(payloads=[message])])),

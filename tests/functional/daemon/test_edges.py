@@ -1,8 +1,13 @@
 """Corners of the group layer that only some order of events reaches."""
 
+import asyncio
+
 import pytest
 
 from sheepgroup.errors import Unavailable, WrongState
+from sheepgroup.rpc.channels import open_channel
+from sheepgroup.rpc.group_pb2 import LockRequest
+from sheepgroup.rpc.group_pb2_grpc import GroupStub
 from sheepgroup.testing.cluster import wait_until
 
 pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
@@ -43,3 +48,22 @@ def test_a_host_with_an_empty_label_is_wrong_usage(cluster, flag):
 def test_a_malformed_driver_spec_leaves_no_directory_behind(cluster):
     cluster.run("serve", "--dir", cluster[0].dir, "--driver", "zookeeper:nonsense", status=2)
     assert not cluster[0].dir.exists()
+
+
+def test_a_burst_of_grants_comes_in_few_messages_so_that_no_renewal_waits_long_behind_it(cluster):
+    cluster.timeout_s = 60
+    writer = cluster.start(0).format().client().acquire("a")
+
+    async def batches_for(readers):
+        async with open_channel(cluster[0].address, cluster.credentials()) as channel:
+            call = GroupStub(channel).Locks()
+            for number in range(readers):
+                await call.write(LockRequest(acquire=LockRequest.Acquire(id=number, name="a", shared=True)))
+            wait_until(lambda: len(cluster.client().list_locks()[0].waiters) == readers, "all to be in line")
+            writer.release()
+            sizes = []
+            while sum(sizes) < readers:
+                sizes.append(len((await call.read()).replies))
+            return len(sizes)
+
+    assert asyncio.run(batches_for(600)) == 2
