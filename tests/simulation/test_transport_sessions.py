@@ -1,6 +1,8 @@
 """Who gets a session, who gets nothing, and what ends one."""
 
+import copy
 import random
+from math import inf
 
 import pytest
 
@@ -190,3 +192,99 @@ def test_the_longest_name_and_hosts_pass_the_smallest_mtu(world):
     world.run(0.1)
     assert [event.name for event in events[:2]] == ["é" * 127] * 2
     assert len(events[2].payload) == wire.MAX_DATAGRAM_BYTES
+
+
+@pytest.mark.parametrize("sent_to", ["the dialler", "another node"])
+def test_a_dial_that_is_replayed_elsewhere_does_not_end_the_dialling(world, sent_to):
+    network, a, b = pair(world)
+    recorded = record(network)
+    a.contact("10.0.0.3:7000")
+    world.run(1)
+    dial = [datagram for _, destination, datagram in recorded if destination[0] == "10.0.0.3"][-1]
+    target = ((a if sent_to == "the dialler" else b).hosts[0], 7000)
+    for second in range(10):
+        world.after(second, network.send, RECORDER, target, [dial])
+    world.run(1)
+    late = Talker(network, 2)
+    assert world.run(6, lambda: a.knows(late))
+
+
+def test_a_dialler_that_nobody_answers_says_once_that_its_key_may_be_wrong(world):
+    network = DatagramNetwork(world)
+    members = Talker(network, 0), Talker(network, 1)
+    stranger = Talker(network, 2, keys=(b"another",))
+    for node in (*members, stranger):
+        for address in ("10.0.0.1:7000", "10.0.0.2:7000", "10.0.0.3:7000"):
+            node.contact(address)
+    world.run(150)
+    (line,) = (line for line in stranger.logged if "No node" in line)
+    assert line.startswith("No node has answered at 10.0.0.1:7000, 10.0.0.2:7000.") and "cluster key" in line
+    assert not any("No node" in line for member in members for line in member.logged)
+
+
+def test_a_node_that_dials_only_another_name_of_its_own_says_nothing_and_dials_seldom(world):
+    network = DatagramNetwork(world)
+    recorded = record(network)
+    a = Talker(network, 0)
+    network.sockets["alias", 7000] = network.sockets[a.hosts[0], 7000]
+    a.contact("alias:7000")
+    world.run(60)
+    assert a.logged == [] and 0 < len(recorded) < 15
+
+
+def test_a_peer_that_is_replaced_before_it_is_announced_is_forgotten_unasked(world):
+    network = DatagramNetwork(world)
+    b = Talker(network, 1)
+    a = Talker(network, 0)
+    a.contact(b.addresses[0])
+    assert world.run(1, lambda: b.last_heard(a.id) > 0)
+    network.paths[a.hosts[0], b.hosts[0]].cut = True
+    world.run(0.1)
+    a.close()
+    network.paths[a.hosts[0], b.hosts[0]].cut = False
+    Talker(network, 0).contact(b.addresses[0])
+    world.run(15)
+    assert b.last_heard(a.id) == -inf
+
+
+def test_a_late_greeting_of_a_dead_process_does_not_replace_its_successor(world):
+    network = DatagramNetwork(world)
+    a, b = Talker(network, 0), Talker(network, 1)
+    a.contact(b.addresses[0])
+    world.run(0.0002)
+    network.paths[a.hosts[0], b.hosts[0]].delay_s = 1
+    world.run(0.002)
+    a.close()
+    network.paths[a.hosts[0], b.hosts[0]].delay_s = 0.0005
+    successor = Talker(network, 0)
+    successor.contact(b.addresses[0])
+    world.run(1.1)
+    assert b.last_heard(a.id) > 1
+    assert b.events == [PeerUp(successor.id, "n0", successor.addresses)]
+    assert longest_stall_s(world, b, successor, 0.01) < 0.01
+
+
+def test_peers_meet_on_the_second_link_if_the_first_fails_once_they_have_greeted(world):
+    network = DatagramNetwork(world)
+    a, b = Talker(network, 0, (0, 0)), Talker(network, 1, (0, 0))
+    for address in b.addresses:
+        a.contact(address)
+    network.taps.append(
+        lambda *sent: sent[2][0] == wire.DATA and network.both_ways(a.hosts[0], b.hosts[0], cut=True)
+    )
+    assert world.run(3, lambda: a.knows(b) and b.knows(a))
+
+
+@pytest.mark.parametrize("size", [100, 20_000])
+def test_a_machine_that_goes_back_to_a_snapshot_gets_a_new_stream_and_not_a_spliced_one(world, size):
+    _, a, b = pair(world)
+    peer = a.core._peers[b.id]
+    snapshot = copy.deepcopy(peer.outbox), peer.session.next_number
+    a.say(b, size)
+    world.run(0.1)
+    peer.outbox, peer.session.next_number = snapshot
+    a.say(b, 2 * size)
+    world.run(3)
+    assert [type(event) for event in a.events + b.events] == [PeerUp, Reset, PeerUp] * 2
+    assert "snapshot" in b.logged[0]
+    assert longest_stall_s(world, a, b, 0.01) < 0.01

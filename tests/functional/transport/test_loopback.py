@@ -9,6 +9,7 @@ import pytest
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
 from sheepgroup.testing.cluster_host import PATIENCE_S, Ports
+from sheepgroup_drivers.knet.transport import resolver
 from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.events import Datagram, PeerUp, Received, Replaced, Unreachable
 from sheepgroup_drivers.knet.transport.options import KnetOptions, LinkOptions
@@ -136,5 +137,48 @@ def test_a_start_that_fails_says_why_and_frees_its_ports():
         with pytest.raises(BadDriverSpec, match="IPv6 needs 1280"):
             await machine.open(port=port, links=(LinkOptions("::1"),), mtu=1000)
         await machine.open(port=port)
+
+    run()
+
+
+def test_copies_of_a_machine_whose_kernel_repeats_its_random_bytes_still_differ(monkeypatch):
+    monkeypatch.setattr("os.urandom", bytes)
+    settings = DriverSettings("", "n0", "127.0.0.1", 7000, (b"key",), 3)
+    assert UdpTransport(settings, print).id != UdpTransport(settings, print).id
+
+
+def test_a_name_is_followed_when_it_resolves_late_and_when_it_changes(monkeypatch):
+    names, real = {}, socket.getaddrinfo
+
+    def name_server(host, port, flags=0, **options):
+        known = host if flags & socket.AI_NUMERICHOST else names.get(host, host)
+        return real(known, port, flags=socket.AI_NUMERICHOST, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    monkeypatch.setattr(resolver, "FRESH_S", 0.1)
+
+    @on_a_machine
+    async def run(machine):
+        a, port = await machine.open(), machine.ports.reserve()
+        a.contact(f"peer.test:{port}")
+        await until(a.notices)
+        for host in ("127.0.0.2", "127.0.0.3"):
+            names["peer.test"] = host
+            b = await machine.open("peer.test", port)
+            await until(lambda b=b: PeerUp(b.id, f"at {port}", b.addresses) in a.events)
+            assert f"{host}:{port}" in [link.address for link in a.links()]
+            b.close()
+
+    run()
+
+
+def test_a_closed_port_is_a_hint_on_ipv6_too():
+    @on_a_machine
+    async def run(machine):
+        a, dead = [await machine.open("::1") for _ in range(2)]
+        await meet(a, dead)
+        dead.close()
+        await until(lambda: Unreachable(dead.id) in a.events)
+        assert a.links()[0].last_error.endswith("Connection refused")
 
     run()

@@ -20,6 +20,7 @@ from sheepgroup_drivers.knet.transport.events import (
     Unreachable,
 )
 from sheepgroup_drivers.knet.transport.greeter import Greeter
+from sheepgroup_drivers.knet.transport.notices import Notices
 from sheepgroup_drivers.knet.transport.options import KnetOptions, plan_links
 from sheepgroup_drivers.knet.transport.peer import Peer, Shared
 from sheepgroup_drivers.knet.transport.seal import Entropy, Keyring
@@ -39,12 +40,12 @@ class Transport:
         self.addresses = tuple(format_address((link.host, port)) for link in self.own_links)
         self.id: PeerId = entropy(wire.PEER_ID_BYTES)
         self._keyring = Keyring(self.id, keys, entropy)
-        self._greeter = Greeter(self._keyring, self.addresses)
+        self.notices = Notices()
+        self._greeter = Greeter(self._keyring, self.addresses, self.notices)
         introduction = wire.INTRODUCTIONS.encode(Introduction(name, self.addresses))
         self._shared = Shared(
-            self._greeter, introduction, [link.priority for link in self.own_links], options.mtu
+            self._greeter, introduction, [link.priority for link in self.own_links], options.mtu, self.notices
         )
-        self.notices = self._shared.notices
         self._peers: dict[PeerId, Peer] = {}
         self._by_token: dict[bytes, Peer] = {}
         self._by_endpoint: dict[tuple[int, Endpoint], Peer] = {}
@@ -130,8 +131,17 @@ class Transport:
             self._receive_greeting(now, link, source, datagram)
             return
         peer = self._by_token.get(datagram[wire.TOKEN])
-        if peer and peer.session and (packet := peer.session.open(link, datagram)):
+        if not (peer and peer.session):
+            return
+        if packet := peer.session.open(link, datagram):
             self._hand_over(now, peer, link, *packet)
+        elif peer.session.forked:
+            self.notices.complain(
+                now,
+                f"The machine of {peer.name or 'a peer'} has gone back to a snapshot of its memory, or has "
+                "been cloned with it. Restart the daemon there.",
+            )
+            self._reset(peer)
 
     def receive_train(self, now: float, link: int, source: Endpoint, train: bytes, size: int) -> None:
         """Takes datagrams of `size` bytes that the kernel has joined; the last may be shorter."""
@@ -176,7 +186,10 @@ class Transport:
                 if not peer.claimed and now - peer.last_heard > UNCLAIMED_S:
                     self.forget(peer_id)
         for peer in stirred.values():
-            if (deadline := peer.poll(now)) < peer.wake_at:
+            deadline = peer.poll(now)
+            if not peer.claimed:
+                deadline = min(deadline, now + UNCLAIMED_S)
+            if deadline < peer.wake_at:
                 peer.wake_at = deadline
                 heapq.heappush(alarms, (deadline, peer.id))
         stirred.clear()
@@ -202,7 +215,7 @@ class Transport:
         return peer
 
     def _in_touch(self, peer_id: PeerId) -> bool:
-        return bool((peer := self._peers.get(peer_id)) and peer.active.up)
+        return peer_id == self.id or bool((peer := self._peers.get(peer_id)) and peer.active.up)
 
     def _hand_over(
         self, now: float, peer: Peer, link: int, kind: int, number: int, value: int, body: bytes
@@ -261,7 +274,7 @@ class Transport:
     ) -> None:
         if sender == self.id:
             if not heard.to:
-                self._greeter.answered(now, heard.dial, None)
+                self._greeter.answered(heard.dial, sender, heard.address)
             return
         if heard.link != link:
             return
@@ -272,7 +285,7 @@ class Transport:
         for_us = heard.to == self.id
         token = heard.token if for_us else 0
         if for_us and heard.dial:
-            self._greeter.answered(now, heard.dial, sender)
+            self._greeter.answered(heard.dial, sender, heard.address)
         if fresh := for_us and heard.echo == caller.token:
             peer = self._stir(sender)
             self._meet(now, peer, link, source, key, token)
@@ -291,6 +304,7 @@ class Transport:
     def _meet(self, now: float, peer: Peer, link: int, source: Endpoint, key: bytes, token: int) -> None:
         """Takes a greeting that cannot be a replay. Tokens only grow, so a smaller one is out of date."""
         peer.last_heard = now
+        self._greeter.met()
         if not peer.session or token > peer.session.remote_token:
             if peer.session:
                 peer.end_session()
@@ -302,7 +316,8 @@ class Transport:
         if earlier := self._by_endpoint.get((link, source)):
             self._move(earlier, link, None)
             self._stirred[earlier.id] = earlier
-            if not (earlier.replaced or peer.replaced):
+            # A greeting that echoes the older token may be a dead process's, and merely late.
+            if not (earlier.replaced or peer.replaced) and earlier.caller.token < peer.caller.token:
                 earlier.replaced = True
                 self._tell(earlier, Replaced)
         self._move(peer, link, source)

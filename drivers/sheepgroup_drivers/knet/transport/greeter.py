@@ -12,12 +12,14 @@ from math import inf
 
 from sheepgroup_drivers.knet.transport.address import Endpoint
 from sheepgroup_drivers.knet.transport.events import PeerId, Transmit
+from sheepgroup_drivers.knet.transport.notices import Notices
 from sheepgroup_drivers.knet.transport.seal import Keyring, ReplayWindow
 from sheepgroup_drivers.knet.transport.wire import Greeting
 
 MAX_IDLE_CALLERS = 1024
 FIRST_DIAL_S = 0.05
-SELF_DIAL_S = 30.0
+ALIAS_SLOWDOWN = 10
+UNANSWERED_S = 5.0
 
 
 @dataclass(slots=True)
@@ -30,16 +32,22 @@ class Caller:
 @dataclass(slots=True)
 class _Dial:
     number: int
+    sent_at: float = -inf
     due_at: float = -inf
     interval_s: float = FIRST_DIAL_S
     peer: PeerId | None = None
+    trusted_until: float = -inf
+    """Until when that peer is taken to be the one at the address."""
 
 
 class Greeter:
-    def __init__(self, keyring: Keyring, addresses: Sequence[str]) -> None:
+    def __init__(self, keyring: Keyring, addresses: Sequence[str], notices: Notices) -> None:
         self.deadline = inf
         self._keyring = keyring
         self._addresses = addresses
+        self._notices = notices
+        self._lonely_at: float | None = None
+        """When to say that nobody has answered yet; infinite once that is said, or somebody has."""
         self._numbers = itertools.count()
         self._tokens = itertools.count(1)
         self._dials: dict[str, _Dial] = {}
@@ -89,30 +97,52 @@ class Greeter:
     def drop_contact(self, address: str) -> None:
         self._dials.pop(address, None)
 
-    def answered(self, now: float, number: int, peer: PeerId | None) -> None:
-        """A dial has reached that peer, or with None ourselves."""
-        for dial in self._dials.values():
+    def answered(self, number: int, peer: PeerId, peer_address: str) -> None:
+        """A dial has reached that process, which may be our own.
+
+        If it calls itself by another address, it may have got a recording of a dial that was meant for
+        somebody else. So that only slows the dialling down.
+        """
+        interval_s = self._longest_interval_s()
+        for address, dial in self._dials.items():
             if dial.number == number:
-                dial.peer = peer
-                dial.due_at = now + (self._longest_interval_s() if peer else SELF_DIAL_S)
+                dial.peer, dial.due_at = peer, dial.sent_at + interval_s
+                is_alias = address != peer_address
+                dial.trusted_until = dial.sent_at + ALIAS_SLOWDOWN * interval_s if is_alias else inf
+
+    def met(self) -> None:
+        self._lonely_at = inf
 
     def dial(self, now: float, in_touch: Callable[[PeerId], bool]) -> list[Transmit]:
         """From every link, since an address does not say which network it is on."""
+        self._tell_if_lonely(now)
         transmits = []
         for address, dial in self._dials.items():
             if dial.due_at > now:
                 continue
-            if dial.peer and in_touch(dial.peer):
+            if dial.peer and now < dial.trusted_until and in_touch(dial.peer):
                 # All on the same beat, so that they share one wake-up.
                 dial.due_at, dial.interval_s = now // 1 + 1, FIRST_DIAL_S
                 continue
-            dial.due_at = now + dial.interval_s
+            dial.sent_at, dial.due_at = now, now + dial.interval_s
             dial.interval_s = min(2 * dial.interval_s, self._longest_interval_s())
             for link, own in enumerate(self._addresses):
                 greeting = Greeting(next(self._numbers), link, own, b"", 0, 0, dial.number, True)
                 transmits.append(Transmit(link, address, [self._keyring.seal_greeting(greeting)]))
         self.deadline = min((dial.due_at for dial in self._dials.values()), default=inf)
         return transmits
+
+    def _tell_if_lonely(self, now: float) -> None:
+        """A node with the wrong key is never answered, so silence is all that it can go by."""
+        if self._lonely_at is None:
+            self._lonely_at = now + UNANSWERED_S
+        elif self._lonely_at <= now and (silent := [at for at, dial in self._dials.items() if not dial.peer]):
+            self._lonely_at = inf
+            self._notices.log(
+                f"No node has answered at {', '.join(silent)}. If one runs there, it has another cluster "
+                "key (its log would say so), or UDP does not pass between it and this node.",
+                warning=True,
+            )
 
     def _longest_interval_s(self) -> float:
         return max(0.5, 0.03 * len(self._dials))

@@ -39,8 +39,8 @@ class Shared:
     introduction: bytes
     priorities: Sequence[int]
     fixed_mtu: int
+    notices: Notices
     pace: Pace = field(default_factory=Pace)
-    notices: Notices = field(default_factory=Notices)
     events: list[TransportEvent] = field(default_factory=list)
     transmits: list[Transmit] = field(default_factory=list)
 
@@ -176,7 +176,8 @@ class Peer:
         return min(deadline, self._inbox.ack_at)
 
     def _is_redundant(self) -> bool:
-        return bool(self.links[1:] and self.links[1].address)
+        """An endpoint is enough: the addresses come in the stream, which may need another link first."""
+        return any(link.address or link.endpoint for link in self.links[1:])
 
     def _watch_links(self, now: float) -> None:
         """Traffic must learn quickly that its link has failed, and by then which of the others works."""

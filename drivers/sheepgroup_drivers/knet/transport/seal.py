@@ -24,6 +24,7 @@ Entropy = Callable[[int], bytes]
 """Gives so many random bytes."""
 
 REPLAY_WINDOW = 4096
+RECENT_NONCES = 64
 
 
 def _cipher(key: bytes, *purpose: bytes) -> AESGCM:
@@ -60,15 +61,27 @@ class ReplayWindow:
 class Session:
     """Each direction has a key that no other session has, and packet numbers that never repeat under it.
 
-    The salt is for a machine that is cloned along with its memory: the copies share key and number, but the
-    kernel gives each its own random bytes.
+    The salt is for a machine that is cloned along with its memory: the copies share key and number, but
+    each draws its own random bytes. It also shows them up, before their streams can be spliced into one.
     """
 
-    __slots__ = ("_decrypt", "_encrypt", "_entropy", "_window", "next_number", "remote_token")
+    __slots__ = (
+        "_decrypt",
+        "_encrypt",
+        "_entropy",
+        "_recent",
+        "_window",
+        "forked",
+        "next_number",
+        "remote_token",
+    )
 
     def __init__(self, sending: AESGCM, receiving: AESGCM, remote_token: int, entropy: Entropy) -> None:
         self.remote_token = remote_token
         self.next_number = 0
+        self.forked = False
+        """Whether the peer has sealed two packets with one number."""
+        self._recent = [(-1, b"")] * RECENT_NONCES
         self._encrypt = sending.encrypt
         self._decrypt = receiving.decrypt
         self._entropy = entropy
@@ -94,14 +107,19 @@ class Session:
         if len(packet) < OVERHEAD_BYTES:
             return None
         head = packet[: HEADER.size]
-        first, _, number, _, value = HEADER.unpack(head)
+        first, _, number, salt, value = HEADER.unpack(head)
         if first & 7 != link:
             return None
         try:
             body = self._decrypt(head[NONCE], packet[HEADER.size :], head)
         except InvalidTag:
             return None
-        return (first - link, number, value, body) if self._window.admit(number) else None
+        if self._window.admit(number):
+            self._recent[number % RECENT_NONCES] = number, salt
+            return first - link, number, value, body
+        known_number, known_salt = self._recent[number % RECENT_NONCES]
+        self.forked |= number == known_number and salt != known_salt
+        return None
 
     def open_run(self, link: int, train: bytes, start: int, size: int) -> tuple[int, int, list[bytes]]:
         """Opens, from `start`, as many DATA packets of `size` bytes as are new and follow each other.
@@ -131,6 +149,8 @@ class Session:
             pass
         if bodies:
             self._window.admit(first_number, len(bodies))
+            _, _, number, salt, _ = HEADER.unpack_from(train, start + (len(bodies) - 1) * size)
+            self._recent[number % RECENT_NONCES] = number, salt
         return first_number, first_offset, bodies
 
 

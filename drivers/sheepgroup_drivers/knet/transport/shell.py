@@ -22,12 +22,17 @@ WILDCARDS = ("0.0.0.0", "::")
 log = logging.getLogger(__name__)
 
 
+def _entropy(size: int) -> bytes:
+    """The clock sets apart copies of a virtual machine whose kernel was not told that it had been copied."""
+    return (int.from_bytes(os.urandom(size)) ^ time.time_ns() % (1 << 8 * size)).to_bytes(size)
+
+
 class UdpTransport(Runner):
     def __init__(self, settings: DriverSettings, deliver: Deliver) -> None:
         """Checks the settings without I/O, and raises `BadDriverSpec`."""
         options = settings.options if isinstance(settings.options, KnetOptions) else KnetOptions()
         address = format_address((settings.host, settings.port))
-        super().__init__(Transport(settings.name, address, settings.keys, options, os.urandom), deliver)
+        super().__init__(Transport(settings.name, address, settings.keys, options, _entropy), deliver)
         self._settings = settings
         self._first_mtu = options.mtu
         self._sockets: list[LinkSocket] = []
