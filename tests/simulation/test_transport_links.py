@@ -235,3 +235,21 @@ def test_a_peer_that_pauses_briefly_costs_no_link(world):
         network.paths[hosts].busy_until = world.now + 1
     assert 1 <= longest_stall_s(world, a, b, 3) < 1.1
     assert a.logged == b.logged == []
+
+
+def test_a_lost_resend_waits_for_no_delayed_acknowledgement(world):
+    network, a, b = pair(world, partial(Path, delay_s=0.0001))
+    longest_stall_s(world, a, b, 1, [8 << 10])
+    path, lost = network.paths[a.hosts[0], b.hosts[0]], []
+
+    def lose_the_first_packet_twice(source, destination, datagram):
+        kind, *_, offset = wire.HEADER.unpack_from(datagram)
+        path.cut = kind == wire.DATA and lost in ([], [offset])
+        if path.cut:
+            lost.append(offset)
+
+    network.taps.append(lose_the_first_packet_twice)
+    a.say(b, 100)
+    a.flush()
+    assert longest_stall_s(world, a, b, 0.001, [100]) < wire.ACK_DELAY_S
+    assert len(lost) == 2

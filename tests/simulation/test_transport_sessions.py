@@ -112,13 +112,15 @@ def test_a_peer_with_another_key_gets_no_answer_and_one_log_line_a_minute(world)
     assert member.notices() == ()
 
 
-def test_many_strangers_cannot_flood_the_log(world):
+def test_many_strangers_can_neither_flood_the_log_nor_crowd_other_troubles_out(world):
     member = Talker(DatagramNetwork(world), 0)
     for port in range(1, 1000):
         member.core.receive(0, 0, (RECORDER[0], port), wire.MAGIC + bytes([port % 2]) + bytes(60))
     member.flush()
     assert len(member.logged) == MAX_NOTICES
     assert "speaks version 0" in member.logged[1]
+    member.core.notices.complain(0, "A name cannot be resolved.")
+    assert "A name cannot be resolved." in member.notices()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ NOISE = random.Random(0).randbytes((2 << 20) + 256)
 
 
 def message(number, size):
-    return LABEL.pack(number, size) + NOISE[number % 251 :][: size - LABEL.size]
+    start = number % 251
+    return LABEL.pack(number, size) + NOISE[start : start + size - LABEL.size]
 
 
 def host(node, link=0, ipv6=False):

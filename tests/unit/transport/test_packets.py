@@ -1,5 +1,7 @@
 """No bytes, sealed or not, make the transport raise, or hold more than its limits."""
 
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,7 +10,7 @@ from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import Received
 from sheepgroup_drivers.knet.transport.inbox import Inbox
-from sheepgroup_drivers.knet.transport.seal import REPLAY_WINDOW, ReplayWindow
+from sheepgroup_drivers.knet.transport.seal import REPLAY_WINDOW, Keyring, ReplayWindow
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 SOURCE = ("10.0.0.1", 7000)
@@ -115,6 +117,18 @@ def test_pieces_that_overlap_and_come_in_any_order_make_the_same_messages(messag
         assert {at for start, end in [(0, ack.complete), *ack.held] for at in range(start, end)} <= have
         assert ack.complete not in have
     assert arrived == messages
+
+
+def test_no_two_sessions_share_a_key_even_if_their_nonces_are_the_same():
+    ids, tokens = [bytes([number]) * wire.PEER_ID_BYTES for number in range(3)], (1, 2)
+    sessions = [
+        Keyring(own, [key], bytes).session(token, peer, peer_token, key)
+        for own, peer in itertools.permutations(ids, 2)
+        for key, token, peer_token in itertools.product([b"old", b"new"], tokens, tokens)
+    ]
+    packets = [session.seal(wire.DATAGRAM, 0, bytes(16)) for session in sessions]
+    assert len({packet[wire.NONCE] for packet in packets}) == 1
+    assert len({packet[wire.HEADER.size : -wire.TAG_BYTES] for packet in packets}) == len(sessions)
 
 
 def test_data_beyond_the_window_is_not_kept_and_an_ack_fits_the_smallest_mtu():

@@ -11,20 +11,24 @@ GROWTH, MIN_GROWTH_BYTES = 1 / 32, 1500
 BACK_OFF = 0.7
 MAX_QUEUE_S = 0.05
 """A longer queue counts as congestion before anything is lost, because heartbeats stand in it too."""
+LOSSY_S = 0.25
+MIN_SLACK_S = 0.0005
 
 
 class Congestion:
     def __init__(self, round_trip_s: float = 0.0) -> None:
         self.window_bytes = FIRST_WINDOW_BYTES
         self.round_trip_s = round_trip_s
+        self.lost_at = -inf
         self._variation_s = round_trip_s / 2
         self._unloaded_s = inf
         self._threshold_bytes = STREAM_WINDOW_BYTES
         self._backed_off_at = -inf
 
-    @property
-    def patience_s(self) -> float:
-        return self.round_trip_s + 4 * self._variation_s + 3 * ACK_DELAY_S
+    def patience_s(self, now: float) -> float:
+        """Soon after a loss, silence more likely means another loss than a delayed acknowledgement."""
+        slack_s = MIN_SLACK_S if now - self.lost_at < LOSSY_S else 3 * ACK_DELAY_S
+        return self.round_trip_s + 4 * self._variation_s + slack_s
 
     def measured(self, now: float, sent_at: float) -> None:
         sample_s = now - sent_at

@@ -267,7 +267,7 @@ class Transport:
                 )
         except DecodeError:
             trouble = "sent a greeting that this version cannot read"
-        self.notices.complain(now, f"The peer at {format_address(source)} {trouble}.")
+        self.notices.complain(now, f"The peer at {format_address(source)} {trouble}.", by_stranger=True)
 
     def _greeted(
         self, now: float, link: int, source: Endpoint, sender: PeerId, key: bytes, heard: Greeting

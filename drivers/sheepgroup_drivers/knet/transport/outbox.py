@@ -115,8 +115,11 @@ class Outbox:
             _, flight = self._overtaken.popleft()
             if gaps := self._gaps(flight.start, flight.end):
                 self._lost += gaps
+                self.congestion.lost_at = now
                 self.congestion.back_off(now, flight.sent_at)
                 largest = max(largest, flight.end - flight.start)
+        if largest:
+            self._expect_answer(now)
         return largest
 
     def change_path(self, now: float, round_trip_s: float) -> None:
@@ -126,7 +129,7 @@ class Outbox:
             self.nudge_at = now
 
     def _expect_answer(self, now: float) -> None:
-        self._nudge_interval_s = min(self.congestion.patience_s, MAX_NUDGE_INTERVAL_S)
+        self._nudge_interval_s = min(self.congestion.patience_s(now), MAX_NUDGE_INTERVAL_S)
         self.nudge_at = now + self._nudge_interval_s
 
     def _land_flights(self, now: float) -> None:
