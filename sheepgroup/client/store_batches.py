@@ -1,4 +1,4 @@
-"""Items that go out on one stream. Whatever gathers while a batch is being written makes the next."""
+"""Items that go out on one stream. Whatever gathers while a batch is on its way makes the next."""
 
 import asyncio
 from collections import deque
@@ -8,24 +8,54 @@ from sheepgroup.client.store_rules import MAX_BATCH_BYTES, MAX_BATCH_REQUESTS
 
 T = TypeVar("T")
 
+_LONGEST_HOLD_S = 0.05
+
 
 class Batches(Generic[T]):
     def __init__(self) -> None:
         self._items: deque[tuple[T, int]] = deque()
+        self._size = 0
         self._more = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._awaited_tag = 0
+        self._held_until = 0.0
 
     def put(self, item: T, size: int = 0) -> None:
+        if not self._items or self._is_full():
+            self._more.set()
         self._items.append((item, size))
-        self._more.set()
+        self._size += size
+
+    def _is_full(self) -> bool:
+        return self._size >= MAX_BATCH_BYTES or len(self._items) >= MAX_BATCH_REQUESTS
+
+    def hold_for(self, tag: int) -> None:
+        """Keeps the next batch back, briefly, until this request or a later one is answered.
+
+        The other end reads one batch at a time and syncs once for each, so small batches must not pile up
+        on their way there.
+        """
+        self._awaited_tag, self._held_until = tag, self._loop.time() + _LONGEST_HOLD_S
+
+    def answered(self, tag: int) -> None:
+        if self._held_until and tag >= self._awaited_tag:
+            self._held_until = 0
+            if self._items:
+                self._more.set()
 
     async def take(self) -> list[T]:
-        await self._more.wait()
+        items = self._items
+        while not items or (self._loop.time() < self._held_until and not self._is_full()):
+            self._more.clear()
+            timer = self._loop.call_at(self._held_until, self._more.set) if items else None
+            await self._more.wait()
+            if timer:
+                timer.cancel()
         batch: list[T] = []
-        items, room = self._items, MAX_BATCH_BYTES
+        room = MAX_BATCH_BYTES
         while items and len(batch) < MAX_BATCH_REQUESTS and (not batch or items[0][1] <= room):
             item, size = items.popleft()
             batch.append(item)
             room -= size
-        if not items:
-            self._more.clear()
+        self._size -= MAX_BATCH_BYTES - room
         return batch

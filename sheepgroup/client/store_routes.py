@@ -79,6 +79,7 @@ class Lane:
                 self.clock = batch.clock
                 self.greeted.set()
                 for reply in batch.replies:
+                    self._outbox.answered(reply.tag)
                     if (waiting := self.pending.pop(reply.tag, None)) and not waiting[0].done():
                         waiting[0].set_result(reply)
         except grpc.aio.AioRpcError as error:
@@ -91,6 +92,7 @@ class Lane:
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
                 batch = await self._outbox.take()
+                self._outbox.hold_for(batch[0].tag)
                 await self._call.write(wire.Requests(requests=[r for r in batch if r.tag in self.pending]))
 
 

@@ -339,7 +339,9 @@ class ObjectInfo(_message.Message):
     crc32: _builtins.int
     """Of the whole object."""
     time_ms: _builtins.int
-    """When it was written, in milliseconds since 1970 on its primary's clock."""
+    """When it was written, in milliseconds since 1970 on its primary's clock. 0 in the reply to a retried write
+    that has been replaced already.
+    """
     def __init__(
         self,
         *,

@@ -5,8 +5,8 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -46,6 +46,16 @@ def is_full(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
 
 
+@contextmanager
+def unless_full() -> Iterator[None]:
+    """For work that may be skipped on a full disk."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        if not is_full(error):
+            raise
+
+
 def cause_of(error: BaseException) -> str:
     return (getattr(error, "strerror", None) or str(error)).rstrip(".")
 
@@ -83,7 +93,7 @@ class FreeSpace:
     def take_on_ballast(self) -> None:
         """Room to fall back on when something else fills the disk."""
         if self.fits(_BALLAST_BYTES) and not self._ballast.exists():
-            with self._ballast.open("wb") as file:
+            with unless_full(), self._ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, _BALLAST_BYTES)
 
     def drop_ballast(self) -> None:
@@ -149,7 +159,9 @@ class Disk:
         node = self.shelf.label.node
         if any(tally.rows for tally in self.shelf.tallies.values()):
             self._database.close()
-            self._move_aside("removed", [DATABASE, "files"])
+            self._move_aside(
+                "removed", [*sorted(path.name for path in self.folder.glob(f"{DATABASE}*")), "files"]
+            )
             self._open()
 
         def relabel() -> None:
@@ -177,11 +189,8 @@ class Disk:
         raise Refused(Failure.FULL, self.space.refusal.reason)
 
     def _checkpoint(self) -> None:
-        try:
+        with unless_full():
             self._database.execute("PRAGMA wal_checkpoint(RESTART)")
-        except sqlite3.OperationalError as error:
-            if not is_full(error):
-                raise
 
     def handle(self, requests: Sequence[Request[Any]]) -> list[Message]:
         """The answers, which are safe to give: what they acknowledge is synced."""
@@ -233,11 +242,6 @@ class Disk:
         return StorageReport(used_bytes=used, free_bytes=disk.f_bavail * disk.f_frsize)
 
     def _probe(self) -> None:
-        try:
-            with open(
-                os.open(self.folder / "probe", os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600), "wb", 0
-            ) as file:
-                file.write(b"\n")
-        except OSError as error:
-            if not is_full(error):
-                raise
+        flags = os.O_WRONLY | os.O_CREAT | os.O_DSYNC
+        with unless_full(), open(os.open(self.folder / "probe", flags, 0o600), "wb", 0) as file:
+            file.write(b"\n")

@@ -77,6 +77,7 @@ class Link:
         try:
             async for envelope in call:
                 for tag, message in zip(envelope.tags, envelope.messages, strict=True):
+                    self._outbox.answered(tag)
                     if waiting := self._pending.pop(tag, None):
                         waiting[0](ANSWERS.decode(message))
                 self._answered()
@@ -97,4 +98,6 @@ class Link:
             while True:
                 for fence, group in itertools.groupby(await outbox.take(), lambda item: item[0]):
                     _, tags, messages = zip(*group, strict=True)
+                    if tags[0] in self._pending and self._pending[tags[0]][1] < math.inf:
+                        outbox.hold_for(tags[0])
                     await call.write(Envelope(fence=fence, to=self.peer.id, tags=tags, messages=messages))

@@ -17,7 +17,7 @@ from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable, WrongS
 from sheepgroup.logs import set_up_logging
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
-from sheepgroup.rpc.server import make_server
+from sheepgroup.rpc.server import make_server, stop_server
 from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.node import StorageNode
@@ -83,7 +83,7 @@ async def _serve(arguments: argparse.Namespace) -> None:
         add_StoreServicer_to_server(StoreService(node), server)  # type: ignore[arg-type]
         add_StorePeerServicer_to_server(PeerService(node), server)  # type: ignore[arg-type]
         await server.start()
-        stack.push_async_callback(server.stop, None)
+        stack.push_async_callback(stop_server, server, 0)
         stack.push_async_callback(node.close)
         attachment = await stack.enter_async_context(daemon.attach(join_address(host, port), disk.report))
         set_up_logging(arguments.log_format, f"{attachment.name} store")

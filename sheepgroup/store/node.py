@@ -255,4 +255,4 @@ def _names(epoch: group.Epoch) -> dict[str, str]:
 
 
 def _term(epoch: group.Epoch, layout: Layout, names: dict[str, str]) -> Term:
-    return Term(epoch.term, epoch.forced_starts, layout, names, _removed(epoch))
+    return Term(epoch.term, epoch.forced_starts, layout, names, _removed(epoch), epoch.time_ms)

@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import aclosing, suppress
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from sheepgroup import errors
@@ -17,7 +18,6 @@ from sheepgroup.rpc.server import Context, caller_role, requires
 from sheepgroup.store import translate
 from sheepgroup.store.core import health, listing
 from sheepgroup.store.core.router import Duties
-from sheepgroup.store.disk import DISK_ERRORS
 from sheepgroup.store.messages import ANSWERS, REQUESTS, STAMP_BYTES, Failure, Found, Lookup, Message, Refusal
 from sheepgroup.store.node import StorageNode
 from sheepgroup.store.transfers import Tee, uploaded_blocks
@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 _STREAM_IN_FLIGHT = 256
 _NODE_IN_FLIGHT = 768
+_UPLOADS_AT_ONCE = 16
+_DOWNLOADS_AT_ONCE = 48
 _CHANGE_WAIT_S = 0.5
 _READ_ONLY = Refusal(Failure.DENIED, "A write needs the role writer, and the certificate is for reader.")
 
@@ -62,18 +64,22 @@ class _Window:
         self._freed.set()
 
 
+@contextmanager
+def _on_disk(node: StorageNode) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.DatabaseError) as error:
+        node.fail(error)
+        raise errors.Unavailable(f"The disk of {node.disk.space.name} has failed.") from None
+
+
 async def _stage(
     node: StorageNode, first: wire.UploadPart, rest: AsyncIterator[wire.UploadPart], tees: list[Tee]
 ) -> wire.File:
-    try:
+    with _on_disk(node):
         file = await node.transfers.receive(
             first.file, uploaded_blocks(first, rest, tees), first.expected_size
         )
-    except errors.SheepgroupError:
-        raise
-    except DISK_ERRORS as error:
-        node.fail(error)
-        raise errors.Unavailable(f"The disk of {node.disk.space.name} has failed.") from None
     file.node = node.router.node
     return file
 
@@ -88,6 +94,8 @@ class StoreService:
     def __init__(self, node: StorageNode) -> None:
         self._node = node
         self._window = _Window(_NODE_IN_FLIGHT)
+        self._uploads = asyncio.Semaphore(_UPLOADS_AT_ONCE)
+        self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
     def _not_serving(self) -> str:
         return f"{self._node.disk.space.name} is not serving. {self._node.state.reason}".strip()
@@ -177,7 +185,10 @@ class StoreService:
 
     @requires(Role.WRITER)
     async def Upload(self, parts: AsyncIterator[wire.UploadPart], context: Context) -> wire.File:
-        parts = aiter(parts)
+        async with self._uploads:
+            return await self._upload(aiter(parts))
+
+    async def _upload(self, parts: AsyncIterator[wire.UploadPart]) -> wire.File:
         first = await _first_part(parts)
         shard = rules.shard_of(rules.check_key(first.key))
         replicas = (await self._duties()).primary.layout.replicas(shard)
@@ -197,7 +208,7 @@ class StoreService:
 
     @requires(Role.READER)
     async def Download(self, request: wire.DownloadRequest, context: Context) -> None:
-        async with aclosing(self._node.transfers.chunks(request)) as chunks:
+        async with self._downloads, aclosing(self._node.transfers.chunks(request)) as chunks:
             async for chunk in chunks:
                 await context.write(chunk)
 
@@ -211,7 +222,8 @@ class StoreService:
 
     @requires(Role.READER)
     async def GetStale(self, request: wire.Get, context: Context) -> wire.Reply:
-        (found,) = self._node.disk.handle([Lookup(rules.check_key(request.key), not request.head)])
+        with _on_disk(self._node):
+            (found,) = self._node.disk.handle([Lookup(rules.check_key(request.key), not request.head)])
         return translate.stale_reply(request.key, found if isinstance(found, Found) else Found(None))
 
     @requires(Role.READER)

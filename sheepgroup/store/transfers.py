@@ -133,6 +133,8 @@ class Transfers:
                         yield block
             finally:
                 reader.close()
+        except OSError as error:
+            raise Unavailable(f"{self._disk.space.name} cannot read the file: {error.strerror}.") from None
         except Damaged as damage:
             self.discard(file.name)
             if row := replica.holder_of(file.name):

@@ -244,8 +244,9 @@ class Keys:
         """The answer to a write that must not be applied."""
         for its_id, version in row.writes if row else ():
             if its_id == write.id:
+                time_ms = row.time_ms if row and row.version == version else 0
                 return Row(
-                    write.key, version, version, write.delete, write.size, write.crc32, b"", 0, (), b""
+                    write.key, version, version, write.delete, write.size, write.crc32, b"", time_ms, (), b""
                 )
         if not write.retry_after and write.id in self._retried:
             return Refused(Failure.RETRY, "A later attempt at this write has overtaken this one.")

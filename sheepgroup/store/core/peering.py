@@ -26,6 +26,7 @@ class Term:
     names: Mapping[str, str]
     removed: tuple[str, ...] = ()
     """The nodes whose data was declared lost in this record."""
+    time_ms: int = 0
 
     @property
     def fence(self) -> int:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from sheepgroup.client.store_rules import shard_of
@@ -92,9 +93,10 @@ class Primary:
         whom = f"the storage node of {', '.join(silent)}" if silent else "its replicas"
         return f"{self.name(self.node)} waits for an answer from {whom}."
 
-    def suspect(self, shard: Shard) -> None:
+    def suspect(self, shard: Shard, *, damaged: bool = False) -> None:
+        """Damage ends the grace time, since the data may be down to one copy."""
         shard.suspect = True
-        if shard.view and shard.due is None:
+        if shard.view and (shard.due is None or (damaged and shard.deferred)):
             shard.due = self.tasks.now
             self.work.fire()
 
@@ -114,7 +116,7 @@ class Primary:
             if len(reports) == len(self.reports):
                 await self._answered.wait()
 
-    async def _insist(self, node: str, request: Request[T]) -> T:
+    async def insist(self, node: str, request: Request[T]) -> T:
         for attempt in itertools.count():
             answer = await self.tasks.post(node, request)
             if not isinstance(answer, Refusal):
@@ -123,7 +125,7 @@ class Primary:
         raise AssertionError
 
     async def _query(self, node: str) -> None:
-        report = await self._insist(node, Query(tuple(self.shards)))
+        report = await self.insist(node, Query(tuple(self.shards)))
         self.reports[node] = report
         if report.full:
             self.full.add(node)
@@ -132,7 +134,7 @@ class Primary:
     async def _read_history(self, first: int) -> None:
         known = self._history[0].number if self._history else self.term.number
         if first < known:
-            terms = await self._insist(self.node, ReadTerms(first, known - 1))
+            terms = await self.insist(self.node, ReadTerms(first, known - 1))
             self._history[:0] = terms
             for names in {id(term.names): term.names for term in reversed(terms)}.values():
                 self.names = {**names, **self.names}
@@ -161,7 +163,7 @@ class Primary:
     async def _learn_names(self, lineage: Lineage) -> None:
         for each in lineage.sets:
             if any(node not in self.names for node in each.nodes):
-                (term,) = await self._insist(self.node, ReadTerms(each.term, each.term))
+                (term,) = await self.insist(self.node, ReadTerms(each.term, each.term))
                 self.names = {node: node for node in each.nodes} | {**term.names, **self.names}
 
     def _block(self, shard: Shard, past: peering.Past) -> None:
@@ -172,7 +174,11 @@ class Primary:
             away = [node for node in peering.holders(past.lineage) if node not in self.layout.present]
             reason = f"needs {self.layout.quorum} zones that store data, and has {len(shard.replicas)}"
             reason += f"; it waits for {self._either(away)}" if away else ""
-        shard.blocked = Refusal(Failure.UNAVAILABLE, f"The data is unavailable: it {reason}.")
+        # No term since the lineage's has served it, as far as anyone here knows.
+        first = len(self._history) - (self.term.number - 1 - past.lineage.at)
+        since_ms = (self._history[first] if first < len(self._history) else self.term).time_ms
+        since = datetime.fromtimestamp(since_ms // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        shard.blocked = Refusal(Failure.UNAVAILABLE, f"The data is unavailable since {since}: it {reason}.")
 
     def _either(self, nodes: Iterable[str]) -> str:
         lost = " (which is here, but has lost its data)"
@@ -208,7 +214,7 @@ class Primary:
         recorded: set[str] = set()
 
         async def record_on(node: str) -> None:
-            await self._insist(node, record)
+            await self.insist(node, record)
             recorded.add(node)
             for shard, view in ready:
                 if node in shard.replicas and recorded.issuperset(shard.replicas):

@@ -113,7 +113,8 @@ class Router:
 
     def report_damage(self, shard: int) -> None:
         if self.duties:
-            self._send(self.duties.primary.layout.primary(shard), Suspect(shard), lambda _: None)
+            primary = self.duties.primary
+            primary.tasks.spawn(primary.insist(primary.layout.primary(shard), Suspect(shard)))
 
     def _send(self, node: str, request: Request[Any], respond: Respond) -> None:
         if node == self.node:
@@ -131,5 +132,5 @@ async def _answer(duties: Duties, request: Request[Any]) -> object:
         case Audit():
             return await health.audit(duties.primary, duties.recovery)
         case Suspect(shard):
-            duties.primary.suspect(duties.primary.shards[shard])
+            duties.primary.suspect(duties.primary.shards[shard], damaged=True)
     return Done()

@@ -24,15 +24,10 @@ ALL_KEYS = (*BUSY_KEYS, *KEPT_KEYS, *DOOMED_KEYS)
 
 
 class Cluster:
-    def __init__(self, world: World) -> None:
-        self.world, self.random = world, world.random
-        self.copies = self.random.choice((1, 2, 2, 3, 3))
-        options = StoreOptions(
-            grace_s=self.random.choice((0, 0, 0.3, 5)), tombstone_s=self.random.choice((0, 0, 1))
-        )
-        self.site = Site(world, options, shards=self.random.choice((1, 2)))
-        count = self.copies + self.random.randint(0, 3 if self.copies < 3 else 2)
-        self.hosts = [Host(self.site, f"n{number}-{world.seed % 1000}") for number in range(count)]
+    def __init__(self, site: Site, hosts: int, copies: int) -> None:
+        self.site, self.world, self.random, self.copies = site, site.world, site.world.random, copies
+        # The ids decide the placement.
+        self.hosts = [Host(site, f"n{number}-{site.world.seed % 1000}") for number in range(hosts)]
         self.site.hosts = {host.id: host for host in self.hosts}
         self.weights = dict.fromkeys(self.site.hosts, 1.0)
         self.clients = Clients(self.site)
@@ -197,7 +192,12 @@ class Cluster:
 
 
 def schedule(world: World) -> None:
-    cluster = Cluster(world)
+    choose = world.random.choice
+    copies = choose((1, 2, 2, 3, 3))
+    options = StoreOptions(grace_s=choose((0, 0, 0.3, 5)), tombstone_s=choose((0, 0, 1)))
+    cluster = Cluster(
+        Site(world, options, shards=choose((1, 2))), min(copies + choose((0, 1, 2, 3)), 5), copies
+    )
     try:
         cluster.begin()
         cluster.misbehave()
