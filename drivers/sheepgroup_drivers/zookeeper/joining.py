@@ -75,7 +75,11 @@ async def _let_in(tree: Tree, census: Census) -> None:
             raise DriverError(f"The group at {tree.layout.root} is full: it has {rules.MAX_MEMBERS} members.")
         new = rules.successor(old, left, seats[: rules.MAX_MEMBERS - staying])
     else:
-        segments = [old.segment if old else 0, *await tree.numbers(tree.layout.queue)]
+        segments = [
+            old.segment if old else 0,
+            *await tree.numbers(tree.layout.queue),
+            *await tree.numbers(tree.layout.heads),
+        ]
         new = rules.founding(seats, max(segments) + 1)
         cursor = position_of(new.segment, 0)
     outdated = {ticket.seat.incarnation for ticket in waiting} - {seat.incarnation for seat in seats}

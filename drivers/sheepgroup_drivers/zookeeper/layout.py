@@ -5,7 +5,9 @@ members/INCARNATION    the fence: each write of the member sets it, and the view
 alive/INCARNATION      ephemeral: first the request to join, then the sign that the session lives
 alive/INCARNATION-bye  ephemeral: the wish to leave, so that those who leave together share a view
 queue                  its data is the floor, below which all is trimmed
-queue/SEGMENT/eINDEX   the entries, numbered by the server; a segment is open while its version is 0
+queue/SEGMENT/eINDEX   the entries, numbered by the server
+heads/SEGMENT          there while the segment is open. Its version counts the entries. It holds the newest
+                       if that is small, so that one read brings the news and sets the next watch
 packs/POSITION         copies of the entries from there on, which the members of a large group read instead
 """
 
@@ -16,7 +18,6 @@ Position = int
 
 ENTRY_PREFIX = "e"
 GOODBYE_SUFFIX = "-bye"
-OPEN_SEGMENT_VERSION = 0
 
 
 def position_of(segment: int, index: int) -> Position:
@@ -38,8 +39,9 @@ class Layout:
         self.members = f"{root}/members"
         self.alive = f"{root}/alive"
         self.queue = f"{root}/queue"
+        self.heads = f"{root}/heads"
         self.packs = f"{root}/packs"
-        self.folders = (self.members, self.alive, self.queue, self.packs)
+        self.folders = (self.members, self.alive, self.queue, self.heads, self.packs)
 
     def fence(self, member: Incarnation) -> str:
         return f"{self.members}/{member.hex()}"
@@ -52,6 +54,9 @@ class Layout:
 
     def segment(self, segment: int) -> str:
         return f"{self.queue}/{segment}"
+
+    def head(self, segment: int) -> str:
+        return f"{self.heads}/{segment}"
 
     def entry(self, position: Position) -> str:
         return f"{self.segment(segment_of(position))}/{ENTRY_PREFIX}{index_of(position):010}"

@@ -5,19 +5,32 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from sheepgroup.driver import Event
 from sheepgroup_drivers.zookeeper import roster as rules
-from sheepgroup_drivers.zookeeper.layout import Position, segment_of
+from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
 from sheepgroup_drivers.zookeeper.records import ENTRY, PACK, Batch, Piece
-from sheepgroup_drivers.zookeeper.session import Bell, Broken, Check, Create, Ended, Interrupted, Stat, Znode
+from sheepgroup_drivers.zookeeper.session import Bell, Broken, Check, Create, Ended, Interrupted, Stat
 from sheepgroup_drivers.zookeeper.stream import ENTRY_BYTES, Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
 
 READ_AHEAD_ENTRIES = 48
 PACK_ENTRIES = 192
 DROPPED = "This node was dropped from the group."
+
+
+Birth = tuple[int, int]
+"""The zxid and the time of the transaction that made a znode."""
+
+
+class Fetched(NamedTuple):
+    data: bytes
+    birth: Birth
+
+
+def _birth(stat: Stat) -> Birth:
+    return stat.czxid, stat.ctime
 
 
 class Reader:
@@ -30,11 +43,12 @@ class Reader:
         self._on_read = on_read
         self.cursor = stream.position
         """Where the znode that was read last is. It is kept, as proof that the server has lost nothing."""
-        self._anchor: tuple[str, Stat] | None = None
+        self._anchor: tuple[str, Birth] | None = None
         self._bell = Bell()
-        self._ahead: deque[Znode] = deque()
+        self._ahead: deque[Fetched] = deque()
         """Entries from the stream's position on."""
         self._interruptions = self._session.interruptions
+        self._watched_segment: int | None = None
         self._hurried = False
         self._wanted: Position = 0
         """Up to here this member reads the queue itself, and waits for nobody's pack."""
@@ -61,42 +75,30 @@ class Reader:
         if self._anchor:
             path, old = self._anchor
             new = await self._session.stat(path)
-            if not new or (new.czxid, new.ctime) != (old.czxid, old.ctime):
+            if not new or _birth(new) != old:
                 raise await self._loss()
 
     async def run(self) -> None:
-        stream, rung = self._stream, False
+        stream = self._stream
         while True:
             before = stream.position
             if self._hurried:
                 self._hurried = False
                 self._wanted = await self._tail()
-            more = await (
-                self._follow_packs() if rules.reads_packs(stream.roster) else self._follow_entries(rung)
-            )
+            more = await (self._follow_packs() if self._reads_packs() else self._follow_entries())
             # What this member was hurried for may be in the next segment.
             self._hurried |= before < self._wanted and segment_of(stream.position) != segment_of(before)
-            rung = False
             if not more and not self._hurried:
                 rung = await self._bell.wait(rules.patience_s(stream.roster, stream.rank, self._lease_s))
                 self._hurried |= not rung
+                self._watched_segment = None
 
-    async def _follow_entries(self, rung: bool) -> bool:
+    async def _follow_entries(self) -> bool:
         """Says whether there may be more to read. If not, the bell will ring when there is."""
-        position = self._stream.position
-        if rung and not self._ahead:
-            # Most often there is just one new entry, and then this is the only round trip.
-            znode, following = await asyncio.gather(
-                self._session.get(self._layout.entry(position)),
-                self._session.stat(self._layout.entry(position + 1), self._bell),
-            )
-            if znode:
-                self._ahead.append(znode)
-                self._take_entries()
-                return bool(following) or self._stream.position != position + 1 or self._reads_packs()
         if not await self._has_entry():
             return False
-        await self._fetch(READ_AHEAD_ENTRIES)
+        if not self._ahead:
+            await self._fetch(READ_AHEAD_ENTRIES)
         self._take_entries()
         return True
 
@@ -108,7 +110,7 @@ class Reader:
                 return False
             await self._make_pack()
         if pack := await self._session.get(path):
-            self._take(path, pack.stat, PACK.decode(pack.data))
+            self._take(path, _birth(pack.stat), PACK.decode(pack.data))
         return True
 
     def _reads_packs(self) -> bool:
@@ -116,9 +118,18 @@ class Reader:
 
     async def _has_entry(self) -> bool:
         position = self._stream.position
+        segment = segment_of(position)
         if self._ahead or position < self._wanted:
             return True
-        return bool(await self._session.stat(self._layout.entry(position), self._bell))
+        if self._watched_segment == segment:
+            return False
+        head = await self._session.get(self._layout.head(segment), self._bell)
+        if not head:
+            return True  # The segment has ended, and its last entry says so.
+        self._watched_segment, self._wanted = segment, position_of(segment, head.stat.version)
+        if head.data and self._wanted == position + 1:
+            self._ahead.append(Fetched(head.data, (head.stat.mzxid, head.stat.mtime)))
+        return position < self._wanted
 
     async def _make_pack(self) -> None:
         """Any member may: the first pack for a position counts, and it only copies the queue."""
@@ -162,7 +173,7 @@ class Reader:
         first = self._stream.position + len(self._ahead)
         paths = [self._layout.entry(at) for at in range(first, min(await self._tail(), first + most))]
         found = await asyncio.gather(*map(self._session.get, paths))
-        self._ahead.extend(filter(None, found))
+        self._ahead.extend(Fetched(znode.data, _birth(znode.stat)) for znode in found if znode)
         if not self._ahead or None in found:
             raise await self._loss()
         return len(found)
@@ -184,13 +195,13 @@ class Reader:
         packs = self._reads_packs()
         while self._ahead and not stream.departure and packs == self._reads_packs():
             znode = self._ahead.popleft()
-            self.cursor, self._anchor = stream.position, (self._layout.entry(stream.position), znode.stat)
+            self.cursor, self._anchor = stream.position, (self._layout.entry(stream.position), znode.birth)
             events += stream.read(ENTRY.decode(znode.data), len(znode.data))
         self._on_read(events)
 
-    def _take(self, path: str, stat: Stat, entries: list[bytes]) -> None:
+    def _take(self, path: str, birth: Birth, entries: list[bytes]) -> None:
         events: list[Event] = []
-        self.cursor, self._anchor = self._stream.position, (path, stat)
+        self.cursor, self._anchor = self._stream.position, (path, birth)
         for data in entries:
             events += self._stream.read(ENTRY.decode(data), len(data))
             if self._ahead:

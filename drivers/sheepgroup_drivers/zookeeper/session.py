@@ -49,6 +49,7 @@ class Interrupted(Exception):
 class Stat(Protocol):
     czxid: int
     ctime: int
+    mzxid: int
     mtime: int
     pzxid: int
     version: int

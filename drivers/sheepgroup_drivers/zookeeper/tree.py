@@ -13,6 +13,8 @@ from sheepgroup_drivers.zookeeper.layout import ENTRY_PREFIX, GOODBYE_SUFFIX, La
 from sheepgroup_drivers.zookeeper.records import ENTRY, FLOOR, MARK, ROSTER, Entry, Mark, Roster, SegmentEnd
 from sheepgroup_drivers.zookeeper.session import Bell, Check, Create, Delete, Put, Session, Step
 
+HEAD_BYTES = 4096
+
 
 @dataclass(frozen=True, slots=True)
 class Census:
@@ -54,7 +56,8 @@ class Tree:
         await session.restrict(layout.root, acl)
         missing = [Create(path, b"", acl) for path in layout.folders if path not in found]
         await asyncio.gather(*map(session.commit, missing))
-        shared = [layout.roster, *layout.folders, *map(layout.segment, await self.numbers(layout.queue))]
+        segments = await self.numbers(layout.queue)
+        shared = [layout.roster, *layout.folders, *map(layout.segment, segments), *map(layout.head, segments)]
         await asyncio.gather(*(session.restrict(path, acl) for path in shared))
 
     async def _make_root(self) -> None:
@@ -93,9 +96,17 @@ class Tree:
             _incarnations(tickets, GOODBYE_SUFFIX),
         )
 
-    def append(self, segment: int, entry: Entry) -> Create:
-        path = f"{self.layout.segment(segment)}/{ENTRY_PREFIX}"
-        return Create(path, ENTRY.encode(entry), self.access.read_only, sequence=True)
+    def append(self, segment: int, entry: Entry) -> list[Step]:
+        """These steps fail if the segment has ended."""
+        layout, data = self.layout, ENTRY.encode(entry)
+        return [
+            Put(layout.head(segment), data if len(data) <= HEAD_BYTES else b""),
+            Create(f"{layout.segment(segment)}/{ENTRY_PREFIX}", data, self.access.read_only, sequence=True),
+        ]
+
+    def _open(self, segment: int) -> list[Step]:
+        paths = (self.layout.segment(segment), self.layout.head(segment))
+        return [Create(path, b"", self.access.full) for path in paths]
 
     def view_change(self, census: Census, new: Roster, cursor: Position = 0) -> list[Step]:
         """The view, its entry and its fences change as one: no entry follows the view that drops its writer.
@@ -109,7 +120,7 @@ class Tree:
             Put(layout.roster, data, census.version) if census.roster else Create(layout.roster, data, acl)
         ]
         if not census.roster or census.roster.group != new.group:
-            steps += [Create(layout.segment(new.segment), b"", acl), Put(layout.queue, FLOOR.encode(cursor))]
+            steps += [*self._open(new.segment), Put(layout.queue, FLOOR.encode(cursor))]
         steps += [Delete(layout.fence(member)) for member in dropped & census.fenced]
         # With its ticket gone, an incarnation can never be let in again.
         steps += [Delete(layout.ticket(member)) for member in dropped & census.alive]
@@ -118,7 +129,7 @@ class Tree:
                 Check(layout.ticket(joiner)),
                 Create(layout.fence(joiner), MARK.encode(Mark(0, cursor)), acl),
             ]
-        return [*steps, self.append(new.segment, new)]
+        return [*steps, *self.append(new.segment, new)]
 
     async def drop(self, writer: Incarnation, accused: Mapping[Incarnation, Departure]) -> None:
         """Makes a view without these members, or any that have gone, unless the writer is out itself."""
@@ -132,10 +143,10 @@ class Tree:
             )
             if not new.left:
                 return
-            outcome = await self.session.commit(
-                Check(self.layout.fence(writer)), *self.view_change(census, new)
-            )
-            if not outcome.failed or isinstance(outcome.failed, Create):
+            steps = self.view_change(census, new)
+            failed = (await self.session.commit(Check(self.layout.fence(writer)), *steps)).failed
+            # If the queue itself is gone, the reader ends this incarnation.
+            if not failed or failed in self.append(new.segment, new):
                 return
 
     async def say_goodbye(self, member: Incarnation) -> None:
@@ -151,7 +162,7 @@ class Tree:
             await self.session.commit(
                 Check(layout.fence(writer)),
                 Put(layout.roster, ROSTER.encode(moved), znode.stat.version),
-                Put(layout.segment(segment), b""),
-                Create(layout.segment(segment + 1), b"", self.access.full),
-                self.append(segment, SegmentEnd()),
+                *self.append(segment, SegmentEnd()),
+                Delete(layout.head(segment)),
+                *self._open(segment + 1),
             )

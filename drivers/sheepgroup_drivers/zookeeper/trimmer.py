@@ -58,6 +58,11 @@ class Trimmer:
     async def _deletions(self, floor: Position) -> list[Step]:
         tree, layout = self._tree, self._tree.layout
         paths = [layout.pack(position) for position in await tree.numbers(layout.packs) if position < floor]
+        paths += [
+            layout.head(segment)
+            for segment in await tree.numbers(layout.heads)
+            if segment < segment_of(floor)
+        ]
         for segment in await tree.numbers(layout.queue):
             if segment <= segment_of(floor):
                 positions = [

@@ -2,11 +2,11 @@
 
 import time
 
-from sheepgroup_drivers.zookeeper.layout import OPEN_SEGMENT_VERSION, segment_of
+from sheepgroup_drivers.zookeeper.layout import segment_of
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.reader import Reader
 from sheepgroup_drivers.zookeeper.records import MARK, Entry, Mark
-from sheepgroup_drivers.zookeeper.session import ANY_VERSION, Bell, Broken, Check, Ended, Put, Stat, Step
+from sheepgroup_drivers.zookeeper.session import ANY_VERSION, Bell, Broken, Ended, Put, Stat
 from sheepgroup_drivers.zookeeper.stream import WINDOW_BYTES, Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
 
@@ -52,9 +52,7 @@ class Writer:
         segment = segment_of(stream.position)
         mark = Mark(self._writes + 1, self._reader.cursor)
         fence = Put(self._fence, MARK.encode(mark), self._version)
-        steps: list[Step] = [fence]
-        if entry:
-            steps += [Check(tree.layout.segment(segment), OPEN_SEGMENT_VERSION), tree.append(segment, entry)]
+        steps = [fence, *tree.append(segment, entry)] if entry else [fence]
         self._reported_weight = stream.backlog.total_weight
         sent_at = time.monotonic()
         outcome = await tree.session.commit(*steps)

@@ -180,7 +180,7 @@ def test_messages_pass_a_large_group_whose_oldest_member_is_cut_off(rig, monkeyp
     assert others[0].view == view
 
 
-@pytest.mark.parametrize("part", ["", "/members", "/alive", "/queue", "/roster"])
+@pytest.mark.parametrize("part", ["", "/members", "/alive", "/queue", "/heads", "/roster"])
 def test_the_group_forms_again_after_its_znodes_are_deleted_by_hand(rig, part):
     rig.timeout_s = 2
     nodes, client = rig.form(2), rig.client()
@@ -196,7 +196,9 @@ def test_the_group_forms_again_after_its_znodes_are_deleted_by_hand(rig, part):
 
 def test_a_damaged_entry_ends_the_group_and_a_new_one_forms(rig):
     nodes = rig.form(2)
-    rig.client().create(f"{rig.layout.segment(1)}/e", b"\xc1 rubbish", sequence=True)
+    with rig.client().transaction() as transaction:
+        transaction.set_data(rig.layout.head(1), b"")
+        transaction.create(f"{rig.layout.segment(1)}/e", b"\xc1 rubbish", sequence=True)
     wait_until(lambda: all(node.evictions for node in nodes))
     rig.gather(*nodes)
     rig.exchange(*nodes)

@@ -33,6 +33,7 @@ def test_every_znode_is_closed_to_a_client_without_the_key(rig, monkeypatch):
     paths, outsider = znodes(rig.client(), rig.path), rig.client(keys=())
     assert {path.split("/")[2] for path in paths if path.count("/") > 2} == {
         "alive",
+        "heads",
         "members",
         "packs",
         "queue",
