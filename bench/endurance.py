@@ -6,7 +6,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -28,36 +28,39 @@ LONGEST_FAULT_S = 6
 """Twice the timeout, so that some faults pass unnoticed and some do not."""
 FLAT_PERCENT = 10
 
-Undo = Callable[[], object]
-Fault = Callable[[list[int]], Undo]
-"""Strikes a minority of the nodes, or what they depend on."""
+Fault = Callable[[], Callable[[], object]]
+"""Strikes a minority of the nodes, or what they depend on, and returns what ends the fault."""
+
+
+def minority(among: Sequence[int]) -> list[int]:
+    victims = random.sample(among, random.choice((1, 1, 2)))
+    print(*(f"n{number}" for number in victims), end=" ", file=sys.stderr)
+    return victims
 
 
 def faults_of(cluster: Cluster, network: Network | None, server: ZooKeeperServer | None) -> dict[str, Fault]:
-    def restart(end: Callable[..., object], victims: list[int]) -> Undo:
-        victims = [number for number in victims if number != VETERAN] or [max(NODES)]
-        end(*victims)
-        return partial(cluster.launch, *victims)
+    def on_nodes(strike: Callable[..., object], undo: Callable[..., object], among: Sequence[int]) -> Fault:
+        def fault() -> Callable[[], object]:
+            victims = minority(among)
+            strike(*victims)
+            return partial(undo, *victims)
 
-    def pause(victims: list[int]) -> Undo:
-        cluster.freeze(*victims)
-        return partial(cluster.thaw, *victims)
+        return fault
 
-    def partition(victims: list[int]) -> Undo:
-        assert network
+    def cut_off(*victims: int) -> None:
         network.partition(victims, [number for number in NODES if number not in victims])
-        return network.heal
 
-    faults: dict[str, Fault] = {
-        "kill": partial(restart, cluster.kill),
-        "stop": partial(restart, cluster.stop),
-        "pause": pause,
+    mortals = [number for number in NODES if number != VETERAN]
+    faults = {
+        "kill": on_nodes(cluster.kill, cluster.launch, mortals),
+        "stop": on_nodes(cluster.stop, cluster.launch, mortals),
+        "pause": on_nodes(cluster.freeze, cluster.thaw, NODES),
     }
     if network:
-        faults["partition"] = partition
+        faults["cut off"] = on_nodes(cut_off, lambda *_: network.heal(), NODES)
     if server:
-        faults["hung server"] = lambda _: server.pause() or server.resume
-        faults["killed server"] = lambda _: server.kill().start
+        faults["pause ZooKeeper"] = lambda: server.pause() or server.resume
+        faults["kill ZooKeeper"] = lambda: server.kill().start
     return faults
 
 
@@ -81,10 +84,10 @@ def strike_again_and_again(
     deadline = time.monotonic() + 60 * bench.minutes
     usages, recoveries = [], []
     while not stop.wait(random.uniform(0.5, 2)) and (time.monotonic() < deadline or not usages):
-        name, victims = random.choice(list(faults)), random.sample(NODES, random.choice((1, 1, 2)))
-        seconds = random.uniform(0, LONGEST_FAULT_S)
-        print(f"  {time.strftime('%T', time.gmtime())} {name} {victims} for {seconds:.1f} s", file=sys.stderr)
-        undo = faults[name](victims)
+        name, seconds = random.choice(list(faults)), random.uniform(0, LONGEST_FAULT_S)
+        print(f"  {time.strftime('%T', time.gmtime())} {name}", end=" ", file=sys.stderr)
+        undo = faults[name]()
+        print(f"for {seconds:.1f} s", file=sys.stderr)
         stop.wait(seconds)
         undo()
         began = time.monotonic()

@@ -13,15 +13,17 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bench.report import Figure
+from sheepgroup.client import runner
 from sheepgroup.testing import zookeeper
 from sheepgroup.testing.cluster import DRIVERS, Cluster
 
+T = TypeVar("T")
 Case = Callable[["Bench"], None]
 
 CASES: dict[str, Case] = {}
@@ -110,6 +112,11 @@ class Bench:
         figure = Figure(self.case, what, subject, tuple(samples), unit, target, peer)
         self.figures.append(figure)
         print(f"  {what}, {subject}: {figure.median:.4g} {unit}", file=sys.stderr, flush=True)
+
+
+def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Uses the blocking clients' event loop. Given a second one, gRPC would wake both for each event."""
+    return runner.run(coroutine)
 
 
 def ms_since(began: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack
 from functools import partial
 
-from bench.harness import Bench, awaited_ms, case, ms_since, timed_ms
+from bench.harness import Bench, awaited_ms, case, ms_since, run_async, timed_ms
 from sheepgroup.client import AsyncClient
 from sheepgroup.testing.cluster import Cluster
 from sheepgroup.testing.cluster_host import PATIENCE_S
@@ -44,7 +44,7 @@ def lock(bench: Bench) -> None:
             rounds, target = bench.size(ROUNDS), 3 if driver == "local" else None
             samples = ms_to_lock(partial(cluster.client(1).lock, "bench"), rounds)
             bench.record(UNCONTENDED, f"{driver}, blocking", samples, "ms", target=target)
-            samples = asyncio.run(ms_to_lock_async(cluster, rounds))
+            samples = run_async(ms_to_lock_async(cluster, rounds))
             bench.record(UNCONTENDED, f"{driver}, asyncio", samples, "ms", target=target)
             samples = timed_ms(partial(cluster.run, "lock", "run", "bench", "--", "true"), bench.size(15))
             bench.record("`lock run NAME -- true`", driver, samples, "ms")
@@ -87,7 +87,7 @@ def lock_crowds(bench: Bench) -> None:
         with bench.cluster(driver, store=False) as cluster:
             cluster.start(0, 1, 2).format()
             for contenders in (24, 240):
-                samples = asyncio.run(take_turns(cluster, contenders, bench.size(720)))
+                samples = run_async(take_turns(cluster, contenders, bench.size(720)))
                 bench.record(f"one lock among {contenders} clients", driver, samples, "grants/s")
             for count in (1000, 10_000):
-                asyncio.run(hold_many(bench, cluster, bench.size(count)))
+                run_async(hold_many(bench, cluster, bench.size(count)))

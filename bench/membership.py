@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from pathlib import Path
 
-from bench.harness import Bench, awaited_ms, case, ms_since, timed_ms
+from bench.harness import Bench, awaited_ms, case, ms_since, run_async, timed_ms
 from sheepgroup.rpc.group_pb2 import Event
 from sheepgroup.testing.cluster import Cluster, names
 from sheepgroup.testing.cluster_host import PATIENCE_S, process_stat, signal_all
@@ -56,7 +56,7 @@ def ms_to_lose(cluster: Cluster, victim: int, fault: str) -> float:
     pids = [cluster[victim].pid] if fault == "SIGTERM" else cluster.pids(victim)
     survivors = [number for number in cluster.up if number != victim]
     strike = partial(signal_all, pids, FAULTS[fault])
-    elapsed_ms = asyncio.run(ms_to_epoch(cluster, survivors, survivors, strike))
+    elapsed_ms = run_async(ms_to_epoch(cluster, survivors, survivors, strike))
     cluster.kill(victim)
     return elapsed_ms
 
@@ -70,7 +70,7 @@ def ms_to_serve(cluster: Cluster, number: int) -> float:
         cluster.launch(number)
 
     # A client that tried the node itself from the start would add its own backoff.
-    asyncio.run(ms_to_epoch(cluster, cluster.up, [*cluster.up, number], launch))
+    run_async(ms_to_epoch(cluster, cluster.up, [*cluster.up, number], launch))
     cluster.client(number).wait()
     return ms_since(launched_at[0])
 
@@ -135,7 +135,7 @@ def info(bench: Bench) -> None:
             bench.record(
                 "info", f"{driver}, blocking", timed_ms(cluster.client().info, bench.size(300)), "ms"
             )
-            bench.record("info", f"{driver}, asyncio", asyncio.run(with_asyncio(cluster)), "ms")
+            bench.record("info", f"{driver}, asyncio", run_async(with_asyncio(cluster)), "ms")
 
 
 def cpu_s(pid: int) -> float:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
 
-from bench.harness import Bench, case, ms_since
+from bench.harness import Bench, case, ms_since, run_async
 from sheepgroup.limits import MAX_NOTE_BYTES
 from sheepgroup.rpc.group_pb2 import Event
 from sheepgroup.testing.cluster import Cluster
@@ -82,7 +82,7 @@ def through_both(
     cluster: Cluster, payload: bytes, count: int, rounds: int
 ) -> Iterator[tuple[str, list[float]]]:
     yield f"{cluster.driver}, blocking", blocking_ms(cluster, payload, count, rounds)
-    yield f"{cluster.driver}, asyncio", asyncio.run(asyncio_ms(cluster, payload, count, rounds))
+    yield f"{cluster.driver}, asyncio", run_async(asyncio_ms(cluster, payload, count, rounds))
 
 
 def rates(samples_ms: list[float], amount: float) -> list[float]:
@@ -113,9 +113,9 @@ def subscribers(bench: Bench) -> None:
         with bench.cluster(driver, store=False) as cluster:
             cluster.start(0, 1, 2).format()
             for many in (12, 120):
-                samples = asyncio.run(asyncio_ms(cluster, SMALL, 1, bench.size(50), many))
+                samples = run_async(asyncio_ms(cluster, SMALL, 1, bench.size(50), many))
                 bench.record(f"idle notify to {many} subscribers", driver, samples, "ms")
-                samples = asyncio.run(asyncio_ms(cluster, SMALL, count, 3, many))
+                samples = run_async(asyncio_ms(cluster, SMALL, count, 3, many))
                 bench.record(
                     f"messages of 100 B to {many} subscribers", driver, rates(samples, count), "messages/s"
                 )

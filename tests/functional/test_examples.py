@@ -58,7 +58,7 @@ def test_an_installed_copy_runs_the_demo_and_leaves_nothing_behind(tmp_path, pac
 
     assert "serve" in run(programs / "sheepgroup", "--help", **options)
     story = run(programs / "python", tmp_path / "demo.py", **options)
-    assert "waiting" in story
+    assert "WAITING" in story
     assert "The file survived" in story
     assert list(home.iterdir()) == []
     for name in ("sheepgroup", "sheepgroup_drivers"):
