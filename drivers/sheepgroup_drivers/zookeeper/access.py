@@ -21,6 +21,7 @@ class Access:
         # The server sees these passwords, and must learn nothing that opens anything else.
         purpose = f"zookeeper {path}".encode()
         passwords = sorted({hmac.digest(key, purpose, "sha256").hex() for key in keys})
+        self.key_ids = [hmac.digest(key, b"zookeeper key id", "sha256")[:6] for key in keys]
         self.logins = [("digest", f"{USER}:{password}") for password in passwords]
         self.full: Acl = [make_digest_acl(USER, password, all=True) for password in passwords]
         self.read_only: Acl = [make_digest_acl(USER, password, read=True) for password in passwords]

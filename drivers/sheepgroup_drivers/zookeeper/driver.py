@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -36,6 +37,8 @@ SPARED_S = 600.0
 """For so long after it was wrongly taken for dead, a node joins as one whose port is not to be probed."""
 LOGIN_TRIES = 3
 RETRY_S = 0.2
+FLAPPING_S = 30.0
+LONGEST_PAUSE_S = 5.0
 CLOSE_S = 0.5
 
 
@@ -80,7 +83,8 @@ class ZooKeeperDriver(Driver):
         self._broken_group = b""
         self._trouble = ""
         self._logged_troubles: set[str] = set()
-        self._retry_at = 0.0
+        self._retry_at = self._pause_s = 0.0
+        self._dropped_at = -math.inf
 
     async def open(self) -> None:
         self._client_arguments = await asyncio.to_thread(self._options.client_arguments)
@@ -195,6 +199,7 @@ class ZooKeeperDriver(Driver):
             self._process,
             lease.length_s,
             spared,
+            self._access.key_ids[0],
         )
         roster, position = await join(tree, Ticket(seat, not self._has_joined, self._broken_group))
         self._has_joined, self._refused_logins, self._broken_group = True, 0, b""
@@ -223,6 +228,12 @@ class ZooKeeperDriver(Driver):
             log.info("Connected to ZooKeeper at %s.", self._target.servers)
         self._trouble = trouble
 
+    def _slow_down(self, now: float) -> None:
+        """A node that is dropped again and again waits longer each time, as each return costs an epoch."""
+        again = now < self._dropped_at + FLAPPING_S
+        self._pause_s = min(max(2 * self._pause_s, RETRY_S), LONGEST_PAUSE_S) if again else 0.0
+        self._dropped_at, self._retry_at = now, now + self._pause_s
+
     def _end(self, stay: _Stay, cause: BaseException) -> None:
         if self._stay is not stay:
             return
@@ -234,6 +245,8 @@ class ZooKeeperDriver(Driver):
             self._broken_group = stay.member.stream.roster.group
         elif stay.member.stream.departure is Departure.GONE:
             self._spared_until = now + SPARED_S
+        if stay.member and stay.member.stream.departure:
+            self._slow_down(now)
         self._refused_logins += isinstance(cause, LoginRefused)
         if isinstance(cause, Ended) and self._refused_logins < LOGIN_TRIES:
             self.deliver([Evicted(str(cause))])

@@ -3,6 +3,7 @@
 import logging
 import select
 import socket
+import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,6 +63,9 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
     def select(
         self, readers: Sequence[socket.socket], writers: Sequence[socket.socket], _: object, timeout_s: float
     ) -> tuple[list[socket.socket], list[socket.socket], list[socket.socket]]:
+        # What TLS has decrypted already would wait for the next reply, as the socket shows nothing of it.
+        if decrypted := [s for s in readers if isinstance(s, ssl.SSLSocket) and s.pending()]:
+            return [*decrypted], [], []
         # One system call, where kazoo's own makes five, several times for each request.
         poll = select.poll()
         for reader in readers:

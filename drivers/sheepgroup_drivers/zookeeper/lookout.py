@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from sheepgroup.driver import Departure, Incarnation
@@ -20,7 +21,9 @@ log = logging.getLogger(__name__)
 
 REDIAL_S = 0.05
 KNOCK_S = 0.1
-"""How long a member whose port refuses has to show through ZooKeeper that it lives."""
+"""The least time that a member whose port refuses has to show, by a write, that it lives."""
+DOUBTFUL_KNOCK_S = 1.0
+"""The same when no port at all has taken a connection, so that the fault may well be this node's."""
 
 
 async def dial(seat: Seat, timeout_s: float, *, hold: bool) -> bool | None:
@@ -53,6 +56,7 @@ class Lookout:
         self._accused: dict[Incarnation, Departure] = {}
         self._accusation = Bell()
         self._new_view = Bell()
+        self._has_reached_a_port = False
         self._unreachable: set[Incarnation] = set()
         """Members that live although their ports refuse this node."""
 
@@ -78,11 +82,11 @@ class Lookout:
             await self._tree.drop(self._stream.member, accused)
             self._reader.hurry()
 
-    async def answer_knocks(self) -> NoReturn:
-        session, ticket, bell = self._tree.session, self._tree.layout.ticket(self._stream.member), Bell()
-        while znode := await session.get(ticket, bell):
-            if not znode.data:
-                await session.commit(Put(ticket, b"alive"))
+    async def answer_knocks(self, renew: Callable[[], None]) -> NoReturn:
+        ticket, bell = self._tree.layout.ticket(self._stream.member), Bell()
+        while stat := await self._tree.session.stat(ticket, bell):
+            if stat.version:
+                renew()
             await bell.wait()
         self._lease.until = 0.0
         await self._reader.learn_why_dropped()
@@ -109,7 +113,8 @@ class Lookout:
     async def _watch_writes(self, ward: Seat) -> None:
         """kazoo's thread keeps a session alive even when the daemon's event loop is stuck."""
         version = None
-        wrote_at = asked_at = time.monotonic()
+        # The ward may have been stuck all the while that another, stuck too, was to watch it.
+        wrote_at = asked_at = time.monotonic() - ward.lease_s
         while True:
             asked_before, asked_at = asked_at, time.monotonic()
             stat = await self._tree.session.stat(self._tree.layout.fence(ward.incarnation))
@@ -135,6 +140,7 @@ class Lookout:
             if answer is False:
                 await self._survey()
             reached |= bool(answer)
+            self._has_reached_a_port |= reached
             pause_s = self._lease.period_s if answer is None else REDIAL_S
             await asyncio.sleep(dialled_at + pause_s - time.monotonic())
 
@@ -151,23 +157,29 @@ class Lookout:
             for s in self._stream.roster.seats
             if s.incarnation != self._stream.member and self._may_probe(s)
         ]
-        verdicts = await asyncio.gather(*map(self._answers_knock_only, seats))
-        for seat, alive in zip(seats, verdicts, strict=True):
+        answers = await asyncio.gather(*(dial(seat, KNOCK_S, hold=False) for seat in seats))
+        refusing = [seat for seat, answer in zip(seats, answers, strict=True) if answer is False]
+        self._has_reached_a_port |= any(answers)
+        least_s = KNOCK_S if self._has_reached_a_port else DOUBTFUL_KNOCK_S
+        verdicts = await asyncio.gather(*(self._answers_knock(seat, least_s) for seat in refusing))
+        for seat, alive in zip(refusing, verdicts, strict=True):
             if alive:
                 self._unreachable.add(seat.incarnation)
                 log.warning("%s", _unreachable_notice(seat))
-            elif alive is False:
+            else:
                 self.accuse(seat.incarnation, Departure.GONE)
 
-    async def _answers_knock_only(self, seat: Seat) -> bool | None:
-        """None unless its port refuses."""
-        if await dial(seat, KNOCK_S, hold=False) is not False:
-            return None
-        session, ticket = self._tree.session, self._tree.layout.ticket(seat.incarnation)
-        await session.commit(Put(ticket, b""))
-        await asyncio.sleep(KNOCK_S)
-        znode = await session.get(ticket)
-        return bool(znode and znode.data)
+    async def _answers_knock(self, seat: Seat, least_s: float) -> bool:
+        """The answer is a write to its fence, which no other member's knock can imitate or undo."""
+        session, layout = self._tree.session, self._tree.layout
+        began = time.monotonic()
+        knock = await session.commit(Put(layout.ticket(seat.incarnation), b""))
+        if knock.failed:
+            return False
+        # An answer takes a few round trips, each as slow as the knock's.
+        await asyncio.sleep(min(least_s + 8 * (time.monotonic() - began), seat.lease_s / 2))
+        fence = await session.stat(layout.fence(seat.incarnation))
+        return bool(fence and fence.mzxid > knock.results[0].mzxid)
 
 
 def _unreachable_notice(seat: Seat) -> str:

@@ -50,7 +50,7 @@ class Member:
                 tasks.create_task(self._writer.run())
                 tasks.create_task(self._trimmer.run())
                 tasks.create_task(self.lookout.watch_ward())
-                tasks.create_task(self.lookout.answer_knocks())
+                tasks.create_task(self.lookout.answer_knocks(self._writer.renew_now))
                 tasks.create_task(self.lookout.drop_the_accused())
         except* DecodeError:
             raise Broken("A znode of the group is damaged.") from None

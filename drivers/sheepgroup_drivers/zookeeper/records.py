@@ -17,6 +17,8 @@ class Seat(msgspec.Struct, frozen=True, array_like=True):
     lease_s: float
     spared: bool = False
     """It was lately taken for dead by mistake, so a refused connection is no longer held against it."""
+    key_id: bytes = b""
+    """Of its first key."""
 
 
 class Ticket(msgspec.Struct, frozen=True, array_like=True):

@@ -53,12 +53,23 @@ class Tree:
             raise DriverError(
                 f"{layout.root} in ZooKeeper holds something else's znodes: choose another path."
             )
+        await self._check_keys()
         await session.restrict(layout.root, acl)
         missing = [Create(path, b"", acl) for path in layout.folders if path not in found]
         await asyncio.gather(*map(session.commit, missing))
         segments = await self.numbers(layout.queue)
         shared = [layout.roster, *layout.folders, *map(layout.segment, segments), *map(layout.head, segments)]
         await asyncio.gather(*(session.restrict(path, acl) for path in shared))
+
+    async def _check_keys(self) -> None:
+        """A node that slept through a rotation must not close the znodes to the key that is now in use."""
+        znode = await self.session.get(self.layout.roster)
+        for seat in ROSTER.decode(znode.data).seats if znode else ():
+            ticket = self.layout.ticket(seat.incarnation)
+            if seat.key_id not in self.access.key_ids and await self.session.stat(ticket):
+                raise DriverError(
+                    f"This node lacks the cluster key that {seat.name} uses: copy the key file from there."
+                )
 
     async def _make_root(self) -> None:
         path = ""

@@ -24,6 +24,11 @@ class Writer:
         self._writes = 0
         self._reported_weight = 0
         self._closed_segment = 0
+        self._knocked = False
+
+    def renew_now(self) -> None:
+        self._knocked = True
+        self.bell.ring()
 
     @property
     def has_work(self) -> bool:
@@ -42,7 +47,7 @@ class Writer:
                 # The version has wrapped round to the value that would let a write be applied twice.
                 await self.write()
             entry = stream.next_entry() if segment_of(stream.position) > self._closed_segment else None
-            if entry or self._owes_report() or time.monotonic() >= self._lease.renew_at:
+            if entry or self._knocked or self._owes_report() or time.monotonic() >= self._lease.renew_at:
                 await self.write(entry)
             else:
                 await self.bell.wait(self._lease.renew_at - time.monotonic())
@@ -53,7 +58,7 @@ class Writer:
         mark = Mark(self._writes + 1, self._reader.cursor)
         fence = Put(self._fence, MARK.encode(mark), self._version)
         steps = [fence, *tree.append(segment, entry)] if entry else [fence]
-        self._reported_weight = stream.backlog.total_weight
+        self._reported_weight, self._knocked = stream.backlog.total_weight, False
         sent_at = time.monotonic()
         outcome = await tree.session.commit(*steps)
         if outcome.failed is fence:

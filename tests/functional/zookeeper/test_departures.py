@@ -5,6 +5,7 @@ from sheepgroup.driver import Departure
 from sheepgroup.testing.cluster_host import wait_until
 from sheepgroup.testing.zookeeper import ZooKeeperServer
 from sheepgroup_drivers.zookeeper import lookout
+from sheepgroup_drivers.zookeeper.driver import RETRY_S
 from tests.functional.zookeeper.rig import Rig
 
 
@@ -65,8 +66,7 @@ def test_a_live_node_whose_port_closes_is_expelled_once_and_then_spared(rig):
     assert "taken for dead" in rig.do(victim.driver.report).notices[0]
 
 
-def test_a_node_that_every_port_refuses_expels_nobody(rig, monkeypatch):
-    monkeypatch.setattr(lookout, "KNOCK_S", 1.5)
+def test_a_node_that_every_port_refuses_expels_nobody(rig):
     nodes = rig.form(3, listen=False)
     wait_until(lambda: all(len(rig.do(node.driver.report).notices) == 2 for node in nodes))
     assert "firewall" in rig.do(nodes[0].driver.report).notices[0]
@@ -137,3 +137,13 @@ def test_silence_is_timed_by_the_members_and_not_by_the_servers_tick(make_rig, t
     rig.gather(other, victim)
     silenced, relay.black_hole = victim.incarnation, True
     assert departure(other, silenced) is Departure.SILENT
+
+
+def test_a_node_that_is_dropped_again_and_again_waits_longer_each_time(rig):
+    other, victim = rig.form(2)
+    for _ in range(4):
+        began, dropped = time.monotonic(), victim.incarnation
+        rig.do(other.driver.expel, dropped)
+        departure(other, dropped)
+        rig.gather(other, victim)
+    assert time.monotonic() - began >= 4 * RETRY_S

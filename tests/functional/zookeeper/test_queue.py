@@ -75,7 +75,10 @@ def test_the_largest_message_does_not_cost_the_connection(rig, caplog):
 
 def test_the_largest_change_of_view_fits_in_one_request(rig):
     def seats(count):
-        return [Seat(os.urandom(16), "n" * 255, "h" * 253, 65_535, bytes(8), 3.0) for _ in range(count)]
+        return [
+            Seat(os.urandom(16), "n" * 255, "h" * 253, 65_535, bytes(8), 3.0, True, bytes(6))
+            for _ in range(count)
+        ]
 
     async def commit():
         path = rig.path.ljust(MAX_PATH_BYTES, "p")

@@ -60,6 +60,12 @@ def test_a_retired_key_is_closed_out_after_a_rotation(rig):
     assert "another key" in rig.start(keys=(KEY,)).wait_failure()
 
 
+def test_a_node_that_slept_through_a_rotation_does_not_close_out_the_new_key(rig):
+    nodes = rig.form(2, keys=(NEW_KEY, KEY))
+    assert "lacks the cluster key" in rig.start(keys=(KEY,)).wait_failure()
+    rig.gather(*nodes, rig.start(keys=(NEW_KEY,)))
+
+
 def test_clusters_with_different_keys_share_a_server_and_a_parent(rig):
     first = rig.form(2, path=f"{rig.path}/clusters/første")
     second = rig.form(2, path=f"{rig.path}/clusters/second", keys=(NEW_KEY,))

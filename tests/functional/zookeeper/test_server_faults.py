@@ -118,21 +118,25 @@ def test_a_server_that_has_lost_its_quorum_renews_no_lease(make_rig, tmp_path):
     rig.gather(node)
 
 
-def test_a_group_does_not_go_on_from_a_backup_that_lacks_what_it_delivered(own_rig):
-    relay = own_rig.relay()
-    ahead, behind = own_rig.start(), own_rig.start(via=relay.address)
-    own_rig.gather(ahead, behind)
-    own_rig.exchange(ahead, behind)
-    old = {ahead.incarnation, behind.incarnation}
-    own_rig.do(relay.close)
+@pytest.mark.parametrize("witness", ["sender", "reader"])
+def test_a_group_does_not_go_on_from_a_backup_that_lacks_what_it_delivered(own_rig, witness):
+    relays = {role: own_rig.relay() for role in ("sender", "reader", "behind")}
+    nodes = {role: own_rig.start(via=relay.address) for role, relay in relays.items()}
+    old = own_rig.gather(*nodes.values())
+    own_rig.exchange(*nodes.values())
+    own_rig.do(relays["behind"].close)
     back_up(own_rig.server)
-    own_rig.exchange(ahead)
+    nodes["sender"].send(b"lost")
+    wait_until(lambda: b"lost" in nodes["reader"].payloads and b"lost" in nodes["sender"].payloads)
+    for relay in relays.values():
+        own_rig.do(relay.close)
     restore(own_rig)
-    wait_until(lambda: ahead.evictions)
-    assert "has lost" in ahead.evictions[0]
-    own_rig.gather(ahead)
-    own_rig.do(relay.open)
-    assert old.isdisjoint(own_rig.gather(ahead, behind).members)
+    own_rig.do(relays.pop(witness).open)
+    assert "has lost" in wait_until(lambda: nodes[witness].evictions)[0]
+    own_rig.gather(nodes[witness])
+    for relay in relays.values():
+        own_rig.do(relay.open)
+    assert set(old.members).isdisjoint(own_rig.gather(*nodes.values()).members)
 
 
 def test_a_dropped_member_does_not_come_back_to_life_with_a_backup_of_its_session(own_rig):
