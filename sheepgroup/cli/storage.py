@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -82,7 +82,7 @@ def describe_health(health: dict[str, Any]) -> list[tuple[str, str]]:
     if health["peering"]:
         rows.append(("peering", shards("peering")))
     if health["recovering"]:
-        estimate = f" (about {output.duration(health['seconds_left'])}" if health["seconds_left"] else ""
+        estimate = f", about {output.duration(health['seconds_left'])}" if health["seconds_left"] else ""
         rows.append(
             ("recovering", f"{shards('recovering')}; {output.size(health['bytes_left'])} to copy{estimate}")
         )
@@ -159,17 +159,22 @@ def check(as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
+def _epochs(client: "Client") -> Iterator["Epoch"]:
+    with client.epoch_batches() as batches:
+        for batch in batches:
+            yield from batch.epochs
+
+
 def _find(client: "Client", last: "Epoch", name: str) -> "Node":
     """A member, or else a node of the past that has not been given up. Names may have been used twice."""
     if member := next((node for node in last.members if name in (node.name, node.id)), None):
         return member
     found: dict[str, Node] = {}
     removed = False
-    with client.epoch_batches() as batches:
-        for epoch in (epoch for batch in batches for epoch in batch.epochs):
-            found.update((node.id, node) for node in epoch.members if name in (node.name, node.id))
-            for change in epoch.changes:
-                removed |= change.kind == "removed" and found.pop(change.id, None) is not None
+    for epoch in _epochs(client):
+        found.update((node.id, node) for node in epoch.members if name in (node.name, node.id))
+        for change in epoch.changes:
+            removed |= change.kind == "removed" and found.pop(change.id, None) is not None
     if len(found) > 1:
         raise InvalidInput(
             f"Several nodes have had the name {name}; give one of their ids: {', '.join(found)}."
@@ -199,34 +204,39 @@ def _loss(node: "Node", health: "StoreHealth | None") -> str:
     return f"Data in {where}{guess} has no other copy, and is lost with {node.name}."
 
 
-def _empty(client: "Client", store: "StoreClient", node: "Node", last: "Epoch") -> None:
-    others = {
+def _empty(client: "Client", store: "StoreClient", node: "Node", last: "Epoch", force: bool) -> None:
+    health = _decided(store, node)
+    # Shards that wait for a member wait for data that it has lost, and only giving it up ends that.
+    giving_up = force and any(each.id == node.id for each in health.waits_for)
+    zones = {
         each.zone or each.id
         for each in last.members
         if each.id != node.id and each.store_address and each.weight
     }
-    if len(others) < last.copies:
+    if len(zones) < last.copies:
+        if giving_up:
+            return
         raise WrongState(
             f"{node.name} cannot be emptied: the cluster keeps {last.copies} of each object, "
-            f"and only {output.count(len(others), 'zone')} would be left. "
+            f"and only {output.count(len(zones), 'zone')} would be left. "
             f"Add a node first; or stop {node.name}, and remove it with --force."
         )
+    told: set[str] = set()
 
-    def held(health: "StoreHealth") -> int:
-        if health.unavailable:
+    def left(health: "StoreHealth") -> int:
+        if health.unavailable and not giving_up:
             raise Unavailable(
-                f"{node.name} stays, with weight 0, while data is unavailable. {health.troubles[0]}"
+                f"{node.name} cannot be emptied while data is unavailable. {health.troubles[0]}"
             )
-        for trouble in set(health.troubles) - told if not health.peering else ():
-            told.add(trouble)
-            output.say_to_stderr(trouble)
+        if not (health.peering or health.unavailable):
+            for trouble in set(health.troubles) - told:
+                told.add(trouble)
+                output.say_to_stderr(trouble)
         return health.held + health.peering
 
-    told: set[str] = set()
-    if (before := _decided(store, node)).unavailable:
-        raise Unavailable(f"{node.name} cannot be emptied while data is unavailable. {before.troubles[0]}")
+    left(health)
     term = client.set_placement(node.id, weight=0).term
-    _follow(store, f"Emptying {node.name}", lambda h: held(h) or h.term < term, math.inf, node.id)
+    _follow(store, f"Emptying {node.name}", lambda h: h.term < term or left(h), math.inf, node.id)
 
 
 @click.command()
@@ -249,16 +259,15 @@ def remove(name: str, force: bool, as_json: bool) -> None:
     is_member = any(each.id == node.id for each in info.last.members)
     if _stores_data(info.last):
         with _store(client) as store:
-            if (
-                is_member
-                and node.store_address
-                and not (force and _has_lost_data(_decided(store, node), node))
-            ):
-                _empty(client, store, node, info.last)
+            if is_member and node.store_address:
+                _empty(client, store, node, info.last, force)
             health = _decided(store, node)
-    unknown = node.store_address and not health
+    unknown = not health and any(
+        each.id == node.id and each.store_address for e in _epochs(client) for each in e.members
+    )
     loss = f"No storage node is up to say what is lost with {node.name}." if unknown else _loss(node, health)
-    epoch = client.remove_node(node.id) if is_member or force else None
+    emptied = is_member and not unknown and not (health and (health.lost or health.held))
+    epoch = client.remove_node(node.id) if emptied or force else None
     if as_json:
         named = {"name": node.name, "id": node.id, "address": node.address}
         lost = None if unknown else health.lost if health else 0
@@ -269,8 +278,3 @@ def remove(name: str, force: bool, as_json: bool) -> None:
             output.say(f"{node.name} is removed, in epoch {epoch.epoch}.")
     if not epoch:
         raise WrongState(f"Nothing was changed. To give {node.name} up for good, add --force.")
-
-
-def _has_lost_data(health: "StoreHealth", node: "Node") -> bool:
-    """A member for which shards wait cannot be emptied: it no longer has what it was given."""
-    return any(each.id == node.id for each in health.waits_for)

@@ -99,9 +99,14 @@ class AsyncStoreClient:
         upload = Source(source, progress)
         if len(first := await upload.first_block()) <= rules.MAX_SMALL_BYTES:
             return await self.put(key, first, if_version=if_version)
-        request.write.file.CopyFrom(await self._routes.retrying(lambda: self._upload(key, upload)))
-        patience_s = self._routes.timeout + request.write.file.size / _SLOWEST_BYTES_PER_S
-        return _checked(await self._routes.do(key, request, 0, patience_s)).object
+        for _ in range(_ATTEMPTS_AT_A_FILE):
+            request.write.file.CopyFrom(await self._routes.retrying(lambda: self._upload(key, upload)))
+            patience_s = self._routes.timeout + request.write.file.size / _SLOWEST_BYTES_PER_S
+            reply = await self._routes.do(key, request, 0, patience_s)
+            # The nodes that took the upload may have gone, or started again, before the put.
+            if reply.failure != wire.FAILURE_DAMAGED:
+                return _checked(reply).object
+        raise errors.Unavailable(f"The upload of {key!r} was lost again and again. {reply.reason}")
 
     async def delete(self, key: str, *, if_version: str | None = None) -> None:
         """Raises `NotFound` if there is no such object."""

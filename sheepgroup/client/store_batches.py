@@ -8,7 +8,8 @@ from sheepgroup.client.store_rules import MAX_BATCH_BYTES, MAX_BATCH_REQUESTS
 
 T = TypeVar("T")
 
-_LONGEST_HOLD_S = 0.05
+_LEAST_HOLD_S = 0.05
+_MOST_HOLD_S = 1.0
 
 
 class Batches(Generic[T]):
@@ -18,7 +19,8 @@ class Batches(Generic[T]):
         self._more = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._awaited_tag = 0
-        self._held_until = 0.0
+        self._held_since = self._held_until = 0.0
+        self._hold_s = _LEAST_HOLD_S
 
     def put(self, item: T, size: int = 0) -> None:
         if not self._items or self._is_full():
@@ -35,10 +37,13 @@ class Batches(Generic[T]):
         The other end reads one batch at a time and syncs once for each, so small batches must not pile up
         on their way there.
         """
-        self._awaited_tag, self._held_until = tag, self._loop.time() + _LONGEST_HOLD_S
+        self._awaited_tag, self._held_since = tag, self._loop.time()
+        self._held_until = self._held_since + self._hold_s
 
     def answered(self, tag: int) -> None:
         if self._held_until and tag >= self._awaited_tag:
+            # A busy or distant node needs large batches most, and takes longest to answer.
+            self._hold_s = min(max(4 * (self._loop.time() - self._held_since), _LEAST_HOLD_S), _MOST_HOLD_S)
             self._held_until = 0
             if self._items:
                 self._more.set()

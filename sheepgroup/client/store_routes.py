@@ -266,12 +266,11 @@ class Routes:
             task.cancel()
 
     async def do(self, key: str, request: wire.Request, size: int, patience_s: float) -> wire.Reply:
-        """The reply of the key's primary. A write that is sent again is marked as such."""
+        """The reply of the key's primary. A write that fails is marked, so that it may be sent again."""
         deadline = time.monotonic() + patience_s
         is_write = request.HasField("write")
 
         async def attempt() -> wire.Reply:
-            nonlocal request
             lane = self._lanes.get(address := self.primary(key))
             fence = self.map.fence
             if not lane or lane.failure or not lane.clock:
@@ -279,18 +278,15 @@ class Routes:
             request.tag, request.fence, clock = next(self._tags), fence, lane.clock
             if not self._watching:
                 self._watching = asyncio.create_task(self._watch())
+            reply = None
             try:
                 reply = await lane.send(request, size, deadline)
-                if reply.failure not in (wire.FAILURE_RETRY, wire.FAILURE_MOVED):
-                    return reply
-                failure, begun = Again(reply.reason), reply.failure == wire.FAILURE_RETRY
-            except Again as broken:
-                failure, begun = broken, True
-            # The lane may still hold the old one.
-            request = wire.Request.FromString(request.SerializeToString())
-            if begun and is_write:
-                request.write.retry_after = min(request.write.retry_after or clock, clock)
-            raise failure
+            finally:
+                if is_write and (not reply or reply.failure not in (wire.FAILURE_NONE, wire.FAILURE_MOVED)):
+                    request.write.retry_after = min(request.write.retry_after or clock, clock)
+            if reply.failure in (wire.FAILURE_RETRY, wire.FAILURE_MOVED):
+                raise Again(reply.reason)
+            return reply
 
         return await self.retrying(attempt, deadline)
 

@@ -52,9 +52,7 @@ class Source:
         """From the start, each time that it is called."""
         if self._read_on:
             if self._resume_at is None:
-                raise Unavailable(
-                    "The upload was cut off, and its input cannot be read again. Nothing was stored."
-                )
+                raise Unavailable("The upload was cut off, and its input cannot be read again.")
             self._file.seek(self._resume_at)
         part, blocks, done, checksum = UploadPart(key=key, expected_size=self._size), [self._first], 0, 0
         while True:

@@ -54,7 +54,7 @@ class _FailureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Failure.Value
     FAILURE_INVALID: _Failure.ValueType  # 7
     FAILURE_DENIED: _Failure.ValueType  # 8
     FAILURE_MOVED: _Failure.ValueType  # 9
-    """The request was not begun: the node is not serving, or its map is another."""
+    """As RETRY, but this attempt has changed nothing and never will."""
 
 class Failure(_Failure, metaclass=_FailureEnumTypeWrapper): ...
 
@@ -70,7 +70,7 @@ FAILURE_DAMAGED: Failure.ValueType  # 6
 FAILURE_INVALID: Failure.ValueType  # 7
 FAILURE_DENIED: Failure.ValueType  # 8
 FAILURE_MOVED: Failure.ValueType  # 9
-"""The request was not begun: the node is not serving, or its map is another."""
+"""As RETRY, but this attempt has changed nothing and never will."""
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
@@ -651,7 +651,7 @@ class StoreHealth(_message.Message):
     """Estimates of the recovery that is left. `seconds_left` is 0 until there is a rate to go by."""
     seconds_left: _builtins.float
     held: _builtins.int
-    """For `without`: the shards that still count on that node, and those that would lose data with it."""
+    """For `without`: the served shards that count on that node, and all that would lose data with it."""
     lost: _builtins.int
     term: _builtins.int
     """The term that all this is about."""

@@ -57,7 +57,19 @@ def unless_full() -> Iterator[None]:
 
 
 def cause_of(error: BaseException) -> str:
-    return (getattr(error, "strerror", None) or str(error)).rstrip(".")
+    cause = (getattr(error, "strerror", None) or str(error)).rstrip(".")
+    if isinstance(error, Damaged) or type(error) is sqlite3.DatabaseError:
+        return f"{cause}; move the store away, and the node will be filled from the other copies"
+    return cause
+
+
+def _write_synced(path: Path, data: bytes) -> None:
+    """In place, so that it needs no room after the first time."""
+    is_new = not path.exists()
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600), "wb", 0) as file:
+        file.write(data)
+    if is_new:
+        sync_folder(path.parent)
 
 
 class FreeSpace:
@@ -104,7 +116,7 @@ class FreeSpace:
 class Disk:
     def __init__(self, folder: Path, options: StoreOptions) -> None:
         self.folder = folder
-        self._options = options
+        self._marker = folder.absolute().with_name(f"{folder.absolute().name}.term")
         self._probed_at = time.monotonic()
         try:
             if not folder.is_dir():
@@ -154,9 +166,23 @@ class Disk:
         sync_folder(self.folder)
         log.warning("Data that this node no longer serves was moved to %s; delete it when you like.", aside)
 
+    def enter(self, fence: int, term: int, lost_term: int) -> None:
+        self.change(lambda: self.replica.enter(fence, term, lost_term))
+        with unless_full():
+            _write_synced(self._marker, f"{self.shelf.label.node} {fence:020}\n".encode())
+
+    def marked_fence(self) -> int:
+        """The last term in which this node's store took part. It is noted outside the store, so that an old
+        copy of the store alone cannot pass for the present."""
+        try:
+            node, _, fence = self._marker.read_bytes().partition(b" ")
+        except FileNotFoundError:
+            return 0
+        return int(fence) if node == self.shelf.label.node.encode() and fence.strip().isdigit() else 0
+
     def give_up(self, term: int) -> None:
         """The node was declared lost in this term. Its old data must not come back, and is set aside."""
-        node = self.shelf.label.node
+        old = self.shelf.label
         if any(tally.rows for tally in self.shelf.tallies.values()):
             self._database.close()
             self._move_aside(
@@ -165,7 +191,7 @@ class Disk:
             self._open()
 
         def relabel() -> None:
-            self.shelf.label = Label(node, self.shelf.label.fence, lost_through=term, removed_in=term)
+            self.shelf.label = Label(old.node, old.fence, max(term, old.lost_through), removed_in=term)
             self.shelf.save_label()
 
         self.change(relabel)
@@ -235,13 +261,9 @@ class Disk:
             disk = os.statvfs(self.folder)
             if disk.f_flag & os.ST_RDONLY or time.monotonic() > self._probed_at + _PROBE_EVERY_S:
                 self._probed_at = time.monotonic()
-                self._probe()
+                with unless_full():
+                    _write_synced(self.folder / "probe", b"\n")
         except OSError as error:
             raise SheepgroupError(f"cannot use {self.folder}: {cause_of(error)}") from None
         used = sum(tally.size for tally in list(self.shelf.tallies.values()))
         return StorageReport(used_bytes=used, free_bytes=disk.f_bavail * disk.f_frsize)
-
-    def _probe(self) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_DSYNC
-        with unless_full(), open(os.open(self.folder / "probe", flags, 0o600), "wb", 0) as file:
-            file.write(b"\n")

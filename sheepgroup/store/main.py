@@ -5,6 +5,7 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import resource
 import signal
 from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
@@ -44,6 +45,8 @@ def main() -> int:
     # Requests make many short-lived objects and no cycles.
     gc.freeze()
     gc.set_threshold(20_000)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         asyncio.new_event_loop().run_until_complete(_serve(arguments))
     except SheepgroupError as error:
@@ -104,20 +107,21 @@ async def _first_term_to_read(disk: Disk, daemon: AsyncClient) -> int:
             if event.HasField("state"):
                 state = event.state
                 break
-    if not label.node:
-        if state.term:
-            log.warning(
-                "The store in %s is empty, but the node has served: it vouches for no old data.", disk.folder
-            )
-
-        def claim() -> None:
-            disk.shelf.label.node = info.node.id
-            disk.shelf.label.lost_through = disk.shelf.label.removed_in = state.term
-            disk.shelf.save_label()
-
-        disk.change(claim)
     # Only a store that has taken part in a term can have been declared lost since.
-    return min(label.fence & 0xFFFFFFFF, state.term)
+    from_term, marked = min(label.fence & 0xFFFFFFFF, state.term), disk.marked_fence()
+
+    def disown_the_past() -> None:
+        own = disk.shelf.label
+        own.removed_in = own.removed_in if own.node else state.term
+        own.node, own.fence, own.lost_through = info.node.id, marked, max(state.term, marked & 0xFFFFFFFF)
+        disk.shelf.save_label()
+
+    if not label.node or label.fence < marked:
+        if state.term:
+            how = "an old copy" if label.node else "empty"
+            log.warning("The store in %s is %s, so it vouches for no earlier data.", disk.folder, how)
+        disk.change(disown_the_past)
+    return from_term
 
 
 async def _run(

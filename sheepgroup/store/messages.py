@@ -80,6 +80,11 @@ class Tally(Struct, array_like=True, gc=False):
     size: int = 0
     digest: int = 0
     """Equal on two nodes if their rows have the same stamps."""
+    collected: bytes = b""
+    """The greatest stamp of a tombstone that this very copy has dropped."""
+
+    def matches(self, other: "Tally") -> bool:
+        return (self.rows, self.hollow, self.digest) == (other.rows, other.hollow, other.digest)
 
 
 class Failure(IntEnum):
@@ -159,6 +164,8 @@ class Found(Message, frozen=True):
 class Lookup(Request[Found], frozen=True):
     key: str
     with_data: bool = False
+    bar: bytes = b""
+    """From now on, refuse the shard's writes up to this stamp: one that was given up on may yet arrive."""
 
 
 class Save(Request[Done], frozen=True):

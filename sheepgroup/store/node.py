@@ -134,7 +134,7 @@ class StorageNode:
             self.serving.clear()
 
     def _enter(self, epoch: group.Epoch, fence: int) -> None:
-        self.disk.change(lambda: self.disk.replica.enter(fence, epoch.term, self.state.lost_term))
+        self.disk.enter(fence, epoch.term, self.state.lost_term)
         self._members = {node.id: node for node in epoch.members if node.store_address}
         for node_id, link in list(self._links.items()):
             if (

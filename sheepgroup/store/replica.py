@@ -34,6 +34,7 @@ class Replica:
         self.damaged: list[tuple[int, str]] = []
         """The shard and key of each copy that was found bad, for the node to pass on."""
         self.files_changed = False
+        self._barred: dict[int, bytes] = {}
         self._space = space
         self._shards = shards
         self._handlers: dict[type, Callable[[Any], m.Message]] = {
@@ -99,6 +100,9 @@ class Replica:
         self.shelf.replace(shard, old, new)
 
     def lookup(self, lookup: m.Lookup) -> Found:
+        if lookup.bar:
+            shard = shard_of(lookup.key, self._shards)
+            self._barred[shard] = max(lookup.bar, self._barred.get(shard, b""))
         entry = self.shelf.find(lookup.key)
         if not entry:
             return Found(None)
@@ -118,6 +122,17 @@ class Replica:
             self.staged.pop(row.file, None)
             self.damaged.append((shard, row.key))
 
+    def acquit(self, row: Row) -> None:
+        """Notes that a file which could not be read before has now been read whole, and is good."""
+        entry = self.shelf.find(row.key)
+        if (
+            entry
+            and entry.row.file == row.file
+            and entry.body == HOLLOW
+            and self.shelf.owner(row.file) == row.key
+        ):
+            self.shelf.replace(shard_of(row.key, self._shards), entry, Entry(entry.row, ELSEWHERE))
+
     def holder_of(self, file: bytes) -> Row | None:
         """The row that has this file, if the file is not known to be bad."""
         key = self.shelf.owner(file)
@@ -132,7 +147,8 @@ class Replica:
         row, shard = save.row, shard_of(save.row.key, self._shards)
         old = self.shelf.find(row.key)
         lineage = self.shelf.lineages.get(shard)
-        if row.stamp <= (old.row.stamp if old else lineage.collected if lineage else b""):
+        latest = old.row.stamp if old else lineage.collected if lineage else b""
+        if row.stamp <= max(latest, self._barred.get(shard, b"")):
             return Refusal(Failure.RETRY, "A later write has overtaken this one.")
         body = self._body(save, old)
         if isinstance(body, Refusal):
@@ -170,6 +186,8 @@ class Replica:
         if entry and entry.row.stamp == collect.stamp:
             self._keep(shard, Lineage(collected=collect.stamp))
             self._replace(shard, entry, None)
+            tally = self.shelf.tallies[shard]
+            tally.collected = max(tally.collected, collect.stamp)
         return _DONE
 
     def _scan_shard(self, scan: m.ScanShard) -> m.Stamps:

@@ -73,8 +73,12 @@ class Scrub:
 
     async def _file(self, row: Row, throttle: Throttle | None) -> None:
         file = File(name=row.file, size=row.size, crc32=row.crc32)
-        with suppress(Damaged, Unavailable):
-            async with aclosing(self._transfers.blocks(file)) as blocks:
+        # The fault that made a copy look bad may have passed, and it may be the only one.
+        retrial = not self._disk.replica.holder_of(row.file) and self._disk.shelf.owner(row.file) == row.key
+        with suppress(Damaged, Unavailable, Refused):
+            async with aclosing(self._transfers.blocks(file, even_if_bad=retrial)) as blocks:
                 async for data, _ in blocks:
                     if throttle:
                         await throttle.admit(len(data))
+            if retrial:
+                self._disk.change(lambda: self._disk.replica.acquit(row))

@@ -165,23 +165,20 @@ class StoreService:
         await _side_by_side(read(), write())
 
     def _start(self, request: wire.Request, may_write: bool, respond: Callable[[object], None]) -> None:
-        work: Callable[[Duties], Coroutine[Any, None, object]]
+        router = self._node.router
         try:
-            if request.HasField("write"):
-                if not may_write:
-                    return respond(_READ_ONLY)
-                write = translate.write(request.write)
-                work = lambda duties: duties.keys.write(write)  # noqa: E731
+            if request.HasField("write") and not may_write:
+                respond(_READ_ONLY)
+            elif not self._node.serving.is_set():
+                respond(Refusal(Failure.MOVED, self._not_serving()))
+            elif request.HasField("write"):
+                router.write(request.fence, translate.write(request.write), respond)
             else:
-                key, with_data = rules.check_key(request.get.key), not request.get.head
-                work = lambda duties: duties.keys.get(key, with_data)  # noqa: E731
+                router.get(request.fence, rules.check_key(request.get.key), not request.get.head, respond)
         except errors.SheepgroupError as error:
-            return respond(
+            respond(
                 Refusal(Failure.DAMAGED if isinstance(error, errors.Damaged) else Failure.INVALID, str(error))
             )
-        if not self._node.serving.is_set():
-            return respond(Refusal(Failure.MOVED, self._not_serving()))
-        return self._node.router.start(request.fence, work, respond)
 
     @requires(Role.WRITER)
     async def Upload(self, parts: AsyncIterator[wire.UploadPart], context: Context) -> wire.File:

@@ -1,6 +1,7 @@
 """Files in motion: from a client, to a client, and from one node to another."""
 
 import asyncio
+import errno
 import logging
 import os
 import time
@@ -69,6 +70,8 @@ class Transfers:
             finally:
                 await asyncio.to_thread(writer.close)
         except (OSError, Refused) as error:
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise Unavailable(f"{self._disk.space.name} has too many open files.") from None
             if isinstance(error, OSError) and not is_full(error):
                 raise
             raise LimitReached(self._disk.space.refusal.reason) from None
@@ -117,10 +120,12 @@ class Transfers:
             self._disk.replica.files_changed = True
             self._disk_changed()
 
-    async def blocks(self, file: File, first: int = 0, end: int | None = None) -> AsyncGenerator[Block, None]:
+    async def blocks(
+        self, file: File, first: int = 0, end: int | None = None, *, even_if_bad: bool = False
+    ) -> AsyncGenerator[Block, None]:
         """Verified blocks. A copy that turns out to be bad is marked for repair."""
         replica = self._disk.replica
-        if not replica.has_file(file.name, file.size, file.crc32):
+        if not (even_if_bad or replica.has_file(file.name, file.size, file.crc32)):
             raise Unavailable(f"{self._disk.space.name} has no good copy of this version of the object.")
         try:
             reader = Reader(self._disk.files.path(file.name), file.size, file.crc32)
@@ -136,7 +141,8 @@ class Transfers:
         except OSError as error:
             raise Unavailable(f"{self._disk.space.name} cannot read the file: {error.strerror}.") from None
         except Damaged as damage:
-            self.discard(file.name)
+            if not even_if_bad:
+                self.discard(file.name)
             if row := replica.holder_of(file.name):
                 with suppress(Refused):
                     self._disk.change(lambda: replica.condemn(row))

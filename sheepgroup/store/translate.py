@@ -9,7 +9,8 @@ from sheepgroup.errors import Damaged, InvalidInput
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.store.core.health import Location
-from sheepgroup.store.core.keys import Survey, Write
+from sheepgroup.store.core.keys import Survey
+from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import STAMP_BYTES, Figures, Found, Refusal, Row
 
 

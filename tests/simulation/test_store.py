@@ -5,6 +5,7 @@ import pytest
 from sheepgroup.store.core import keys, peering
 from sheepgroup.store.core.router import Router
 from sheepgroup.store.core.shard import View
+from sheepgroup.store.core.writes import Writes
 from sheepgroup.store.messages import Lookup, Save
 from sheepgroup.testing.linearizability import NotLinearizable
 from sheepgroup.testing.simulation.store.schedule import schedule
@@ -26,9 +27,9 @@ def test_a_seed_always_gives_the_same_run():
 def read_without_confirming_the_term(patch):
     survey = keys.Keys.survey
 
-    async def local_survey(self, shard, key, with_data=False):
+    async def local_survey(self, shard, key, with_data=False, bar=b""):
         if not (with_data and shard.view and shard.view.level):
-            return await survey(self, shard, key, with_data)
+            return await survey(self, shard, key, with_data, bar)
         found = await self._tasks.ask(self._primary.node, Lookup(key, True))
         return self._read(shard.view, dict.fromkeys(shard.replicas, found))
 
@@ -65,10 +66,8 @@ def trust_old_copies(patch):
 
 
 def forget_earlier_attempts(patch):
-    successor = keys.Keys._successor
-    patch.setattr(
-        keys.Keys, "_successor", lambda self, shard, write, row: successor(self, shard, write, None)
-    )
+    successor = Writes._successor
+    patch.setattr(Writes, "_successor", lambda self, shard, write, row: successor(self, shard, write, None))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,18 @@ from sheepgroup.store.core.peering import NOTHING
 from sheepgroup.store.core.primary import Primary
 from sheepgroup.store.core.recovery import Recovery
 from sheepgroup.store.core.shard import Shard
-from sheepgroup.store.messages import Audit, Figures, Inspect, Query, Refusal, Report, Row, ScrubNow, Tally
+from sheepgroup.store.messages import (
+    Audit,
+    Figures,
+    Inspect,
+    Query,
+    Refusal,
+    ReplicaSet,
+    Report,
+    Row,
+    ScrubNow,
+    Tally,
+)
 
 _MAX_TROUBLES = 8
 
@@ -97,10 +108,18 @@ def _states(primary: Primary, shard: Shard, without: str) -> Iterable[str]:
         yield "undersized"
     sets = (shard.lineage if shard.view or not shard.past else shard.past.lineage).sets
     if any(without in each.nodes for each in sets):
-        yield "held"
+        if shard.view:
+            yield "held"
         level = shard.view and shard.view.level and shard.replicas != (without,)
-        if (not level and any(each.nodes == (without,) for each in sets)) or shard.findings.unreadable:
+        if (not level and any(_alone(without, each, primary) for each in sets)) or shard.findings.unreadable:
             yield "lost"
+
+
+def _alone(node: str, replica_set: ReplicaSet, primary: Primary) -> bool:
+    """Whether no other node of the set, here or away, may still have its data."""
+    witnesses = peering.witnesses(replica_set, primary.reports)
+    others = (each for each in replica_set.nodes if each != node)
+    return node in replica_set.nodes and not any(n in witnesses or n not in primary.reports for n in others)
 
 
 async def audit(primary: Primary, recovery: Recovery) -> Figures:

@@ -146,6 +146,10 @@ def already_level(
     model = tallies[lineage.last[0]]
     return (
         not model.hollow
-        and all(tally == model or (not tally.rows and n not in lineage.last) for n, tally in tallies.items())
-        and all(any(tallies[node] == model for node in witnesses(each, reports)) for each in lineage.sets)
+        and all(
+            tally.matches(model) or (not tally.rows and n not in lineage.last) for n, tally in tallies.items()
+        )
+        and all(
+            any(tallies[node].matches(model) for node in witnesses(each, reports)) for each in lineage.sets
+        )
     )

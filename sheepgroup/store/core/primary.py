@@ -25,7 +25,7 @@ from sheepgroup.store.options import StoreOptions
 
 PATIENCE_S = 1.0
 """How long peering waits for nodes that it may not need, and a request for peering."""
-_LONG_HISTORY = 1000
+_LONG_HISTORY = 100
 
 T = TypeVar("T")
 
@@ -52,6 +52,12 @@ class Primary:
         self._history: list[Term] = []
         """The terms before this one, as far back as was needed."""
         self._answered = Signal(tasks)
+
+    def inherit(self, earlier: "Primary") -> None:
+        """Keeps what was read from the epoch log, which does not change, if it may be needed again."""
+        self.names = earlier.names | self.names
+        if earlier.term.number == self.term.number - 1 and not all(s.view for s in earlier.shards.values()):
+            self._history = [*earlier._history, earlier.term]
 
     def next_stamp(self) -> bytes:
         self._count += 1
@@ -141,6 +147,14 @@ class Primary:
 
     async def _decide(self, shards: list[Shard], reports: dict[str, Report]) -> None:
         lineages = {shard: peering.newest_lineage(shard.number, reports.values()) for shard in shards}
+        # Shards that have long been unavailable take long to trace, and must not hold up the others.
+        for long_ago in (False, True):
+            horizon = self.term.number - _LONG_HISTORY
+            await self._trace(
+                {s: each for s, each in lineages.items() if (each.at < horizon) == long_ago}, reports
+            )
+
+    async def _trace(self, lineages: dict[Shard, Lineage], reports: dict[str, Report]) -> None:
         await self._read_history(min((each.at + 1 for each in lineages.values()), default=self.term.number))
         removals = {node: term.number for term in (*self._history, self.term) for node in term.removed}
         ready = []
@@ -202,11 +216,12 @@ class Primary:
             shard.copies = len(shard.replicas)
             return View(shard.replicas, shard.replicas, level=True)
         shard.suspect = True
-        shard.copies = min(len(peering.witnesses(each, reports)) for each in lineage.sets)
+        witnesses = tuple(peering.witnesses(each, reports) for each in lineage.sets)
+        shard.copies = min(map(len, witnesses))
         most = max(tally.size for tally in (NOTHING, *tallies.values()))
         shard.bytes_left = sum(most - tallies.get(node, NOTHING).size for node in shard.replicas)
-        base = frozenset(peering.witnesses(lineage.sets[0], reports))
-        return View(shard.replicas, sources, False, base, lineage)
+        base = {n: tallies.get(n, NOTHING).collected for n in witnesses[0]}
+        return View(shard.replicas, sources, False, base if lineage.whole else {}, lineage, witnesses)
 
     def _activate(self, ready: list[tuple[Shard, View]]) -> None:
         """Every member records the lineages, so that any of them can later say for whom a shard waits."""

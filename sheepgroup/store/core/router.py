@@ -11,6 +11,7 @@ from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.primary import PATIENCE_S, Primary
 from sheepgroup.store.core.recovery import Recovery
 from sheepgroup.store.core.tasks import TERM_ENDED, Respond, Task, Tasks
+from sheepgroup.store.core.writes import Write, Writes
 from sheepgroup.store.messages import (
     Audit,
     Chore,
@@ -41,6 +42,7 @@ class Duties:
 
     primary: Primary
     keys: Keys
+    writes: Writes
     recovery: Recovery
 
 
@@ -70,9 +72,9 @@ class Router:
         tasks = Tasks(self._send, now)
         primary = Primary(self.node, term, tasks, self._options)
         if self.duties:
-            primary.names = self.duties.primary.names | primary.names
+            primary.inherit(self.duties.primary)
         keys = Keys(primary)
-        self.duties = Duties(primary, keys, Recovery(primary, keys))
+        self.duties = Duties(primary, keys, Writes(primary, keys), Recovery(primary, keys))
         tasks.spawn(primary.peer())
         tasks.spawn(self.duties.recovery.run())
         early, self._early = self._early, []
@@ -100,6 +102,14 @@ class Router:
             self.duties.primary.tasks.spawn(work(self.duties), respond)
         else:
             respond(Refusal(Failure.MOVED, (_BEHIND if fence > self.fence else TERM_ENDED).reason))
+
+    def write(self, fence: int, write: Write, respond: Respond) -> None:
+        self.start(
+            fence, lambda duties: duties.writes.perform(write), lambda result: respond(write.answer(result))
+        )
+
+    def get(self, fence: int, key: str, with_data: bool, respond: Respond) -> None:
+        self.start(fence, lambda duties: duties.keys.get(key, with_data), respond)
 
     def receive(self, fence: int, request: Request[Any], respond: Respond) -> None:
         if fence > self.fence:

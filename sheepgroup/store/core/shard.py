@@ -15,19 +15,33 @@ class View:
     sources: tuple[str, ...]
     level: bool
     """Each replica holds all there is, so no other node matters."""
-    base: frozenset[str] = frozenset()
-    """The nodes that have vouched for the term in which the shard was last whole."""
+    base: Mapping[str, bytes] = field(default_factory=dict)
+    """The nodes that vouch for the term in which the shard was last whole, each with `Tally.collected`."""
     lineage: Lineage = field(default_factory=Lineage)
+    witnesses: tuple[list[str], ...] = ()
+    """For each set of the lineage, its nodes that vouch for it."""
+
+    def _counted(self, stamps: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        """What another node has from before the shard was last whole is only a cache: the key may have been
+        deleted since, and its tombstone collected."""
+        if self.level:
+            return stamps
+        return {node: s for node, s in stamps.items() if node in self.base or term_of(s) > self.lineage.whole}
 
     def newest(self, stamps: Mapping[str, bytes]) -> bytes:
-        """The stamp of the key's value, or b"" if it has none.
+        """The stamp of the key's value, or b"" if it has none."""
+        newest = max(self._counted(stamps).values(), default=b"")
+        # A node that has had this row and dropped its tombstone knows better than a restored snapshot.
+        if any(newest <= collected and node not in stamps for node, collected in self.base.items()):
+            return b""
+        return newest
 
-        What another node has from before the shard was last whole is only a cache: the key may have been
-        deleted since, and its tombstone collected.
-        """
-        whole, base = self.lineage.whole, self.base
-        counted = (s for node, s in stamps.items() if self.level or node in base or term_of(s) > whole)
-        return max(counted, default=b"")
+    def floor(self, stamps: Mapping[str, bytes]) -> bytes:
+        """A stamp above which nothing was ever acknowledged or shown, since no set has had it throughout."""
+        counted = self._counted(stamps)
+        return max(
+            min(counted.get(node, b"") for node in nodes) for nodes in self.witnesses or [self.replicas]
+        )
 
     def settled(self, stamps: Mapping[str, bytes], newest: bytes) -> bool:
         """Whether the value may be shown as it is. If not, it must be written anew first.

@@ -1,11 +1,12 @@
 """Looks at, and meddles with, what storage nodes keep."""
 
 import asyncio
-import os
 import random
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+
+import pytest
 
 from sheepgroup.client.runner import run
 from sheepgroup.testing import needs
@@ -84,7 +85,9 @@ def give_small_disk(cluster, number, size="48m"):
 
 def fill_disk(cluster, number, leaving=0):
     junk = folder(cluster, number) / "junk"
-    disk = os.statvfs(junk.parent)
-    with junk.open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, disk.f_bavail * disk.f_frsize - leaving)
+    with junk.open("wb", buffering=0) as file:
+        with pytest.raises(OSError, match="No space"):
+            while True:
+                file.write(bytes(1 << 20))
+        file.truncate(file.tell() - leaving)
     return junk

@@ -201,8 +201,8 @@ def test_the_scrub_and_the_check_find_damage_that_nobody_reads(make_cluster, con
     assert store.check().unavailable == 1
     with pytest.raises(errors.Damaged, match="Every copy"):
         store.get_into("key", io.BytesIO())
-    store.put("key", b"anew")
-    assert store.check().unavailable == 0
+    flip_a_byte(first, 5)
+    assert store.check().unavailable == 0 and second.read_bytes() == good, "a fault that passes loses nothing"
 
 
 def test_a_deleted_object_stays_deleted_when_its_tombstone_is_gone_and_a_node_returns(make_cluster, connect):
@@ -287,16 +287,18 @@ def test_a_store_that_is_not_this_nodes_is_refused_untouched(make_cluster, conne
     assert read_all(connect(cluster.start(0))) == objects
 
 
-def test_a_restored_backup_does_not_pass_for_the_present(make_cluster, connect, tmp_path):
+@pytest.mark.parametrize("part", [".", "store"])
+def test_a_restored_backup_does_not_pass_for_the_present(make_cluster, connect, tmp_path, part):
     cluster = make_cluster()
     store = connect(cluster.start(0, 1).format(copies=1))
     key = next(key for key in map(str, range(99)) if primary_of(store, key) == 1)
     store.put(key, b"old")
-    shutil.copytree(cluster.stop(1)[1].dir, tmp_path / "backup")
-    cluster.start(1)
+    shutil.copytree(restored := cluster.stop(1)[1].dir / part, tmp_path / "backup")
+    served(cluster.start(1), store)
     store.put(key, b"new")
-    shutil.rmtree(cluster.stop(1)[1].dir)
-    shutil.copytree(tmp_path / "backup", cluster[1].dir)
+    cluster.stop(1)
+    shutil.rmtree(restored)
+    shutil.copytree(tmp_path / "backup", restored)
     served(cluster.start(1), store)
     with pytest.raises(errors.Unavailable, match="has lost its data"):
         store.get(key)

@@ -1,6 +1,8 @@
 """Data follows the members: as they come, go, and are given up."""
 
+import asyncio
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -91,3 +93,29 @@ def test_large_transfers_outlive_the_node_that_they_began_with(make_cluster, con
     wait_until(lambda: [len(files(cluster, number)) for number in range(3)] == [1, 1, 1], "one copy a node")
     store.get_into("key", sink := Sink())
     assert victims and sink.getvalue() == data
+
+
+def test_a_node_that_came_back_as_a_witness_is_not_removed_with_its_data(make_cluster, connect):
+    cluster = make_cluster()
+    cluster.start(0, 1).format(copies=1)
+    served(cluster, connect(cluster))
+    cluster.stop(1)[1].store = False
+    shown = cluster.start(1).json("node", "remove", "n1", status=1)
+    assert shown["lost_shards"] and not shown["removed"]
+
+
+def test_an_upload_that_was_lost_before_its_put_is_sent_again(make_cluster, connect):
+    cluster = make_cluster()
+    store, uploads = connect(cluster.start(0).format()), []
+    upload = store.inner._upload
+
+    async def upload_and_restart(*arguments):
+        uploads.append(await upload(*arguments))
+        if len(uploads) == 1:
+            await asyncio.wrap_future(threads.submit(lambda: cluster.kill(0).start(0)))
+        return uploads[-1]
+
+    store.inner._upload = upload_and_restart
+    with ThreadPoolExecutor(1) as threads:
+        store.put("key", data := contents("key", 3 * BLOCK_BYTES))
+    assert len(uploads) == 2 and store.get("key") == data

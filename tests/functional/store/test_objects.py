@@ -135,7 +135,7 @@ def test_a_write_that_is_sent_again_is_not_applied_again(shared, store):
     assert send(shared, write).object.version == first.object.version
     for _ in range(20):
         store.put("once", b"last")
-    assert send(shared, write).failure == wire.FAILURE_UNAVAILABLE
+    assert send(shared, write).object.version == first.object.version
     assert store.get("once") == b"last"
 
 

@@ -82,7 +82,7 @@ def test_equal_digests_spare_a_comparison_only_if_every_set_has_them():
 
 def test_a_value_that_an_earlier_primary_may_have_missed_is_written_anew():
     lineage = Lineage(3, ("b", "d"), 1, (ReplicaSet(1, ("a", "b", "d")), ReplicaSet(2, ("a", "c"))))
-    view = View(("b", "d"), ("b", "d", "a"), False, frozenset("abd"), lineage)
+    view = View(("b", "d"), ("b", "d", "a"), False, dict.fromkeys("abd", b""), lineage)
     old, unfinished = make_stamp(1, 1), make_stamp(1, 2)
     assert not view.settled({"a": old, "b": unfinished, "d": unfinished}, unfinished)
     assert view.settled(dict.fromkeys("abd", old), old)

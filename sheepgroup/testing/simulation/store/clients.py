@@ -7,9 +7,10 @@ from zlib import crc32
 
 from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.core import listing
-from sheepgroup.store.core.keys import Survey, Write
+from sheepgroup.store.core.keys import Survey
 from sheepgroup.store.core.router import Duties
 from sheepgroup.store.core.tasks import Respond, Task
+from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Refusal, Row, Rows
 from sheepgroup.testing.linearizability import ANY, Operation, Value
 from sheepgroup.testing.simulation.store.host import Host, Site
@@ -91,10 +92,13 @@ class Clients:
                 self._world.random.random() * 0.05 * number, self._attempt, operation, again, number + 1
             )
 
-        def work(duties: Duties) -> Task:
-            return duties.keys.write(write) if write else duties.keys.get(operation.key, True)
+        def deliver(respond: Respond) -> None:
+            if write:
+                host.router.write(fence, replace(write), respond)
+            else:
+                host.router.get(fence, operation.key, True, respond)
 
-        self.call(host, fence, work, answered)
+        self._site.call("client", host, deliver, answered)
         self._world.after(_GIVE_UP_S, answered, Refusal(Failure.RETRY, "No answer."))
 
     def _end(self, operation: Operation, result: object) -> None:

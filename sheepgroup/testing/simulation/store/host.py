@@ -86,10 +86,12 @@ class Host:
         self.life = 0
         self._syncing = False
         self._wake_at: float | None = None
-        self.empty(0)
+        self.replace_disk(0)
 
-    def empty(self, lost_through: int) -> None:
+    def replace_disk(self, lost_through: int, backup: bytes | None = None) -> None:
         self.database = sqlite3.connect(":memory:")
+        if backup:
+            self.database.deserialize(backup)
         self.shelf = Shelf(self.database)
         self.shelf.label.lost_through = lost_through
         self.shelf.save_label()
@@ -132,7 +134,7 @@ class Host:
             self.router.enter(term, self.site.world.now)
             assert self.router.duties
             # Small enough for a short schedule to run into them.
-            self.router.duties.keys.remembered_writes = 3
+            self.router.duties.writes.remembered_writes = 3
             self.router.duties.recovery.page_rows = 2
 
     def _turn(self) -> None:

@@ -32,9 +32,9 @@ class Cluster:
         self.weights = dict.fromkeys(self.site.hosts, 1.0)
         self.clients = Clients(self.site)
         self.members: list[Host] = []
-        # Data survives the loss of one copy, but not if full disks have kept it from being made.
-        self.casualty = self.copies == 3 and self.random.random() < 0.5
-        self.disks_fill = not self.casualty
+        self.backups: dict[str, bytes] = {}
+        # With three copies every set has two nodes or more, so one disk may be lost.
+        self.casualty = self.copies == 3
 
     def new_term(self, members: list[Host], removed: tuple[str, ...] = ()) -> None:
         self.members = members
@@ -71,7 +71,7 @@ class Cluster:
         elif chance < 0.5:
             self.weights[host.id] = self.random.choice((0, 0.2, 1, 5))
             self.new_term(self.members)
-        elif chance < 0.58:
+        elif chance < 0.62:
             self.harm_disk(host, others)
         else:
             self.site.cut_off = set()
@@ -84,12 +84,13 @@ class Cluster:
             host.crash()
 
     def harm_disk(self, host: Host, others: list[Host]) -> None:
-        if self.disks_fill:
+        if not self.casualty or self.random.random() < 0.5:
             host.space.full = not host.space.full
             self.world.note("%s is full: %s", host.id, host.space.full)
-        if not self.casualty or host in others:
             return
-        self.casualty, harm = False, self.random.choice(("damaged", "emptied", "removed"))
+        if host in others:
+            return
+        self.casualty, harm = False, self.random.choice(("damaged", "emptied", "restored", "removed"))
         self.world.note("%s is %s", host.id, harm)
         if harm == "damaged":
             host.database.execute("UPDATE bodies SET data = CAST('999' || data AS BLOB)")
@@ -97,7 +98,7 @@ class Cluster:
             return
         self.crash(host)
         self.new_term(others, (host.id,) if harm == "removed" else ())
-        host.empty(len(self.site.log))
+        host.replace_disk(len(self.site.log), self.backups.get(host.id) if harm == "restored" else None)
 
     def finish_operations(self) -> None:
         self.world.run(10, lambda: not self.clients.open)
@@ -114,6 +115,7 @@ class Cluster:
         self.finish_operations()
 
     def misbehave(self) -> None:
+        self.backups = {host.id: host.database.serialize() for host in self.hosts if self.casualty}
         self.site.trouble = self.random.choice((0, 0.02, 0.1))
         busy = BUSY_KEYS[: self.random.randint(1, len(BUSY_KEYS))]
         for _ in range(self.random.randint(4, 14)):

@@ -1,0 +1,161 @@
+"""Orders of events that a random schedule is unlikely to find, on simulated hosts."""
+
+import sqlite3
+from zlib import crc32
+
+import pytest
+
+from sheepgroup.store.core import health
+from sheepgroup.store.core.writes import Write
+from sheepgroup.store.messages import Failure, Refusal
+from sheepgroup.store.options import StoreOptions
+from sheepgroup.testing.simulation.store.host import Site
+from sheepgroup.testing.simulation.store.schedule import Cluster
+from sheepgroup.testing.simulation.world import World
+
+
+def started(hosts, copies):
+    """With one shard, and the hosts in the order of its replicas."""
+    cluster = Cluster(Site(World(1), StoreOptions(tombstone_s=0), shards=1), hosts, copies)
+    change(cluster, cluster.hosts)
+    return cluster, [cluster.site.hosts[node] for node in cluster.site.log[-1].layout.replicas(0)]
+
+
+def change(cluster, members):
+    cluster.new_term(members)
+    cluster.world.run(1)
+
+
+def ask(cluster, start):
+    primary, answers = cluster.site.hosts[cluster.site.log[-1].layout.primary(0)], []
+    primary.guard(lambda: start(primary.router, primary.router.fence, answers.append))()
+    cluster.world.run(2, lambda: answers)
+    return answers[0]
+
+
+def request(data, **fields):
+    return Write("key", data, data=data, size=len(data), crc32=crc32(data), **fields)
+
+
+def write(cluster, data, **fields):
+    return ask(cluster, lambda router, fence, respond: router.write(fence, request(data, **fields), respond))
+
+
+def read(cluster):
+    answer = ask(cluster, lambda router, fence, respond: router.get(fence, "key", True, respond))
+    return answer.failure if isinstance(answer, Refusal) else answer.data
+
+
+@pytest.mark.parametrize("before", [b"acknowledged", Failure.NOT_FOUND])
+def test_a_put_that_full_disks_refused_is_undone_and_costs_no_copy(before):
+    cluster, (first, *others) = started(3, 3)
+    write(cluster, b"acknowledged")
+    if before == Failure.NOT_FOUND:
+        write(cluster, b"delete", delete=True)
+    for host in others:
+        host.space.full = True
+    assert write(cluster, b"refused").failure == Failure.FULL
+    assert first.shelf.find("key").row.size == len(b"refused")
+    assert read(cluster) == before
+    first.crash()
+    change(cluster, others)
+    assert read(cluster) == before
+
+
+def test_a_snapshot_from_the_same_term_does_not_bring_a_deleted_object_back():
+    cluster, (first, *_) = started(3, 3)
+    write(cluster, b"old")
+    first.database.backup(snapshot := sqlite3.connect(":memory:"))
+    write(cluster, b"delete", delete=True)
+    cluster.world.run(1)
+    assert not first.shelf.find("key"), "the tombstone is collected"
+    snapshot.backup(first.database)
+    first.crash()
+    change(cluster, cluster.hosts)
+    assert read(cluster) == Failure.NOT_FOUND and not cluster.untidiness()
+
+
+def test_a_snapshot_from_the_same_term_does_not_undo_a_later_put():
+    cluster, (first, *_) = started(3, 3)
+    write(cluster, b"old")
+    write(cluster, b"delete", delete=True)
+    cluster.world.run(1)
+    first.database.backup(snapshot := sqlite3.connect(":memory:"))
+    write(cluster, b"new")
+    snapshot.backup(first.database)
+    first.crash()
+    change(cluster, cluster.hosts)
+    assert read(cluster) == b"new"
+
+
+def test_the_only_copy_is_shown_as_lost_though_an_emptied_node_shares_its_set():
+    cluster, (emptied, away) = started(2, 2)
+    write(cluster, b"value")
+    emptied.crash()
+    emptied.replace_disk(1)
+    change(cluster, [emptied])
+
+    def inspect(router, fence, respond):
+        router.start(fence, lambda duties: health.cluster_health(duties.primary, away.id), respond)
+
+    assert ask(cluster, inspect).counts["lost"] == 1
+
+
+def test_many_retries_on_one_key_after_a_failover_are_each_applied_once():
+    cluster, (first, *others) = started(3, 3)
+    write(cluster, b"before")
+    clock = first.router.duties.primary.clock
+    first.crash()
+    change(cluster, others)
+    versions = [write(cluster, b"%d" % number, retry_after=clock).version for number in range(40)]
+    assert versions == [write(cluster, b"%d" % number, retry_after=clock).version for number in range(40)]
+
+    change(cluster, others)
+    assert write(cluster, b"0", retry_after=clock).failure == Failure.UNAVAILABLE
+    assert read(cluster) == b"39"
+
+
+def test_a_shard_is_served_again_after_thousands_of_terms_without_its_node():
+    cluster, (holder,) = started(2, 1)
+    write(cluster, b"value")
+    others = [host for host in cluster.hosts if host is not holder]
+    for _ in range(2000):
+        cluster.new_term(others)
+        cluster.world.run(0.02)
+    assert read(cluster) == Failure.UNAVAILABLE
+    change(cluster, [holder])
+    assert read(cluster) == b"value"
+
+
+def test_a_failed_put_whose_only_copy_is_damaged_gives_way_to_the_acknowledged_one():
+    cluster, (first, *others) = started(3, 3)
+    write(cluster, b"acknowledged")
+    first.guard(first.router.write)(first.router.fence, request(b"unfinished"), lambda _: None)
+    cluster.site.cut_off = {first.id}
+    cluster.world.run(1, lambda: first.shelf.find("key").row.size == len(b"unfinished"))
+    assert first.shelf.find("key").row.size == len(b"unfinished")
+    first.database.execute("UPDATE bodies SET data = x'00'")
+    first.database.commit()
+    first.crash()
+    cluster.site.cut_off = set()
+    change(cluster, [first, *others])
+    assert read(cluster) == b"acknowledged"
+
+
+def test_a_conditional_put_does_not_slip_past_a_failed_one_that_another_replica_has():
+    cluster, (first, second) = started(2, 2)
+    version = write(cluster, b"0").version
+    first.space.full = True
+
+    def failed(_):
+        first.space.full, second.space.full = False, True
+        first.router.write(first.router.fence, request(b"conditional", if_version=version), lambda _: None)
+
+    first.guard(first.router.write)(first.router.fence, request(b"failed"), failed)
+    cluster.world.run(1, lambda: first.shelf.find("key").row.version != version)
+    first.crash()
+    second.space.full = False
+    change(cluster, [second])
+    seen = read(cluster)
+    change(cluster, [first, second])
+    assert (seen, read(cluster)) != (b"failed", b"conditional")
