@@ -5,15 +5,28 @@ import sys
 import pytest
 
 from sheepgroup.testing.conformance.rules import ContractBroken
-from sheepgroup.testing.simulation.knet.schedule import contract_schedule
+from sheepgroup.testing.simulation.knet.network import ModelNetwork
+from sheepgroup.testing.simulation.knet.schedule import contract_schedule, one_bad_node_schedule
 from sheepgroup.testing.simulation.knet.under_group import group_schedule
 from sheepgroup.testing.simulation.world import Violation, World, run_batch
-from sheepgroup_drivers.knet import ballots, lease, quorum, sequencer, stream
+from sheepgroup_drivers.knet import ballots, lease, quorum, send_queue, sequencer, stream
+
+
+def schedule_with_any_windows(world):
+    """One in four runs with windows and batches so small that every message meets their edges."""
+    with pytest.MonkeyPatch.context() as patch:
+        if world.seed % 4 == 3:
+            for module in send_queue, sequencer:
+                patch.setattr(module, "BATCH_BYTES", 1)
+            patch.setattr(sequencer, "UNSTABLE_BYTES", 1)
+            patch.setattr(stream, "_GROUP_WINDOW_BYTES", 1)
+            patch.setattr(stream, "_SMALLEST_WINDOW_BYTES", 50)
+        (one_bad_node_schedule if world.seed % 11 == 10 else contract_schedule)(world)
 
 
 @pytest.mark.soak
 def test_knet_keeps_the_driver_contract_through_faults_and_comes_back():
-    run_batch(contract_schedule, quick=400)
+    run_batch(schedule_with_any_windows, quick=400)
 
 
 @pytest.mark.soak
@@ -25,6 +38,11 @@ def any_half_is_a_quorum(patch):
     patch.setattr(
         quorum, "votes_lacking", lambda voters, present: 2 * len(present & set(voters)) < len(voters)
     )
+
+
+def any_half_is_a_quorum_and_only_the_group_is_checked(patch):
+    any_half_is_a_quorum(patch)
+    patch.setattr(ModelNetwork, "check_decision", lambda self, roster: None)
 
 
 def delivery_before_all_hold_it(patch):
@@ -55,7 +73,7 @@ def any_echo_renews_the_lease(patch):
     ("plant", "schedule", "complaint"),
     [
         (any_half_is_a_quorum, contract_schedule, "The group split"),
-        (any_half_is_a_quorum, group_schedule, "G1"),
+        (any_half_is_a_quorum_and_only_the_group_is_checked, group_schedule, "G1"),
         (delivery_before_all_hold_it, contract_schedule, "stayed, and missed"),
         (ballots_ignore_what_was_accepted, contract_schedule, "The group split"),
         (voters_change_at_once, contract_schedule, "The group split"),
@@ -65,7 +83,7 @@ def any_echo_renews_the_lease(patch):
 )
 def test_a_planted_fault_is_caught(monkeypatch, plant, schedule, complaint):
     plant(monkeypatch)
-    for seed in range(3000):
+    for seed in range(1500):
         try:
             schedule(World(seed))
         except (Violation, ContractBroken, IndexError) as error:

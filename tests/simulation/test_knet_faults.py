@@ -281,3 +281,76 @@ def test_a_large_group_outlasts_heavy_loss_on_one_node_and_loses_only_a_dead_one
     nodes[0].kill()
     rig.settle(nodes[1:], TIMEOUT_S)
     assert changes(nodes[1]) == [[Departure.GONE]]
+
+
+def test_views_in_quick_succession_do_not_stop_the_beats(monkeypatch):
+    rig, nodes = running(17)
+    pair, post, posted_at = (nodes[3].process.endpoint, nodes[4].process.endpoint), rig.network.post, []
+
+    def note_beats(*arguments):
+        if arguments[:2] == pair:
+            posted_at.append(rig.world.now)
+        post(*arguments)
+
+    monkeypatch.setattr(rig.network, "post", note_beats)
+    for _ in range(8):
+        nodes[0].process.endpoint.reset(nodes[1].process.endpoint.id)
+        rig.run(0.25)
+    assert len(posted_at) >= 4
+
+
+def test_a_stuck_member_is_dropped_although_the_sequencer_keeps_hiccuping():
+    rig, nodes = running(3)
+    block(rig.network, [nodes[0].address], [nodes[2].address], Cut.STREAM)
+    nodes[1].say()
+    for _ in range(3):
+        nodes[0].pause(0.4)
+        rig.run(2)
+    assert changes(nodes[1])[:1] == [[Departure.SILENT]]
+
+
+def test_one_refusal_does_not_cut_short_the_timeout_of_a_paused_node():
+    rig, nodes = running(3)
+    nodes[2].pause(0.95 * TIMEOUT_S)
+    rig.run(2)
+    block(rig.network, [nodes[0].address], [nodes[2].address], Cut.REJECT)
+    rig.run(0.3)
+    rig.network.heal()
+    rig.run(TIMEOUT_S)
+    assert undisturbed(nodes)
+
+
+def test_a_node_that_is_expelled_again_and_again_waits_longer_each_time():
+    rig, nodes = running(3)
+    waits = []
+    for _ in range(3):
+        nodes[0].process.expel(nodes[2].stay.incarnation)
+        rig.run(0.01)
+        waits.append(round(rig.settle(nodes, 5 * TIMEOUT_S) / TIMEOUT_S))
+    assert waits == [0, 1, 2]
+
+
+def test_many_large_messages_at_once_do_not_pile_up_towards_a_slow_member():
+    rig, nodes = running(16)
+    nodes[-1].pause(1)
+    for machine in nodes[:-1]:
+        machine.say(bytes(1 << 20))
+    rig.run(0.5)
+    unsent = nodes[0].process.endpoint.streams[nodes[-1].process.endpoint.id].unsent
+    assert 0 < len(unsent) <= 9
+    rig.run(1)
+    assert all(
+        nodes[-1].stay.heard[machine.stay.incarnation][-1] == machine.stay.sent[-1] for machine in nodes[:-1]
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_joiner_that_hiccups_neither_gives_up_nor_founds_a_rival_group(seed):
+    rig, nodes = running(3, seed)
+    rig.network.delay_s = 0.01
+    newcomer = Machine(rig, "new")
+    newcomer.start()
+    rig.run(0.06 + 0.02 * seed)
+    newcomer.pause(1.5)
+    rig.settle([*nodes, newcomer], 2.5)
+    assert not newcomer.evictions and changes(nodes[0]) == [[]]

@@ -244,10 +244,11 @@ class Core:
         if late_s > timing.timeout_s / 3:
             self._pause = now, late_s
             self.outbox.effects.append(Warn(self._pause_note()))
+        paused_s = late_s if late_s > timing.look_s else 0.0
         if membership:
-            if late_s > timing.look_s:
-                membership.tenure.watch.excuse(now, late_s)
-            membership.tenure.tick(now, self._stalled_since)
+            membership.tenure.tick(now, paused_s, self._stalled_since)
+        elif self._seeker and paused_s:
+            self._seeker.excuse(now, paused_s)
         self._tick_at = now + (membership.tenure.tick_s if membership else timing.look_s)
         if now >= self._lonely_at:
             self._lonely_at = NEVER

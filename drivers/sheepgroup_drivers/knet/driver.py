@@ -43,7 +43,7 @@ class KnetDriver(Driver):
         given = settings.target.split(",")
         for address in given:
             parse_address(address)
-        self._transport = transport = UdpTransport(settings, self._hear)
+        self._transport = transport = UdpTransport(settings, self._step)
         self._core = Core(
             transport.id,
             settings.name,
@@ -65,6 +65,9 @@ class KnetDriver(Driver):
         self._step_soon()
 
     async def close(self) -> None:
+        self._shut()
+
+    def _shut(self) -> None:
         if self._open:
             self._open = False
             self._transport.close()
@@ -118,7 +121,7 @@ class KnetDriver(Driver):
             self._stepped.clear()
             await self._stepped.wait()
 
-    def _hear(self, events: list[TransportEvent]) -> None:
+    def _tell_core(self, events: Sequence[TransportEvent]) -> None:
         core, now = self._core, time.monotonic()
         for event in events:
             match event:
@@ -133,7 +136,6 @@ class KnetDriver(Driver):
                     core.replaced(now, event.peer)
                 case Reset():
                     core.reset(now, event.peer)
-        self._step()
 
     def _decode(self, peer: PeerId, payload: bytes) -> Packet | None:
         try:
@@ -153,13 +155,21 @@ class KnetDriver(Driver):
         self._timer_at = NEVER
         self._step()
 
-    def _step(self) -> None:
+    def _step(self, news: Sequence[TransportEvent] = ()) -> None:
         self._step_due = False
         if not self._open:
             return
         core = self._core
-        core.advance(time.monotonic())
-        self._carry_out()
+        try:
+            self._tell_core(news)
+            core.advance(time.monotonic())
+            self._carry_out()
+        except Exception as error:
+            # Half a step leaves a state that nobody should vote or serve on.
+            log.exception("knet has failed.")
+            self._shut()
+            self.fail(DriverError(f"The knet driver stopped on a fault of its own: {error!r}."))
+            return
         # A timer that fires early costs one idle step, which is less than moving it at every step.
         if core.deadline < self._timer_at:
             if self._timer:

@@ -152,7 +152,7 @@ class Membership:
             departure = left.get(fellow.member.incarnation)
             if departure is Departure.GOODBYE:
                 self._neighbours.let_go(fellow.member.addresses[0])
-            elif departure is Departure.SILENT or (departure is Departure.GONE and not fellow.ended):
+            elif departure and not (departure is Departure.GONE and fellow.ended):
                 lost_alive.append(fellow.member.peer)
         self._admission.note_view(now, roster, lost_alive)
         # Whoever seemed idle may only have been held up by the silent member.

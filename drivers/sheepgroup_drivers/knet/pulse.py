@@ -10,7 +10,7 @@ from sheepgroup_drivers.knet.timing import NEVER
 
 class Pulse:
     def __init__(
-        self, now: float, circle: Circle, watch: Watch, voter: Voter, lease: Lease, beat_s: float
+        self, round_at: float, circle: Circle, watch: Watch, voter: Voter, lease: Lease, beat_s: float
     ) -> None:
         self._circle = circle
         self._watch = watch
@@ -20,7 +20,8 @@ class Pulse:
         self._me = circle.members[circle.me]
         self._owed: dict[int, bool] = {}
         """Who gets a beat with the next batch, and whether it asks for an answer."""
-        self._round_at = now
+        self.round_at = round_at
+        """When all were last sent a beat. It carries over, or a quick run of views would stop the beats."""
         self.condition = Condition()
 
     def hear(self, place: int, beat: Beat) -> bool:
@@ -49,8 +50,8 @@ class Pulse:
     def tick(self, now: float, tick_s: float) -> None:
         if self._lease.until(now) - now < self._me.timeout_s / 3:
             self._owed = dict.fromkeys(self._circle.others, True)
-        elif now + tick_s / 2 >= self._round_at + self._beat_s:
-            self._round_at = now
+        elif now + tick_s / 2 >= self.round_at + self._beat_s:
+            self.round_at = now
             self.owe_all()
         for place in self._watch.opinions:
             self._owed[place] = True

@@ -45,6 +45,13 @@ class Seeker:
     def hear_wait(self, now: float, reason: str) -> None:
         self._told = reason, now
 
+    def excuse(self, now: float, paused_s: float) -> None:
+        """After a pause of its own, the answers that this node waits for may lie unread."""
+        self._began_at += paused_s
+        for known in self._neighbours.known.values():
+            known.hello_at = min(now, known.hello_at + paused_s)
+            known.wanted_at = now
+
     def advance(self, now: float) -> Roster | None:
         """Returns the first view of a new group, if it is for this node to found one."""
         banners = {peer: banner for peer, banner in self._neighbours.banners(now).items() if banner.open}

@@ -1,5 +1,7 @@
 """The oldest member puts what all members submit into numbered slots."""
 
+from collections import deque
+
 from sheepgroup_drivers.knet.circle import Circle
 from sheepgroup_drivers.knet.messages import Order, Part, Stable, Standing, Submit
 from sheepgroup_drivers.knet.send_queue import BATCH_BYTES, weight
@@ -7,6 +9,8 @@ from sheepgroup_drivers.knet.send_queue import BATCH_BYTES, weight
 SEQUENCER = 0
 # Below this, it is cheaper to send a member its own payloads than to encode a copy without them.
 _ELIDE_BYTES = 2048
+# Each sender may have one message out, however large. This bounds what all of them queue for one slow member.
+UNSTABLE_BYTES = 8 << 20
 
 
 class Sequencer:
@@ -16,7 +20,10 @@ class Sequencer:
         self._acked = [0] * len(circle.members)
         self._standing = circle.roster.standing
         self._standing_changed = False
-        self._parts: list[tuple[Part, int]] = []
+        self._parts: deque[tuple[Part, int]] = deque()
+        self._unstable: deque[int] = deque()
+        """The size of each slot that not all hold yet."""
+        self._unstable_bytes = 0
         self._slot = 0
         self._stable = 0
 
@@ -37,19 +44,17 @@ class Sequencer:
         self._acked[member] = slot
 
     def order(self) -> list[Order]:
-        """Sends out all that was submitted, and returns it for this member's own stream."""
+        """Sends out what was submitted, and returns it for this member's own stream."""
         orders = []
-        parts, self._parts = self._parts, []
-        start = 0
-        while start < len(parts) or self._standing_changed:
-            end, size = start, 0
-            while end < len(parts) and size < BATCH_BYTES:
-                size += parts[end][1]
-                end += 1
-            orders.append(
-                self._fill_slot(parts[start:end], self._standing if self._standing_changed else None)
-            )
-            start, self._standing_changed = end, False
+        while (self._parts or self._standing_changed) and self._unstable_bytes < UNSTABLE_BYTES:
+            parts, size = [], 0
+            while self._parts and size < BATCH_BYTES:
+                parts.append(self._parts.popleft())
+                size += parts[-1][1]
+            self._unstable.append(size)
+            self._unstable_bytes += size
+            orders.append(self._fill_slot(parts, self._standing if self._standing_changed else None))
+            self._standing_changed = False
         return orders
 
     def _fill_slot(self, parts: list[tuple[Part, int]], standing: Standing | None) -> Order:
@@ -66,6 +71,7 @@ class Sequencer:
     def settle(self) -> int:
         """The last slot that is safe to deliver, of which the others are told."""
         if self._stable < self._slot and (stable := self.held_by_all()) > self._stable:
+            self._unstable_bytes -= sum(self._unstable.popleft() for _ in range(stable - self._stable))
             self._stable = stable
             self._circle.send(self._circle.others, Stable(*self._circle.key, stable))
         return self._stable

@@ -1,7 +1,7 @@
 """What one member knows of the health of the others: its own opinions, and those that they report."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from sheepgroup_drivers.knet.circle import Circle
@@ -31,8 +31,10 @@ Opinions = dict[int, int]
 class Fellow:
     member: Member
     heard_at: float
-    stuck_since: float = NEVER
+    stalled_since: float = NEVER
     """Since when it has taken nothing from the reliable stream, even if its beats arrive."""
+    stuck_since: float = NEVER
+    """The same, less the time that is not its fault."""
     refuses: bool = False
     ended: bool = False
     leaving: bool = False
@@ -46,28 +48,25 @@ class Watch:
         # A pause just short of the timeout may begin just before a beat is due.
         self._grace_s = 1.25 * beat_s
         self._size = len(circle.members)
-        self._awake_since: float = earlier._awake_since if earlier else now
         known = {fellow.member.incarnation: fellow for fellow in earlier.fellows.values()} if earlier else {}
         self.fellows: dict[int, Fellow] = {}
         for place in circle.others:
             member = circle.members[place]
             old = known.get(member.incarnation) or Fellow(member, now)
-            self.fellows[place] = Fellow(member, old.heard_at, NEVER, old.refuses, old.ended, old.leaving)
+            self.fellows[place] = replace(old, stamp=None, condition=WELL, opinions={})
         self.opinions: Opinions = {}
         self.next_change_at = NEVER
 
-    def excuse(self, now: float, paused_s: float) -> None:
-        """Time for which this process did not run counts against nobody."""
-        self._awake_since = now
-        for fellow in self.fellows.values():
-            fellow.heard_at = min(now, fellow.heard_at + paused_s)
-
     def check_streams(self, stalled_since: Callable[[PeerId], float]) -> None:
         for fellow in self.fellows.values():
-            since = stalled_since(fellow.member.peer)
-            fellow.stuck_since = (
-                since if since == NEVER else max(since, self._awake_since) + _RESEND_ALLOWANCE_S
-            )
+            if (since := stalled_since(fellow.member.peer)) != fellow.stalled_since:
+                fellow.stalled_since, fellow.stuck_since = since, since + _RESEND_ALLOWANCE_S
+
+    def excuse(self, now: float, paused_s: float) -> None:
+        """Time for which this process did not run counts against nobody."""
+        for fellow in self.fellows.values():
+            fellow.heard_at = min(now, fellow.heard_at + paused_s)
+            fellow.stuck_since += paused_s
 
     def take_report(self, place: int, condition: Condition) -> list[int]:
         """Notes what a fellow says, and returns those whom it has newly found unreachable."""

@@ -52,7 +52,8 @@ class Tenure:
         self.voter = Voter(circle, stream)
         self.watch: Watch = Watch(now, circle, beat_s, earlier.watch if earlier else None)
         self.lease = Lease(circle.me, stream, self.voter, timing.timeout_s, vouched_at)
-        self.pulse = Pulse(now, circle, self.watch, self.voter, self.lease, beat_s)
+        round_at = earlier.pulse.round_at if earlier else now
+        self.pulse: Pulse = Pulse(round_at, circle, self.watch, self.voter, self.lease, beat_s)
         self.stall = Stall(circle, stream, self.watch, timing.timeout_s)
         self.succession = Succession(circle, stream, self.voter, self.watch, admission, timing)
         self.review_at = now
@@ -100,8 +101,10 @@ class Tenure:
         self.succession.campaign = None
         self.review_at = now
 
-    def tick(self, now: float, stalled_since: Callable[[PeerId], float]) -> None:
+    def tick(self, now: float, paused_s: float, stalled_since: Callable[[PeerId], float]) -> None:
         self.watch.check_streams(stalled_since)
+        if paused_s:
+            self.watch.excuse(now, paused_s)
         if self.watch.form_opinions(now):
             self.pulse.owe_all()
         self.pulse.tick(now, self.tick_s)

@@ -11,12 +11,12 @@ Reports = Mapping[int, Opinions]
 
 
 def unheard(me: int, reports: Reports) -> list[int]:
-    """Those whom nobody hears, and who have had their time or whose port refuses."""
+    """Those whom nobody hears, and who have had their time or whose port refuses everyone."""
+    levels = {place: [opinions.get(place, 0) for opinions in reports.values()] for place in reports[me]}
     return [
         place
-        for place, own in reports[me].items()
-        if all(place in opinions for opinions in reports.values())
-        and (own > Opinion.LATE or any(opinions[place] >= Opinion.SILENT for opinions in reports.values()))
+        for place, said in levels.items()
+        if min(said) >= (Opinion.LATE if max(said) >= Opinion.SILENT else Opinion.UNREACHABLE)
     ]
 
 

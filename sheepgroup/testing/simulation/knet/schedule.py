@@ -1,6 +1,7 @@
 """A random schedule: faults of every kind for safety, then a healed network for liveness."""
 
-from sheepgroup.testing.simulation.knet.faults import disturb, partition
+from sheepgroup.testing.simulation.knet.faults import block, disturb, partition
+from sheepgroup.testing.simulation.knet.network import Cut
 from sheepgroup.testing.simulation.knet.rig import Machine, Rig
 from sheepgroup.testing.simulation.world import Violation, World
 from sheepgroup_drivers.knet.messages import Accept, Accepted, Order, Packet, Prepare, Promise, Roster, Stable
@@ -34,6 +35,41 @@ def contract_schedule(world: World) -> None:
         _strike(rig)
         rig.run(chance.choice((10 * rig.network.delay_s, TIMEOUT_S / 2, 2 * TIMEOUT_S)) * chance.random())
     _heal(rig)
+    rig.check()
+
+
+def one_bad_node_schedule(world: World) -> None:
+    """One node has a fault that lasts. The rest hiccup, but all stay and get their messages through."""
+    chance = world.random
+    rig = Rig(world, chance.randint(3, 6), Timing(TIMEOUT_S, ticks_per_timeout=10))
+    rig.network.closed_ports_refuse = chance.random() < 0.5
+    for machine in rig.machines:
+        machine.start()
+    rig.settle(rig.machines, 5 * TIMEOUT_S)
+    rig.run(0.1 + chance.random() * rig.timing.tick_s)
+    bad, *rest = chance.sample(rig.machines, len(rig.machines))
+    stays, others = [machine.stay for machine in rest], [machine.address for machine in rest]
+    fault, cut = chance.choice(("deaf", "mute", "both", "pause", "kill", "loss")), chance.choice(list(Cut))
+    world.note("%s: %s (%s)", bad.name, fault, cut.value)
+    if fault in ("deaf", "both"):
+        block(rig.network, others, [bad.address], cut)
+    if fault in ("mute", "both"):
+        block(rig.network, [bad.address], others, cut)
+    if fault == "pause":
+        bad.pause(10 * TIMEOUT_S)
+    elif fault == "kill":
+        bad.kill()
+    elif fault == "loss":
+        rig.network.loss[bad.address] = 0.2
+    for machine in rig.machines:
+        machine.say(large=chance.random() < 0.5)
+    for _ in range(4):
+        chance.choice(rest).pause(TIMEOUT_S * chance.uniform(0, 0.25))
+        rig.run(TIMEOUT_S)
+    if any(stay.ended for stay in stays):
+        raise Violation(f"The fault of {bad.name} cost another node.")
+    if not _heard_each_other(rest):
+        raise Violation(f"The fault of {bad.name} still holds up the others.")
     rig.check()
 
 
@@ -126,9 +162,16 @@ def _everyone_is_heard(rig: Rig) -> bool:
         return False
     for machine in rig.machines:
         machine.say()
-    rig.run(10 * rig.network.delay_s)
-    return rig.together(rig.machines) and all(
+    for _ in range(10):
+        rig.run(10 * rig.network.delay_s)
+        if _heard_each_other(rig.machines):
+            return rig.together(rig.machines)
+    return False
+
+
+def _heard_each_other(machines: list[Machine]) -> bool:
+    return all(
         listener.stay.heard.get(speaker.stay.incarnation, [])[-1:] == speaker.stay.sent[-1:] != []
-        for listener in rig.machines
-        for speaker in rig.machines
+        for listener in machines
+        for speaker in machines
     )
