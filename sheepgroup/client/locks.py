@@ -229,6 +229,7 @@ class LockSession:
     def _end(self, failure: SheepgroupError) -> None:
         self._cancel_timers()
         self._call.cancel()
+        self._outbox.close()
         for lock in self._requests.values():
             if lock.token:
                 lock._lose(str(failure))

@@ -66,6 +66,7 @@ class AsyncSender:
         self._failure = self._failure or SheepgroupError("The sender is closed.")
         self._reader.cancel()
         self._call.cancel()
+        self._outbox.close()
         self._progress.set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:

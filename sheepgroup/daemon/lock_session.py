@@ -3,6 +3,9 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+
+import grpc
 
 from sheepgroup.daemon import requests
 from sheepgroup.daemon.runner import Runner
@@ -41,6 +44,8 @@ class LockSession:
                 await self._handle(request)
                 if self._replies.qsize() > UNREAD_REPLIES:
                     await self._replies.join()
+            # The status cannot be sent on top of a write.
+            await self._replies.join()
         finally:
             writing.cancel()
             del self._runner.sessions[self._id]
@@ -53,7 +58,8 @@ class LockSession:
             batch += (
                 self._replies.get_nowait() for _ in range(min(self._replies.qsize(), REPLIES_PER_BATCH))
             )
-            await write(LockReplies(replies=batch))
+            with suppress(grpc.aio.BaseError):  # The stream broke, which the reading side learns too.
+                await write(LockReplies(replies=batch))
             for _ in batch:
                 self._replies.task_done()
 

@@ -102,12 +102,9 @@ class Sessions:
         if request := self._requests.get(claim):
             self._set_alarm(request)
 
-    def granted(self, claim: Claim, now: float) -> None:
+    def granted(self, claim: Claim) -> None:
+        """A session whose lease has lapsed loses the lock at the next tick, and may ask again."""
         if not (request := self._requests.get(claim.id)):
-            return
-        if request.session.lease_until <= now:
-            self._end(request)
-            self._tell(request, LockNews.UNAVAILABLE, "The session had no lease when the lock became free.")
             return
         request.held = True
         self._set_alarm(request)

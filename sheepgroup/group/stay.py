@@ -101,7 +101,7 @@ class Stay:
         else:
             return
         self._tell_standing(self.state)
-        self._pass_on_grants(self.state, now)
+        self._pass_on_grants(self.state)
         if oldest and not self.state.unheard <= self.state.seats.keys():
             self._send_welcome(self.state, view)
 
@@ -148,7 +148,7 @@ class Stay:
         else:
             self.changed = True
             self._apply_to_members(state, sender, message, now)
-        self._pass_on_grants(state, now)
+        self._pass_on_grants(state)
         if sender != self.me:
             return
         if isinstance(message, Duty):
@@ -224,9 +224,9 @@ class Stay:
                 table.lease_over(message.owner, time_ms)
         self.changed |= not table.tokens_left
 
-    def _pass_on_grants(self, state: GroupState, now: float) -> None:
+    def _pass_on_grants(self, state: GroupState) -> None:
         for claim in state.locks.granted:
-            self._sessions.granted(claim, now)
+            self._sessions.granted(claim)
         state.locks.granted.clear()
 
     def _store_and_acknowledge(self, state: GroupState, proposal: Proposal, now: float) -> None:

@@ -1,10 +1,14 @@
 """Corners of the group layer that only some order of events reaches."""
 
 import asyncio
+import signal
+import sys
+from contextlib import suppress
 
 import pytest
 
-from sheepgroup.errors import Unavailable, WrongState
+from sheepgroup.client.runner import run
+from sheepgroup.errors import TimedOut, Unavailable, WrongState
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.rpc.group_pb2 import LockRequest
 from sheepgroup.rpc.group_pb2_grpc import GroupStub
@@ -67,3 +71,46 @@ def test_a_burst_of_grants_comes_in_few_messages_so_that_no_renewal_waits_long_b
             return len(sizes)
 
     assert asyncio.run(batches_for(600)) == 2
+
+
+WAITER = """
+from sheepgroup.client import Client
+with Client() as client:
+    lock = client.acquire("a")
+    print("held", flush=True)
+    lock.lost.wait()
+    import gc; gc.collect()
+"""
+
+
+def test_a_waiter_whose_lease_lapsed_gets_the_lock_in_the_end_and_loses_it_quietly(cluster):
+    cluster.timeout_s = 2
+    client = cluster.start(0).format().client()
+    first = client.acquire("a")
+    waiter = cluster.spawn("-c", WAITER, program=[sys.executable])
+    wait_until(lambda: client.list_locks()[0].waiters, "the waiter to be in line")
+    waiter.send_signal(signal.SIGSTOP)
+    with suppress(TimedOut):
+        client.acquire("a", wait=2.5)  # Longer than the waiter's lease.
+    first.release()
+    wait_until(lambda: not client.list_locks(), "its turn to pass")
+    waiter.send_signal(signal.SIGCONT)
+    assert waiter.stdout.readline() == "held\n"
+    cluster.kill(0)
+    assert waiter.communicate(timeout=60) == ("", "")
+
+
+def test_a_client_that_closes_its_side_still_gets_every_reply(cluster):
+    cluster.start(0).format()
+
+    async def replies():
+        async with open_channel(cluster[0].address, cluster.credentials()) as channel:
+            renewals = (LockRequest(renew=LockRequest.Renew(id=number)) for number in range(50))
+            return [
+                reply.lease.id
+                async for batch in GroupStub(channel).Locks(renewals)
+                for reply in batch.replies
+            ]
+
+    for _ in range(10):
+        assert run(replies()) == list(range(50))
