@@ -18,7 +18,7 @@ from sheepgroup.client import store_rules as rules
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
 from sheepgroup.client.runner import Blocking, blocking, streaming
 from sheepgroup.client.store_routes import Again, Routes
-from sheepgroup.client.store_streams import Progress, Range, Source
+from sheepgroup.client.store_streams import Progress, Range, Sink, Source
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.store_pb2 import ObjectInfo
@@ -176,13 +176,10 @@ class AsyncStoreClient:
         With `stale` it reads the newest copy that any node at hand has, which may be out of date.
         """
         wanted = Range(offset, length)
-
-        async def write(data: bytes) -> None:
-            await asyncio.to_thread(sink.write, data)
-            if progress:
-                progress(wanted.done + len(data), wanted.size)
-
-        return await self._read(key, wanted, write, None, stale=stale)
+        async with aclosing(Sink(sink, wanted, progress)) as writer:
+            info = await self._read(key, wanted, writer.write, None, stale=stale)
+            await writer.flush()
+        return info
 
     async def _read(
         self,

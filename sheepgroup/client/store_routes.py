@@ -249,21 +249,31 @@ class Routes:
 
     async def watched(self, address: str, call: Awaitable[T], patience_s: float | None = None) -> T:
         """Awaits a call to a storage node, unless that node stops being a member, or takes too long."""
-        task = asyncio.ensure_future(call)
-        deadline = time.monotonic() + (patience_s or self.timeout)
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        timer: asyncio.TimerHandle
+
+        def overdue() -> None:
+            nonlocal timer
+            timer = loop.call_later(_OVERDUE_S, overdue)
+            if self.stores and not self._closed:
+                self._start_refresh()
+
+        timer, cancellations = loop.call_later(_OVERDUE_S, overdue), task.cancelling()
         try:
-            while not (await asyncio.wait([task], timeout=_OVERDUE_S))[0]:
-                if time.monotonic() >= deadline:
-                    raise Again(f"The storage node at {address} does not answer.")
-                if self.stores:
-                    self._start_refresh()
-            if task.cancelled():
-                raise Again(f"The storage node at {address} has left the cluster.")
-            return task.result()
+            async with asyncio.timeout(None if patience_s == math.inf else patience_s or self.timeout):
+                return await call
+        except TimeoutError:
+            raise Again(f"The storage node at {address} does not answer.") from None
+        except asyncio.CancelledError:
+            # Closing a channel, as a new map does, cancels its calls.
+            if task.cancelling() > cancellations:
+                raise
+            raise Again(f"The storage node at {address} has left the cluster, or does not answer.") from None
         except grpc.aio.AioRpcError as error:
             raise _explain(error, address) from None
         finally:
-            task.cancel()
+            timer.cancel()
 
     async def do(self, key: str, request: wire.Request, size: int, patience_s: float) -> wire.Reply:
         """The reply of the key's primary. A write that fails is marked, so that it may be sent again."""

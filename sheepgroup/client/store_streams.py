@@ -1,4 +1,4 @@
-"""The client's end of a large transfer: a file cut into parts, and the part of an object that is wanted."""
+"""The client's end of a large transfer: the file that it comes from or goes to, and the range wanted."""
 
 import asyncio
 import os
@@ -88,3 +88,41 @@ class Range:
     @property
     def left(self) -> int:
         return self.size - self.done
+
+
+class Sink:
+    """Writes to a file in a thread, while the next blocks arrive."""
+
+    def __init__(self, file: IO[bytes], wanted: Range, progress: Progress | None) -> None:
+        self._file, self._wanted, self._progress = file, wanted, progress
+        self._blocks: list[bytes] = []
+        self._writing: asyncio.Future[None] | None = None
+
+    async def write(self, data: bytes) -> None:
+        self._blocks.append(data)
+        if len(self._blocks) == _BLOCKS_AT_ONCE:
+            await self._hand_over()
+        if self._progress:
+            self._progress(self._wanted.done + len(data), self._wanted.size)
+
+    async def _hand_over(self) -> None:
+        if self._writing:
+            await asyncio.shield(self._writing)
+        blocks, self._blocks = self._blocks, []
+        if blocks:
+            self._writing = asyncio.get_running_loop().run_in_executor(None, self._write_all, blocks)
+
+    def _write_all(self, blocks: list[bytes]) -> None:
+        for data in blocks:
+            # An unbuffered file may take only a part.
+            while data and (written := self._file.write(data)) is not None and written < len(data):
+                data = data[written:]
+
+    async def flush(self) -> None:
+        await self._hand_over()
+        await self._hand_over()
+
+    async def aclose(self) -> None:
+        """The thread cannot be cancelled, and the caller may close the file next."""
+        if self._writing:
+            await asyncio.gather(self._writing, return_exceptions=True)

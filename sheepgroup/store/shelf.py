@@ -2,16 +2,18 @@
 
 import hashlib
 import sqlite3
+import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from sheepgroup.codec import Codec, DecodeError
 from sheepgroup.errors import Damaged
-from sheepgroup.store.messages import Lineage, Row, Tally
+from sheepgroup.store.messages import STAMP_BYTES, Lineage, Row, Tally
 
 FORMAT = 1
 APPLICATION_ID = 0x53475354
@@ -26,7 +28,8 @@ CREATE INDEX tombstones ON objects (shard, deleted_ms) WHERE deleted_ms IS NOT N
 CREATE TABLE bodies (id INTEGER PRIMARY KEY, data BLOB);
 CREATE TABLE files (name BLOB PRIMARY KEY, key TEXT) WITHOUT ROWID;
 CREATE INDEX loose_files ON files (name) WHERE key IS NULL;
-CREATE TABLE tallies (shard INTEGER PRIMARY KEY, record BLOB);
+CREATE TABLE tallies (record BLOB);
+INSERT INTO tallies VALUES (zeroblob(4));
 CREATE TABLE lineages (shard INTEGER PRIMARY KEY, record BLOB);
 CREATE TABLE label (id INTEGER PRIMARY KEY, record BLOB);
 PRAGMA application_id = {APPLICATION_ID};
@@ -57,12 +60,9 @@ class Entry(NamedTuple):
     body: int
 
 
-_ROW, _TALLY, _LINEAGE, _LABEL = (
-    Codec[Row](Row),
-    Codec[Tally](Tally),
-    Codec[Lineage](Lineage),
-    Codec[Label](Label),
-)
+_ROW, _LINEAGE, _LABEL = Codec[Row](Row), Codec[Lineage](Lineage), Codec[Label](Label)
+_TALLY = struct.Struct(f">5Q{STAMP_BYTES}s")
+"""All shards' tallies are one value, of which SQLite rewrites only the pages that differ."""
 
 
 def _seal(record: bytes) -> bytes:
@@ -92,8 +92,10 @@ class Shelf:
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         self._changed: set[int] = set()
         try:
-            for shard, record in self._execute("SELECT shard, record FROM tallies"):
-                self.tallies[shard] = _TALLY.decode(_unseal(record))
+            self._packed = bytearray(_unseal(self._execute("SELECT record FROM tallies").fetchone()[0]))
+            for shard, fields in enumerate(_TALLY.iter_unpack(self._packed)):
+                if any(fields[:-1]) or any(fields[-1]):
+                    self.tallies[shard] = Tally(*fields)
             records = self._execute("SELECT shard, record FROM lineages")
             self.lineages = {shard: _LINEAGE.decode(_unseal(record)) for shard, record in records}
             label = self._execute("SELECT record FROM label").fetchone()
@@ -103,8 +105,10 @@ class Shelf:
 
     def commit(self) -> None:
         if self._changed:
-            tallies = [(shard, _seal(_TALLY.encode(self.tallies[shard]))) for shard in self._changed]
-            self._database.executemany("REPLACE INTO tallies VALUES (?, ?)", tallies)
+            self._packed += bytes(max((max(self._changed) + 1) * _TALLY.size - len(self._packed), 0))
+            for shard in self._changed:
+                _TALLY.pack_into(self._packed, shard * _TALLY.size, *astuple(self.tallies[shard]))
+            self._execute("UPDATE tallies SET record = ?", (_seal(bytes(self._packed)),))
             self._changed.clear()
         self._database.commit()
 

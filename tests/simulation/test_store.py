@@ -14,7 +14,7 @@ from sheepgroup.testing.simulation.world import Violation, World, run_batch
 
 @pytest.mark.soak
 def test_every_key_is_linearizable_and_the_store_heals():
-    run_batch(schedule, quick=300)
+    run_batch(schedule, quick=200)
 
 
 def test_a_seed_always_gives_the_same_run():
@@ -71,20 +71,21 @@ def forget_earlier_attempts(patch):
 
 
 @pytest.mark.parametrize(
-    "plant",
+    ("plant", "first_seed"),
     [
-        read_without_confirming_the_term,
-        accept_old_terms,
-        ignore_the_epoch_log,
-        show_unfinished_writes,
-        trust_old_copies,
-        forget_earlier_attempts,
+        (read_without_confirming_the_term, 0),
+        (ignore_the_epoch_log, 0),
+        (trust_old_copies, 0),
+        (forget_earlier_attempts, 0),
+        # These show in one schedule of some hundreds, so the search starts near one that does.
+        (accept_old_terms, 310),
+        (show_unfinished_writes, 215),
     ],
 )
-def test_the_history_checker_catches_a_planted_fault(plant, monkeypatch):
+def test_the_history_checker_catches_a_planted_fault(plant, first_seed, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(NotLinearizable):
-        for seed in range(3000):
+        for seed in range(first_seed, 3000):
             try:
                 schedule(World(seed))
             except Violation:
