@@ -6,6 +6,8 @@ STUBS_OUT ?= .
 # Tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The tests mostly wait, so more run at once than there are cores.
+JOBS ?= 4
 SEEDS ?= 0:100000
 
 .PHONY: demo test soak bench lint stubs lock
@@ -14,7 +16,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 soak: $(READY)
 	SHEEPGROUP_SEEDS=$(SEEDS) $(BIN)/pytest tests/simulation -m soak --timeout=0 -n auto $(ARGS)

@@ -1,4 +1,4 @@
-"""Runs the tutorial's commands as they stand, on three machines that are network namespaces."""
+"""Runs the commands of the README and of the tutorial as they stand."""
 
 import os
 import re
@@ -12,7 +12,9 @@ from sheepgroup.testing import needs
 from sheepgroup.testing.cluster import wait_until
 from sheepgroup.testing.network import Network
 
-TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
+ROOT = Path(__file__).parents[2]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+PATH = f"{Path(sys.executable).parent}:{os.defpath}"
 MACHINES = "abc"
 
 
@@ -34,7 +36,7 @@ class Machine:
         """
 
     def shell(self, command, **options):
-        env = {"HOME": str(self.home), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+        env = {"HOME": str(self.home), "PATH": PATH}
         program = [*self.host.prefix, "bash", "-eo", "pipefail", "-c"]
         return self.cluster.spawn(self.profile + command, program=program, env=env, cwd=self.home, **options)
 
@@ -85,3 +87,23 @@ def follow(machine, command, shown):
         status, said = machine.output(command)
         assert status == 0, said
         assert not shown or said.strip() == shown
+
+
+def test_the_readmes_commands_work_against_dev(make_cluster):
+    cluster = make_cluster("local")
+    (commands,) = re.findall(r"```sh\n(sheepgroup .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    dev = cluster.spawn("dev", "--listen", cluster[0].address)
+    said = cluster.run(commands, program=["bash", "-eo", "pipefail", "-c"], env={"PATH": PATH}).stdout
+    assert re.search(r"^baa\n\d+\n.*formatted", said, re.MULTILINE | re.DOTALL)
+    dev.terminate()
+    assert dev.wait(60) == 0
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_every_link_of_the_manual_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
