@@ -354,3 +354,16 @@ def test_a_joiner_that_hiccups_neither_gives_up_nor_founds_a_rival_group(seed):
     newcomer.pause(1.5)
     rig.settle([*nodes, newcomer], 2.5)
     assert not newcomer.evictions and changes(nodes[0]) == [[]]
+
+
+def test_a_member_of_a_large_group_that_gets_no_answers_does_not_flood_it(monkeypatch):
+    rig, nodes = running(33)
+    deaf, post, posted = nodes[5], rig.network.post, []
+    monkeypatch.setattr(
+        rig.network, "post", lambda *arguments: (posted.append(arguments[0]), post(*arguments))
+    )
+    rig.run(TIMEOUT_S)
+    usual = posted.count(deaf.process.endpoint)
+    block(rig.network, rig.addresses, [deaf.address])
+    rig.run(TIMEOUT_S)
+    assert posted.count(deaf.process.endpoint) - usual < 1.5 * usual

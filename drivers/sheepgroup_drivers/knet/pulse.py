@@ -1,11 +1,15 @@
 """Beats: they show that a member lives, carry its condition, and earn its lease."""
 
+from heapq import nsmallest
+
 from sheepgroup_drivers.knet.ballots import Voter
 from sheepgroup_drivers.knet.circle import Circle
 from sheepgroup_drivers.knet.lease import Lease
 from sheepgroup_drivers.knet.messages import Beat, Condition, PeerId
 from sheepgroup_drivers.knet.suspicion import Watch
-from sheepgroup_drivers.knet.timing import NEVER
+from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER
+
+_PROBES_PER_TICK = 4
 
 
 class Pulse:
@@ -20,6 +24,7 @@ class Pulse:
         self._me = circle.members[circle.me]
         self._owed: dict[int, bool] = {}
         """Who gets a beat with the next batch, and whether it asks for an answer."""
+        self._probed_at = [LONG_AGO] * len(circle.members)
         self.round_at = round_at
         """When all were last sent a beat. It carries over, or a quick run of views would stop the beats."""
         self.condition = Condition()
@@ -48,13 +53,15 @@ class Pulse:
             self.owe(place)
 
     def tick(self, now: float, tick_s: float) -> None:
-        if self._lease.until(now) - now < self._me.timeout_s / 3:
-            self._owed = dict.fromkeys(self._circle.others, True)
-        elif now + tick_s / 2 >= self.round_at + self._beat_s:
+        """Trouble adds few beats: its cause may be that a large group is short of processor time."""
+        if now + tick_s / 2 >= self.round_at + self._beat_s:
             self.round_at = now
+            if self._lease.until(now) - now < self._me.timeout_s / 2:
+                self._owed = dict.fromkeys(self._circle.others, True)
             self.owe_all()
-        for place in self._watch.opinions:
-            self._owed[place] = True
+        if self._watch.opinions:
+            for place in nsmallest(_PROBES_PER_TICK, self._watch.opinions, key=self._probed_at.__getitem__):
+                self._owed[place], self._probed_at[place] = True, now
 
     def flush(self, now: float) -> None:
         if not self._owed:

@@ -27,7 +27,7 @@ from sheepgroup_drivers.knet.stalls import Stall
 from sheepgroup_drivers.knet.stream import Stream
 from sheepgroup_drivers.knet.succession import Succession
 from sheepgroup_drivers.knet.suspicion import Watch
-from sheepgroup_drivers.knet.timing import Timing
+from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
 
 # Lower than any ballot. It asks for a new view, which mends whatever the stream has lost.
 _BROKEN_STREAM = 1
@@ -52,7 +52,7 @@ class Tenure:
         self.voter = Voter(circle, stream)
         self.watch: Watch = Watch(now, circle, beat_s, earlier.watch if earlier else None)
         self.lease = Lease(circle.me, stream, self.voter, timing.timeout_s, vouched_at)
-        round_at = earlier.pulse.round_at if earlier else now
+        round_at = earlier.pulse.round_at if earlier else LONG_AGO
         self.pulse: Pulse = Pulse(round_at, circle, self.watch, self.voter, self.lease, beat_s)
         self.stall = Stall(circle, stream, self.watch, timing.timeout_s)
         self.succession = Succession(circle, stream, self.voter, self.watch, admission, timing)
