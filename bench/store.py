@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench import store_seaweedfs
 from bench.harness import Bench, case, long_case, ms_since, timed_ms
+from sheepgroup.client.runner import run
 from sheepgroup.client.store import AsyncStoreClient, StoreClient
 from sheepgroup.testing.cluster import Cluster, wait_until
 
@@ -91,10 +92,10 @@ def store_speed(bench: Bench) -> None:
         # Objects do not pass through the driver, so one stands for all.
         for driver in bench.drivers()[:1]:
             with bench.cluster(driver) as cluster:
-                asyncio.run(ours(cluster.start(0, 1, 2).format(copies=3)))
+                run(ours(cluster.start(0, 1, 2).format(copies=3)))
         if bench.has(store_seaweedfs.program(), "SeaweedFS", store_seaweedfs.INSTALL):
             with store_seaweedfs.running(folder) as theirs:
-                asyncio.run(measure(bench, "SeaweedFS", theirs, large, store_seaweedfs.IN_FLIGHT, peer=True))
+                run(measure(bench, "SeaweedFS", theirs, large, store_seaweedfs.IN_FLIGHT, peer=True))
 
 
 def primary_of(store: StoreClient, key: str) -> int:
@@ -162,7 +163,7 @@ def store_scale(bench: Bench) -> None:
     with bench.cluster(bench.drivers()[0]) as cluster:
         cluster.start(0, 1, 2).format(copies=3)
         for first, end in itertools.pairwise((0, bench.size(100_000), bench.size(1_000_000))):
-            asyncio.run(fill(first, end))
+            run(fill(first, end))
             measure_at_size(bench, cluster, f"{end:,} objects")
 
 
