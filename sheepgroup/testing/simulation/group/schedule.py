@@ -121,10 +121,23 @@ def _repair(site: Site) -> None:
                 site.world.note("the operator resets %s", machine.name)
                 machine.wipe()
                 machine.start()
+        if site.rivals_possible or site.history.impersonated:
+            _stop_rivals(site)
         site.world.run(1.0)
         if not any(operator.force_start(process) for process in site.processes):
             _format_anew(site)
     require(False, "an operator cannot bring the cluster back: %s", _reasons(site))
+
+
+def _stop_rivals(site: Site) -> None:
+    """Two running groups never merge. Their notice tells the operator to stop one."""
+    running = [
+        machine for machine in site.machines if machine.process and machine.process.status is Status.RUNNING
+    ]
+    for machine in running:
+        if machine.process and machine.directory.served[-1] != running[0].directory.served[-1]:
+            site.world.note("the operator stops %s, which runs in a rival group", machine.name)
+            machine.process.crash()
 
 
 def _format_anew(site: Site) -> None:
