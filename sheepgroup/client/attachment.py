@@ -24,16 +24,19 @@ class AsyncAttachment:
         self.name = terms.name
         self.timeout_s = terms.timeout_s
         self._outbox = outbox
+        self._failure: SheepgroupError | None = None
         self._end = asyncio.create_task(_failure_of(replies))
 
     async def ended(self) -> None:
-        """Returns when the daemon has stopped, and raises if it was lost. Either way, stop serving."""
-        if failure := await asyncio.shield(self._end):
+        """Returns when the daemon has stopped; raises if it was lost, or after `fail`. Then stop serving."""
+        if failure := await asyncio.shield(self._end) or self._failure:
             raise failure
 
     async def fail(self, reason: str) -> None:
-        """Makes the node leave, with this reason in the epoch log."""
-        self._outbox.put(StorageReport(failure=reason or "the storage node failed"))
+        """Makes the node leave, with this reason in the epoch log, and ends the attachment."""
+        self._failure = self._failure or SheepgroupError(reason or "the storage node failed")
+        self._outbox.put(StorageReport(failure=str(self._failure)))
+        self._outbox.close()
 
     async def _keep_reporting(self, report: Reporter, every_s: float) -> None:
         while True:

@@ -31,7 +31,7 @@ SETTINGS: Mapping[str, object] = {
     "maxClientCnxns": 0,
     "preAllocSize": 1024,
 }
-QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xms32m", "-Xmx512m")
+QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xms32m", "-Xmx2g")
 
 
 def installed() -> bool:

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from sheepgroup.errors import WrongState
+from sheepgroup.errors import SheepgroupError, WrongState
 from sheepgroup.rpc.group_pb2 import StorageReport
 from sheepgroup.testing.cluster import wait_until
 from sheepgroup.testing.cluster_host import is_alive, kill_all
@@ -40,6 +40,23 @@ def test_a_storage_node_that_fails_takes_its_node_out_with_the_reason(cluster, c
         cluster.wait_running()
         attachment.fail("the disk is on fire")
         assert "the disk is on fire" in cluster.wait_running(0).info(0).reply.last.cause
+
+
+def test_a_report_that_raises_ends_the_attachment_with_its_cause(cluster, client):
+    disk_works = threading.Event()
+    disk_works.set()
+
+    def report():
+        if not disk_works.is_set():
+            raise OSError("the disk is on fire")
+        return StorageReport()
+
+    with client.attach(report=report) as attachment:
+        cluster.wait_running()
+        disk_works.clear()
+        with pytest.raises(SheepgroupError, match="the disk is on fire"):
+            attachment.ended()
+    assert "the disk is on fire" in cluster.wait_running(0).info(0).reply.last.cause
 
 
 def test_a_storage_node_whose_disk_hangs_takes_its_node_out(cluster, client):
