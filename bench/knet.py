@@ -3,7 +3,6 @@
 Ours is timed through the public client, and a new membership counts once its epoch is synced to disk.
 """
 
-import asyncio
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from bench.corosync import Corosync, has_corosync, has_network
-from bench.harness import Bench, case, long_case, ms_since
+from bench.harness import Bench, case, long_case, ms_since, run_async
 from bench.membership import cpu_s, ms_to_lose, ms_to_serve, pause_at_random, resident_mib, start_in_turns
 from bench.messages import IDLE_S, asyncio_ms, rates
 from sheepgroup.testing.cluster import Cluster
@@ -103,11 +102,11 @@ def knet_messages(bench: Bench) -> None:
     with knet(bench, store=False) as cluster:
         memory = [resident_mib(pid) for pid in cluster.pids(0, 1, 2)]
         bench.record(f"idle daemon, memory, {WHERE}", "knet", memory, "MiB")
-        samples = asyncio.run(asyncio_ms(cluster, bytes(100), 1, bench.size(300)))
+        samples = run_async(asyncio_ms(cluster, bytes(100), 1, bench.size(300)))
         bench.record(f"idle message, {WHERE}", "knet", samples, "ms", target=2)
         for name, (size, full, worth, unit) in STREAMS.items():
             count = bench.size(full)
-            samples = asyncio.run(asyncio_ms(cluster, bytes(size), count, 5))
+            samples = run_async(asyncio_ms(cluster, bytes(size), count, 5))
             bench.record(f"messages of {name}, {WHERE}", "knet", rates(samples, count * worth), unit)
     if not has_corosync(bench):
         return
