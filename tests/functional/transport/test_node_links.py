@@ -36,6 +36,8 @@ def test_node_links_shows_each_links_state_mtu_and_last_error(network, make_clus
 
     network.partition([0], [1], link=1)
     wait_links(cluster, 0, ["up", "active", "mtu"], [(True, True, 1400), (False, False, 576)])
+    # Traffic moves before a ping is old enough to count as lost.
+    wait_until(lambda: cluster.client(0).links()[1].loss > 0, "the lost pings to show")
     first, second = cluster.json("node", "links")
     assert first.items() >= {"peer": "n1", "link": 0, "up": True, "mtu": 1400, "mtu_in": 9000}.items()
     assert first["latency_s"] > 0 and second["loss"] > 0
