@@ -98,6 +98,7 @@ def _start(home: Path, name: str, address: str) -> _Node:
         die_with_parent(signal.SIGTERM)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
+    assert "grpc" not in sys.modules, "a child forked beside gRPC's threads may die before `prepare` ends"
     arguments = ["serve", "--dir", str(home / name), "--name", name, "--listen", address]
     arguments += ["--driver", f"local:{home / 'ring'}"]
     log = home / "logs" / f"{name}.log"
@@ -108,7 +109,7 @@ def _start(home: Path, name: str, address: str) -> _Node:
             stdout=file,
             stderr=file,
             start_new_session=True,
-            preexec_fn=prepare,
+            preexec_fn=prepare,  # noqa: PLW1509
         )
     return _Node(name, address, home / name, log, arguments, process)
 

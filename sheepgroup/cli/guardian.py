@@ -61,7 +61,7 @@ def _start(command: list[str], token: int, group: int) -> "subprocess.Popen[byte
         env=os.environ | {"SHEEPGROUP_LOCK_TOKEN": str(token)},
         close_fds=False,
         process_group=group,
-        preexec_fn=die_with_parent,
+        preexec_fn=die_with_parent,  # noqa: PLW1509 - this script has no threads, and no gRPC
     )
 
 

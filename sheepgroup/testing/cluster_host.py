@@ -84,7 +84,10 @@ class Processes:
 
     def spawn(self, command: Sequence[object], **options: Any) -> subprocess.Popen[Any]:
         options.setdefault("stdin", subprocess.DEVNULL)
-        child = subprocess.Popen(list(map(str, command)), process_group=self._leader.pid, **options)
+        # A `preexec_fn` would make Python really fork, and gRPC's fork handlers may kill the child.
+        child = subprocess.Popen(
+            list(map(str, command)), process_group=self._leader.pid, preexec_fn=None, **options
+        )
         self._children = [*filter(_holds_something, self._children), child]
         return child
 

@@ -65,3 +65,8 @@ def test_a_missing_program_skips_unless_that_is_forbidden(monkeypatch, no_skip, 
     ) as raised:
         needs.program("no-such-program", "shears")
     assert raised.type is outcome.Exception
+
+
+def test_a_command_cannot_be_forked_beside_the_threads_of_grpc(make_cluster):
+    with pytest.raises(TypeError, match="preexec_fn"):
+        make_cluster().spawn("--version", preexec_fn=int)

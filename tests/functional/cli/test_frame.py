@@ -11,6 +11,7 @@ import pytest
 
 from sheepgroup.cli.main import sheepgroup
 from sheepgroup.testing import needs
+from sheepgroup.testing.cluster import SHEEPGROUP
 from tests.functional.cli.histories import Story
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -78,7 +79,8 @@ def test_a_full_disk_under_the_output_is_a_failure_with_a_sentence(running):
 
 
 def test_an_interrupt_ends_a_command_in_silence(running):
-    process = running.spawn("epoch", "watch", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    # Tests that run in the background of a shell inherit an ignored SIGINT.
+    process = running.spawn("epoch", "watch", program=["env", "--default-signal=INT", *SHEEPGROUP])
     assert "epoch 1" in process.stdout.readline()
     process.send_signal(signal.SIGINT)
     assert (process.stderr.read().strip(), process.wait()) == ("", 130)
