@@ -16,13 +16,13 @@ MAX_LOCK_SESSIONS = 4096
 MAX_LOCK_REQUESTS_PER_NODE = 16_384
 
 
-def check_name(kind: str, name: str, *, may_be_empty: bool = False) -> str:
+def check_name(kind: str, name: str, *, may_be_empty: bool = False, max_bytes: int = MAX_NAME_BYTES) -> str:
     try:
         size = len(name.encode())
     except UnicodeEncodeError:
-        raise InvalidInput(f"A {kind} must be valid UTF-8 text.") from None
-    if size > MAX_NAME_BYTES:
-        raise InvalidInput(f"A {kind} may have {MAX_NAME_BYTES} bytes at most; this one has {size}.")
+        raise InvalidInput(f"A {kind} must be valid UTF-8 text, and {name[:max_bytes]!r} is not.") from None
+    if size > max_bytes:
+        raise InvalidInput(f"A {kind} may have {max_bytes} bytes at most; this one has {size}.")
     if not name and not may_be_empty:
         raise InvalidInput(f"A {kind} may not be empty.")
     return name

@@ -1,6 +1,7 @@
 """The `sheepgroup` command: finds the subcommand, and turns each failure into a sentence and a status."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from sheepgroup import __version__
 from sheepgroup.cli.options import Noun
 from sheepgroup.cli.output import say_to_stderr
 from sheepgroup.errors import SheepgroupError
+from sheepgroup.logs import logs_json
 
 _SUBCOMMANDS = {
     "serve": "sheepgroup.cli.serve:serve",
@@ -64,5 +66,8 @@ def _run() -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    say_to_stderr(message)
+    if logs_json():
+        logging.getLogger(__name__).error("%s", message)
+    else:
+        say_to_stderr(message)
     return status

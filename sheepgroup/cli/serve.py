@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from sheepgroup.logs import set_log_style, start_logging
+
 
 def _setting(flag: str, **details: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """No defaults here: what is not given falls through to the configuration file."""
@@ -51,4 +53,5 @@ def serve(config: Path | None, **given: object) -> None:
     from sheepgroup.daemon.main import run_daemon
     from sheepgroup.daemon.settings import configure
 
-    asyncio.run(run_daemon(lambda: configure(given, config)))
+    start_logging("serve")
+    asyncio.run(run_daemon(configure(given, config, set_log_style), lambda: configure(given, config)))

@@ -4,6 +4,7 @@ import re
 from zlib import crc32
 
 from sheepgroup.errors import InvalidInput
+from sheepgroup.limits import check_name
 
 SHARDS = 512
 MAX_KEY_BYTES = 1024
@@ -23,15 +24,7 @@ def shard_of(key: str, shards: int = SHARDS) -> int:
 
 
 def check_key(key: str, *, kind: str = "key", may_be_empty: bool = False) -> str:
-    try:
-        size = len(key.encode())
-    except UnicodeEncodeError:
-        raise InvalidInput(f"A {kind} must be valid UTF-8 text, and {key!r} is not.") from None
-    if size > MAX_KEY_BYTES:
-        raise InvalidInput(f"A {kind} may have {MAX_KEY_BYTES} bytes at most; this one has {size}.")
-    if not key and not may_be_empty:
-        raise InvalidInput(f"A {kind} may not be empty.")
-    return key
+    return check_name(kind, key, may_be_empty=may_be_empty, max_bytes=MAX_KEY_BYTES)
 
 
 def check_version(version: str) -> str:

@@ -27,7 +27,7 @@ from sheepgroup.errors import SheepgroupError
 from sheepgroup.group.context import Context
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Member
-from sheepgroup.logs import set_up_logging
+from sheepgroup.logs import log_as, set_log_style
 from sheepgroup.rpc import keys
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
@@ -41,9 +41,9 @@ LAST_ANSWERS_S = 0.25
 """How long calls may still finish once the node has left."""
 
 
-async def run_daemon(read_configuration: Callable[[], Configuration]) -> None:
-    configuration = read_configuration()
+async def run_daemon(configuration: Configuration, read_again: Callable[[], Configuration]) -> None:
     settings = configuration.settings
+    set_log_style(settings.log_format, settings.log_level)
     key_file = Path(settings.key_file) if settings.key_file else keys.key_path()
     async with AsyncExitStack() as stack:
         identity, log = stack.enter_context(open_node(Path(settings.dir), settings.name))
@@ -57,7 +57,7 @@ async def run_daemon(read_configuration: Callable[[], Configuration]) -> None:
 
             serve_metrics(settings.metrics, runner, attachment)
         await add_services(server, runner, attachment, settings.driver)
-        set_up_logging(settings.log_format, runner.node.context.member.name, settings.log_level)
+        log_as(runner.node.context.member.name)
         await runner.driver.open()
         _log_start(runner, settings, key_file if made_key else None)
         # Unwound from last to first: the goodbye is said, the last calls end, and then the storage node.
@@ -65,12 +65,14 @@ async def run_daemon(read_configuration: Callable[[], Configuration]) -> None:
         stack.push_async_callback(stop_server, server, LAST_ANSWERS_S)
         stack.push_async_callback(runner.close)
         await server.start()
+        reloader = Reloader(runner, configuration, read_again)
         if settings.no_store:
             runner.enter("")
         elif not settings.attach:
             runner.starting_until = time.monotonic() + STORE_START_S
-            await store.enter_async_context(storage_node(configuration, key_file, runner, attachment))
-        await _run(runner, Reloader(runner, configuration, read_configuration))
+            process = storage_node(configuration, key_file, runner, attachment)
+            reloader.log_stylers.append(await store.enter_async_context(process))
+        await _run(runner, reloader)
 
 
 async def _run(runner: Runner, reloader: Reloader) -> None:

@@ -9,7 +9,7 @@ from sheepgroup.daemon.group_service import place
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.settings import RELOADABLE, Configuration
 from sheepgroup.errors import SheepgroupError
-from sheepgroup.logs import set_up_logging
+from sheepgroup.logs import set_log_style
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +18,7 @@ class Reloader:
     def __init__(
         self, runner: Runner, started_with: Configuration, read: Callable[[], Configuration]
     ) -> None:
+        self.log_stylers: list[Callable[[str, str], None]] = [set_log_style]
         self._runner = runner
         self._started_with = started_with
         self._read = read
@@ -32,7 +33,8 @@ class Reloader:
         except SheepgroupError as error:
             logger.error("The old settings stay in force. %s", error)
             return
-        set_up_logging(new.settings.log_format, runner.node.context.member.name, new.settings.log_level)
+        for styler in self.log_stylers:
+            styler(new.settings.log_format, new.settings.log_level)
         before, after = structs.asdict(old.settings), structs.asdict(new.settings)
         fixed = [key for key in after if key not in RELOADABLE and before[key] != after[key]]
         if fixed := fixed + ["[store]"] * (new.store_options != old.store_options):

@@ -5,7 +5,7 @@ import ipaddress
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -52,9 +52,16 @@ class Configuration:
     store_options: dict[str, Any]
 
 
-def configure(given: Mapping[str, object], file: Path | None) -> Configuration:
-    """`given` holds what flags and the environment set, and None for the rest."""
+def configure(
+    given: Mapping[str, object], file: Path | None, use_log_format: Callable[[Any], None] = lambda _: None
+) -> Configuration:
+    """`given` holds what flags and the environment set, and None for the rest.
+
+    `use_log_format` hears of the format as soon as it is known, so that a complaint can be made in it.
+    """
+    use_log_format(given.get("log_format"))
     stored = _read(file) if file else {}
+    use_log_format(given.get("log_format") or stored.get("log_format", "text"))
     where = f" in {file}" if file else ""
     tables = {key: stored.pop(key) for key, value in list(stored.items()) if isinstance(value, dict)}
     _convert(stored, Settings, where, "")

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -23,7 +23,8 @@ _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 @asynccontextmanager
 async def storage_node(
     configuration: Configuration, key_file: Path, runner: Runner, attachment: StorageAttachment
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Callable[[str, str], None]]:
+    """Gives a function that sets its log format and level."""
     settings, member = configuration.settings, runner.node.context.member
     listen_host, _ = split_address(settings.listen)
     host, port = split_address(member.address)
@@ -34,17 +35,23 @@ async def storage_node(
         "advertise": host,
         "options": json.dumps(configuration.store_options),
         "log-format": settings.log_format,
+        "log-level": settings.log_level,
     }
     environment = {k: v for k, v in os.environ.items() if k not in ("SHEEPGROUP_CERT_DIR", "NOTIFY_SOCKET")}
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "sheepgroup.store"),
+        *(sys.executable, "-P", "-m", "sheepgroup.store", "--log-styles"),
         *(f"--{flag}={value}" for flag, value in arguments.items()),
-        stdin=asyncio.subprocess.DEVNULL,
+        stdin=asyncio.subprocess.PIPE,
         env=environment | {"SHEEPGROUP_KEY_FILE": str(key_file)},
     )
+
+    def set_log_style(log_format: str, level: str) -> None:
+        assert process.stdin
+        process.stdin.write(f"{log_format} {level}\n".encode())
+
     watching = asyncio.create_task(_watch(process, runner, attachment))
     try:
-        yield
+        yield set_log_style
     finally:
         watching.cancel()
         with suppress(ProcessLookupError):

@@ -15,6 +15,7 @@ from sheepgroup.codec import Codec
 from sheepgroup.disk import files
 from sheepgroup.disk.epoch_log import EMPTY_LOG, EpochLog
 from sheepgroup.errors import Damaged, SheepgroupError
+from sheepgroup.folders import make_folder, sync_folder
 
 IDENTITY_FILE = "identity"
 LOG_FILE = "epochs"
@@ -62,7 +63,7 @@ def locked(folder: Path) -> Iterator[None]:
 def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochLog]]:
     """Takes a directory to serve from, and makes a new node of an empty one."""
     with explained(folder):
-        files.make_folder(folder)
+        make_folder(folder)
     with locked(folder):
         with explained(folder):
             if _is_blank(folder):
@@ -71,7 +72,7 @@ def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochL
             file = _open_log_file(folder, writable=True)
             # A killed process may have left a write in the cache; what is announced must be durable.
             file.sync()
-            files.sync_folder(folder)
+            sync_folder(folder)
             log = EpochLog(file, str(folder / LOG_FILE))
         yield identity, log
 
@@ -115,14 +116,14 @@ def reset_node(folder: Path) -> Path | None:
         # The identity goes first and the log last, so that what an interruption leaves can only be reset.
         for name in sorted(_content(folder), key=lambda name: (name != IDENTITY_FILE, name == LOG_FILE)):
             (folder / name).rename(aside / name)
-            files.sync_folder(aside)
-            files.sync_folder(folder)
+            sync_folder(aside)
+            sync_folder(folder)
         return aside
 
 
 def make_aside(folder: Path) -> Path:
     aside = folder / f"{ASIDE_PREFIX}{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}"
-    files.make_folder(aside)
+    make_folder(aside)
     return aside
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sheepgroup.errors import Damaged, SheepgroupError
+from sheepgroup.folders import sync_folder
 
 FORMAT_VERSION = 1
 DRAFT_SUFFIX = ".draft"
@@ -69,21 +70,6 @@ def check_preamble(data: bytes, magic: bytes, name: str) -> None:
                 "of Sheepgroup reads; upgrade Sheepgroup."
             )
     raise Damaged(f"{name} is damaged: it does not begin as it should.")
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(folder: Path) -> None:
-    missing = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for path in missing:
-        sync_folder(path.parent)
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from sheepgroup.disk import directory, files, frames
 from sheepgroup.disk.epoch_log import read_floor, whole_log
 from sheepgroup.errors import Damaged, WrongState
+from sheepgroup.folders import sync_folder
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry, lineage_at
 
@@ -54,7 +55,7 @@ def mend_log(folder: Path, records: Sequence[bytes], *, source_is_latest: bool =
         kept = directory.make_aside(folder) / directory.LOG_FILE if path.exists() else None
         if kept:
             os.link(path, kept)
-            files.sync_folder(kept.parent)
+            sync_folder(kept.parent)
         writes = [LogWrite(term, [entry], 0, 0) for term, entry in enumerate(entries, 1)]
         writes.append(LogWrite(len(entries) + 1, (), own_terms[-1], remains.lost_term))
         files.write_whole(path, whole_log(writes))

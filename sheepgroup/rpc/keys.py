@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from sheepgroup.errors import Denied, SheepgroupError
+from sheepgroup.folders import make_folder, sync_folder
 
 KEY_BYTES = 32
 
@@ -35,7 +36,7 @@ def read_keys(path: Path) -> tuple[bytes, ...]:
 def write_keys(path: Path, keys: tuple[bytes, ...], *, replace: bool) -> None:
     """Writes the file whole, with mode 0600. Without `replace`, an old one is a `FileExistsError`."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_folder(path.parent)
         descriptor, draft = tempfile.mkstemp(dir=path.parent)
         try:
             with open(descriptor, "w") as file:
@@ -45,9 +46,7 @@ def write_keys(path: Path, keys: tuple[bytes, ...], *, replace: bool) -> None:
             (os.replace if replace else os.link)(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)
+        sync_folder(path.parent)
     except OSError as error:
         if isinstance(error, FileExistsError) and path.exists():
             raise

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sheepgroup.errors import Damaged, SheepgroupError, WrongState
+from sheepgroup.folders import sync_folder
 from sheepgroup.rpc.group_pb2 import StorageReport
-from sheepgroup.store.files import Files, sync_folder
+from sheepgroup.store.files import Files
 from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Request
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
@@ -72,6 +73,18 @@ def _write_synced(path: Path, data: bytes) -> None:
         sync_folder(path.parent)
 
 
+def _marker_of(folder: Path) -> Path:
+    return folder.absolute().with_name(f"{folder.absolute().name}.term")
+
+
+def marked_fence(folder: Path, node_id: str) -> int:
+    try:
+        node, _, fence = _marker_of(folder).read_bytes().partition(b" ")
+    except FileNotFoundError:
+        return 0
+    return int(fence) if node == node_id.encode() and fence.strip().isdigit() else 0
+
+
 class FreeSpace:
     """Puts stop at the reserve. Deletes, and the epoch log beside the store, live on it."""
 
@@ -116,7 +129,7 @@ class FreeSpace:
 class Disk:
     def __init__(self, folder: Path, options: StoreOptions) -> None:
         self.folder = folder
-        self._marker = folder.absolute().with_name(f"{folder.absolute().name}.term")
+        self._marker = _marker_of(folder)
         self._probed_at = time.monotonic()
         try:
             if not folder.is_dir():
@@ -174,11 +187,7 @@ class Disk:
     def marked_fence(self) -> int:
         """The last term in which this node's store took part. It is noted outside the store, so that an old
         copy of the store alone cannot pass for the present."""
-        try:
-            node, _, fence = self._marker.read_bytes().partition(b" ")
-        except FileNotFoundError:
-            return 0
-        return int(fence) if node == self.shelf.label.node.encode() and fence.strip().isdigit() else 0
+        return marked_fence(self.folder, self.shelf.label.node)
 
     def give_up(self, term: int) -> None:
         """The node was declared lost in this term. Its old data must not come back, and is set aside."""

@@ -10,6 +10,7 @@ from zlib import crc32
 
 from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import Damaged
+from sheepgroup.folders import sync_folder
 
 Block = tuple[bytes, int]
 """Data, and the running checksum at its end."""
@@ -17,14 +18,6 @@ Block = tuple[bytes, int]
 _STRIDE = BLOCK_BYTES + 4
 _SYNC_EVERY_BYTES = 32 << 20
 """A long backlog of dirty pages would stall every other sync on the disk."""
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Writer:

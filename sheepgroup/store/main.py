@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import resource
 import signal
+import sys
 from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import msgspec
 
 from sheepgroup.client import AsyncAttachment, AsyncClient
 from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable, WrongState
-from sheepgroup.logs import set_up_logging
+from sheepgroup.logs import follow_log_styles, log_as, set_log_style, start_logging
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
 from sheepgroup.rpc.server import make_server, stop_server
@@ -36,12 +37,17 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--advertise", default="", help="the host to publish if --listen is a wildcard")
     parser.add_argument("--options", default="{}", help="the [store] table, as JSON")
     parser.add_argument("--log-format", choices=["text", "json"], default="text")
+    parser.add_argument("--log-level", choices=["debug", "info", "warning", "error"], default="info")
+    parser.add_argument("--log-styles", action="store_true", help="follow lines of FORMAT LEVEL on stdin")
     return parser.parse_args()
 
 
 def main() -> int:
     arguments = _arguments()
-    set_up_logging(arguments.log_format, "store")
+    start_logging("store")
+    set_log_style(arguments.log_format, arguments.log_level)
+    if arguments.log_styles:
+        follow_log_styles(sys.stdin)
     # Requests make many short-lived objects and no cycles.
     gc.freeze()
     gc.set_threshold(20_000)
@@ -89,7 +95,7 @@ async def _serve(arguments: argparse.Namespace) -> None:
         stack.push_async_callback(stop_server, server, 0)
         stack.push_async_callback(node.close)
         attachment = await stack.enter_async_context(daemon.attach(join_address(host, port), disk.report))
-        set_up_logging(arguments.log_format, f"{attachment.name} store")
+        log_as(f"{attachment.name} store")
         await _run(node, attachment, from_term, stopped)
 
 

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.testing import needs
 from sheepgroup.testing.cluster import wait_until
+from tests.functional.checks import exits_with
 
 pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
 
@@ -57,6 +58,31 @@ def test_every_json_log_line_parses(cluster):
     cluster.start(0).format().stop(0)
     lines = [json.loads(line) for line in cluster[0].log().splitlines()]
     assert any(line["node"] == "n0" and line["message"].startswith("Epoch 1 ") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("config", "args", "status", "cause"),
+    [
+        ('log_format = "json"', ["--key-file", "/dev/null"], 1, "not a cluster key"),
+        ('log_format = "json"\ntimeout = 0', [], 2, "timeout"),
+        ("not TOML", ["--log-format", "json"], 2, "not valid TOML"),
+    ],
+)
+def test_the_last_words_of_a_node_are_json_too(cluster, config, args, status, cause):
+    cluster.config, cluster.args = config, args
+    last = json.loads(exits_with(cluster, 0, status))
+    assert last["level"] == "error" and cause in last["message"]
+
+
+@pytest.mark.cluster(store=True)
+def test_sighup_reaches_the_log_of_the_storage_node(cluster):
+    cluster.config = 'log_format = "text"'
+    cluster.start(0).format()
+    reload(cluster, 0, 'log_format = "json"')
+    cluster.wait_log(0, "The configuration was reloaded").objects().put("a turn for its threads", b"")
+    os.kill(cluster[0].pid, signal.SIGKILL)
+    cluster.wait_log(0, "its group daemon is gone")
+    assert json.loads(cluster[0].log().splitlines()[-1])["node"] == "n0 store"
 
 
 def test_a_zone_cannot_forge_a_log_line(cluster):
