@@ -90,12 +90,11 @@ def read_identity(folder: Path) -> Identity:
                 f"The directory {folder} is not a Sheepgroup node's; a new node needs an empty directory."
             )
         data = path.read_bytes()
-    files.check_preamble(data, _MAGIC, str(path))
+    remedy = "restore it from a backup, or reset the node"
+    files.check_preamble(data, _MAGIC, str(path), remedy)
     body, checksum = data[files.PREAMBLE_BYTES : -4], data[-4:]
     if not body or checksum != _checksum(body):
-        raise Damaged(
-            f"{path} is damaged: its checksum is wrong. Restore it from a backup, or reset the node."
-        )
+        raise Damaged(f"{path} is damaged: its checksum is wrong; {remedy}.")
     return _IDENTITIES.decode(body)
 
 
@@ -155,6 +154,4 @@ def _open_log_file(folder: Path, *, writable: bool) -> files.RealFile:
         return files.RealFile(folder / LOG_FILE, writable=writable)
     except FileNotFoundError:
         read_identity(folder)
-        raise Damaged(
-            f"{folder / LOG_FILE} is gone; `sheepgroup epoch mend` copies it from a healthy node."
-        ) from None
+        raise Damaged(f"{folder / LOG_FILE} is gone; {files.HOW_TO_MEND}.") from None

@@ -13,7 +13,7 @@ from zlib import crc32
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.disk import frames
-from sheepgroup.disk.files import PREAMBLE_BYTES, File, check_preamble, preamble
+from sheepgroup.disk.files import HOW_TO_MEND, PREAMBLE_BYTES, File, check_preamble, preamble
 from sheepgroup.errors import Damaged
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry
@@ -108,7 +108,7 @@ class EpochLog:
         # The floor first and then the size, once, so that a daemon that appends meanwhile does no harm.
         head = self._file.read(0, _HEAD_BYTES)
         size = self._file.size()
-        check_preamble(head, _MAGIC, self.name)
+        check_preamble(head, _MAGIC, self.name, HOW_TO_MEND)
         while self._end < size:
             start = self._end
             data = self._file.read(start, min(_SCAN_BYTES, size - start))
@@ -152,6 +152,4 @@ class EpochLog:
         raise self._damage(offset)
 
     def _damage(self, offset: int) -> Damaged:
-        return Damaged(
-            f"{self.name} is damaged at byte {offset}; `sheepgroup epoch mend` copies it from a healthy node."
-        )
+        return Damaged(f"{self.name} is damaged at byte {offset}; {HOW_TO_MEND}.")

@@ -11,6 +11,7 @@ from sheepgroup.folders import sync_folder
 
 FORMAT_VERSION = 1
 DRAFT_SUFFIX = ".draft"
+HOW_TO_MEND = "`sheepgroup epoch mend` copies it from a healthy node, or with --alone rebuilds it"
 
 # The version stands twice, once inverted, so that damage does not pass for a newer format.
 _PREAMBLE = struct.Struct("<12sHH")
@@ -59,7 +60,7 @@ def preamble(magic: bytes) -> bytes:
     return _PREAMBLE.pack(magic, FORMAT_VERSION, FORMAT_VERSION ^ 0xFFFF)
 
 
-def check_preamble(data: bytes, magic: bytes, name: str) -> None:
+def check_preamble(data: bytes, magic: bytes, name: str, remedy: str) -> None:
     if len(data) >= PREAMBLE_BYTES:
         found, version, inverted = _PREAMBLE.unpack_from(data)
         if found == magic and version ^ inverted == 0xFFFF:
@@ -69,7 +70,7 @@ def check_preamble(data: bytes, magic: bytes, name: str) -> None:
                 f"{name} has format {version}, newer than the format {FORMAT_VERSION} that this version "
                 "of Sheepgroup reads; upgrade Sheepgroup."
             )
-    raise Damaged(f"{name} is damaged: it does not begin as it should.")
+    raise Damaged(f"{name} is damaged: it does not begin as it should; {remedy}.")
 
 
 def write_whole(path: Path, data: bytes) -> None:
