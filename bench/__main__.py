@@ -13,7 +13,7 @@ from typing import TextIO
 import click
 
 import bench
-from bench import report
+from bench import chart, report
 from bench.harness import CASES, LONG_CASES, Bench
 from sheepgroup.testing.cluster import DRIVERS
 
@@ -56,6 +56,7 @@ def run_cases(run: Bench, names: list[str]) -> list[str]:
     help="How long `endurance` runs on each driver.",
 )
 @click.option("--json", "json_file", type=click.File("w", lazy=False), help="Also write every sample here.")
+@click.option("--chart", "chart_file", type=click.File("w"), help="Also draw the headline here, as SVG.")
 @click.option(
     "--dir",
     "parent",
@@ -71,6 +72,7 @@ def main(
     quick: bool,
     minutes: float,
     json_file: TextIO | None,
+    chart_file: TextIO | None,
     parent: str,
 ) -> None:
     """Measures Sheepgroup and its peers in one run. CASE is a name, or the start of several."""
@@ -96,6 +98,8 @@ def main(
         json.dump(
             {"machine": machine, **outcome, "figures": report.as_json(run.figures)}, json_file, indent=1
         )
+    if chart_file:
+        chart_file.write(chart.as_svg(run.figures))
     sys.exit(bool(failed))
 
 
