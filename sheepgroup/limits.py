@@ -28,6 +28,11 @@ def check_name(kind: str, name: str, *, may_be_empty: bool = False, max_bytes: i
     return name
 
 
+def fit_text(text: str, max_bytes: int = MAX_NAME_BYTES) -> str:
+    """As much of the text as fits, as valid UTF-8."""
+    return text.encode(errors="replace")[:max_bytes].decode(errors="ignore")
+
+
 def check_note(payload: bytes) -> bytes:
     if len(payload) > MAX_NOTE_BYTES:
         raise InvalidInput(f"A message may have {MAX_NOTE_BYTES} bytes at most; this one has {len(payload)}.")

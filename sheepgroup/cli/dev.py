@@ -4,7 +4,6 @@ import itertools
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ from sheepgroup.cli.options import PATH
 from sheepgroup.cli.output import say, say_prose, say_table
 from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable
 from sheepgroup.rpc import group_pb2
-from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
+from sheepgroup.rpc.address import DEFAULT_ADDRESS, check_free, join_address, split_address
 from sheepgroup.rpc.keys import ensure_keys, key_path, read_keys
 
 _MAX_NODES = 32
@@ -81,10 +80,7 @@ def _free_addresses(first: str) -> Iterator[str]:
         raise InvalidInput("The first node needs a port other than 0.")
     for port in range(first_port, 65536):
         try:
-            family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port == first_port)
-                probe.bind(target)
+            check_free(host, port, despite_old_connections=port == first_port)
         except OSError as error:
             if port == first_port:
                 raise SheepgroupError(f"Cannot listen on {first}: {error.strerror}; try --listen.") from None

@@ -2,20 +2,20 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import grpc
 
-from sheepgroup.errors import Denied, TimedOut
+from sheepgroup.errors import Denied, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, split_address
 from sheepgroup.rpc.channels import explain, open_channel
 from sheepgroup.rpc.credentials import Credentials
 
 DEFAULT_TIMEOUT_S = 10.0
+CLOSED = "The client was closed."
 
 _YEAR_OF_NO_EXPIRY = 9999
 _EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
@@ -34,15 +34,30 @@ class Connection:
         split_address(self.address)
         self.credentials = credentials or Credentials.find()
         self.timeout = timeout
+        self._opened: tuple[grpc.aio.Channel, asyncio.AbstractEventLoop] | None = None
+        self._stubs: dict[object, Any] = {}
+        self._closed = False
 
-    @cached_property
+    @property
     def channel(self) -> grpc.aio.Channel:
         """Opened at first use, since it belongs to the event loop that opens it."""
-        return open_channel(self.address, self.credentials)
+        if self._closed:
+            raise Unavailable(CLOSED)
+        loop = asyncio.get_running_loop()
+        self._opened = self._opened or (open_channel(self.address, self.credentials), loop)
+        if self._opened[1] is not loop:
+            raise WrongState("A client belongs to the event loop that first used it; make one for each loop.")
+        return self._opened[0]
+
+    def stub(self, kind: Callable[[grpc.aio.Channel], T]) -> T:
+        channel = self.channel
+        stub: T = self._stubs.get(kind) or self._stubs.setdefault(kind, kind(channel))
+        return stub
 
     async def close(self) -> None:
-        if "channel" in vars(self):
-            await self.channel.close()
+        self._closed = True
+        if self._opened:
+            await self._opened[0].close()
 
     @asynccontextmanager
     async def within(self, seconds: float | None) -> AsyncIterator[None]:
@@ -54,6 +69,11 @@ class Connection:
             raise TimedOut(f"The node at {self.address} did not answer within {seconds:g} s.") from None
         except grpc.aio.AioRpcError as error:
             raise self._blame_certificate(error) or explain(error, self.address) from None
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls, which must not pass for the cancelling of their callers.
+            if self._closed and (task := asyncio.current_task()) and not task.cancelling():
+                raise Unavailable(CLOSED) from None
+            raise
 
     def _blame_certificate(self, error: grpc.aio.AioRpcError) -> Denied | None:
         """A node that refuses an exported certificate just hangs up, so the reason is looked for here."""

@@ -7,8 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
-from functools import cached_property
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Self
 
 from sheepgroup import limits
@@ -50,13 +49,13 @@ class AsyncClient:
         self._order_s = timeout * _ORDER_TIMEOUTS
         self._session: LockSession | None = None
 
-    @cached_property
+    @property
     def _group(self) -> "GroupAsyncStub":
-        return GroupStub(self._connection.channel)
+        return self._connection.stub(GroupStub)
 
-    @cached_property
+    @property
     def _admin(self) -> "AdminAsyncStub":
-        return AdminStub(self._connection.channel)
+        return self._connection.stub(AdminStub)
 
     async def close(self) -> None:
         if self._session:
@@ -101,7 +100,7 @@ class AsyncClient:
         """Makes a cluster of the gathered nodes. 0 copies means 3, or one a zone if there are fewer."""
         if not 0 <= copies <= limits.MAX_COPIES:
             raise InvalidInput(f"A cluster keeps from 1 to {limits.MAX_COPIES} copies, not {copies}.")
-        request = admin.FormatRequest(copies=copies, ordered_by=_user_at_host())
+        request = admin.FormatRequest(copies=copies, ordered_by=user_at_host())
         return await self._connection.answer(self._admin.Format(request), self._order_s)
 
     async def shutdown(self) -> admin.ShutdownReply:
@@ -110,14 +109,12 @@ class AsyncClient:
 
     async def recover(self, *, force: bool = False) -> admin.Recovery:
         """Shows what a forced start would give up, and with `force` makes it."""
-        request = admin.RecoverRequest(force=force, ordered_by=_user_at_host())
+        request = admin.RecoverRequest(force=force, ordered_by=user_at_host())
         return await self._connection.answer(self._admin.Recover(request), self._order_s)
 
     async def remove_node(self, node_id: str) -> group.Epoch:
         """Records that a node's data is lost for good. It moves no data."""
-        request = admin.RemoveNodeRequest(
-            id=limits.check_name("node id", node_id), ordered_by=_user_at_host()
-        )
+        request = admin.RemoveNodeRequest(id=limits.check_name("node id", node_id), ordered_by=user_at_host())
         return await self._connection.answer(self._admin.RemoveNode(request), self._order_s)
 
     async def set_placement(
@@ -233,34 +230,30 @@ class AsyncClient:
 
     async def break_lock(self, name: str) -> admin.BreakLockReply:
         """Takes a lock from its holders, and returns once they have stopped or their leases have ended."""
-        request = admin.BreakLockRequest(
-            name=limits.check_name("lock name", name), ordered_by=_user_at_host()
-        )
+        request = admin.BreakLockRequest(name=limits.check_name("lock name", name), ordered_by=user_at_host())
         return await self._connection.answer(self._admin.BreakLock(request), self._order_s)
 
-    def attach(
+    @asynccontextmanager
+    async def attach(
         self, store_address: str = "", report: Reporter = group.StorageReport
-    ) -> AbstractAsyncContextManager[AsyncAttachment]:
+    ) -> AsyncIterator[AsyncAttachment]:
         """Makes the node a member for the block.
 
         `report` is called in a thread, again and again, and should touch the disk: if it raises or hangs,
         the node leaves.
         """
-        return attached(self._connection, self._group, store_address, report)
+        async with attached(self._connection, self._group, store_address, report) as attachment:
+            yield attachment
 
 
-def _fit(text: str) -> str:
-    return text.encode(errors="replace")[: limits.MAX_NAME_BYTES].decode(errors="ignore")
-
-
-def _user_at_host() -> str:
+def user_at_host() -> str:
     try:
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # A container may run under a user that has no name.
         user = str(os.getuid())
-    return _fit(f"{user}@{socket.gethostname()}")
+    return limits.fit_text(f"{user}@{socket.gethostname()}")
 
 
 def _describe_process(program: str | None) -> str:
     program = program or os.path.basename(sys.argv[0]) or "python"
-    return _fit(f"{program[:100]}, pid {os.getpid()} on {socket.gethostname()}")
+    return limits.fit_text(f"{program[:100]}, pid {os.getpid()} on {socket.gethostname()}")

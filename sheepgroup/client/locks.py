@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sheepgroup.client.connection import Connection, Outbox
+from sheepgroup.client.connection import CLOSED, Connection, Outbox
 from sheepgroup.errors import InvalidInput, LimitReached, SheepgroupError, TimedOut, Unavailable
 from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
 
@@ -186,7 +186,7 @@ class LockSession:
         except SheepgroupError as error:
             failure = error
         finally:
-            self._end(Unavailable("The client was closed.") if self._closed else failure)
+            self._end(Unavailable(CLOSED) if self._closed else failure)
 
     def _take(self, reply: LockReply) -> None:
         kind = reply.WhichOneof("kind")

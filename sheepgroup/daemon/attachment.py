@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import WrongState
-from sheepgroup.limits import MAX_NAME_BYTES
+from sheepgroup.limits import fit_text
 from sheepgroup.rpc.address import split_address
 from sheepgroup.rpc.group_pb2 import Attachment, StorageReport
 
@@ -64,11 +64,8 @@ class StorageAttachment:
             self._take(report, store_address)
 
     def _take(self, report: StorageReport, store_address: str) -> None:
-        self.report, self.failure, self._missed_reports = (
-            report,
-            report.failure[:MAX_NAME_BYTES].rstrip("."),
-            0,
-        )
+        self.report, self._missed_reports = report, 0
+        self.failure = fit_text(report.failure).rstrip(".")
         if self.failure:
             self._withdraw(f"its storage failed: {self.failure}")
         elif not self._runner.node.able:

@@ -1,6 +1,7 @@
 """HOST:PORT, with an IPv6 host in brackets."""
 
 import re
+import socket
 
 from sheepgroup.errors import InvalidInput
 
@@ -22,3 +23,11 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_free(host: str, port: int, *, despite_old_connections: bool = True) -> None:
+    """Raises the `OSError` that listening there would."""
+    family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, despite_old_connections)
+        probe.bind(target)

@@ -1,9 +1,12 @@
 """The calling end: channels, and what a failed call means."""
 
+import asyncio
+from typing import Any
+from weakref import WeakSet
+
 import grpc
 
 from sheepgroup import errors
-from sheepgroup.limits import MAX_RPC_BYTES
 from sheepgroup.rpc.address import split_address
 from sheepgroup.rpc.credentials import SERVER_NAME, Credentials
 
@@ -21,15 +24,19 @@ STATUS_CODES: dict[type[errors.SheepgroupError], grpc.StatusCode] = {
 OWN_ERROR = "sheepgroup-error"
 """Trailing metadata on a failure whose text is ours, and not gRPC's."""
 
+_BROKEN_WRITE = "Internal error from Core"
+"""What grpc.aio puts in place of a stream's true status, when that stream ends under a write."""
+
 KEEPALIVE_OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_receive_message_length", MAX_RPC_BYTES),
 )
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
+    # Only a node can answer, and one lock with all its waiters may outgrow any request.
+    ("grpc.max_receive_message_length", -1),
     ("grpc.ssl_target_name_override", SERVER_NAME),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -37,15 +44,38 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # By default a host name that has moved is not looked up again for 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
 )
+_sharing_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
 def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
     split_address(address)
+    _share_the_poller(asyncio.get_running_loop())
     tls = grpc.ssl_channel_credentials(
         credentials.authorities, credentials.private_key, credentials.certificate
     )
     return grpc.aio.secure_channel(f"dns:///{address}", tls, _OPTIONS)
+
+
+def _share_the_poller(loop: asyncio.AbstractEventLoop) -> None:
+    """All event loops of a process read gRPC's one poller, and pass on each other's completions.
+
+    A loop may find that another was quicker, or that a cancelled call's loop has closed. Nothing is lost
+    either way, but gRPC raises, and offers no way to wait for a cancelled call's last completion.
+    """
+    if loop in _sharing_loops:
+        return
+    _sharing_loops.add(loop)
+    handle = loop.get_exception_handler() or type(loop).default_exception_handler
+
+    def handle_others(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        in_poller = "PollerCompletionQueue._handle_events" in context["message"]
+        if not (in_poller and isinstance(context.get("exception"), RuntimeError | OSError)):
+            handle(loop, context)
+
+    loop.set_exception_handler(handle_others)
 
 
 def explain(error: grpc.aio.AioRpcError, address: str) -> errors.SheepgroupError:
@@ -57,6 +87,8 @@ def explain(error: grpc.aio.AioRpcError, address: str) -> errors.SheepgroupError
         return errors.Denied(f"The node at {address} has another cluster key; check SHEEPGROUP_KEY_FILE.")
     if "Connection refused" in details:
         return errors.Unavailable(f"No node listens at {address}; start one, or name another with --node.")
+    if details == _BROKEN_WRITE:
+        return errors.Unavailable(f"The connection to the node at {address} broke.")
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return errors.TimedOut(f"The node at {address} did not answer in time.")
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import socket
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
@@ -10,20 +9,25 @@ from weakref import WeakSet
 import grpc
 
 from sheepgroup.errors import Denied, SheepgroupError
-from sheepgroup.limits import MAX_STREAMS_PER_CONNECTION
-from sheepgroup.rpc.address import split_address
+from sheepgroup.limits import MAX_RPC_BYTES, MAX_STREAMS_PER_CONNECTION, fit_text
+from sheepgroup.rpc.address import check_free, split_address
 from sheepgroup.rpc.channels import KEEPALIVE_OPTIONS, OWN_ERROR, STATUS_CODES
 from sheepgroup.rpc.credentials import Credentials, Role
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler = Callable[..., Any]
 
-_MAX_ERROR_CHARACTERS = 1500  # The text travels in a header, escaped, and headers are limited.
+_MAX_ERROR_BYTES = 2400  # The text travels in a header, of 8 KiB at most, where a byte may take three.
+_MAX_QUEUED_CALLS = 16 * MAX_STREAMS_PER_CONNECTION
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or two daemons would share a port in silence.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.max_concurrent_streams", MAX_STREAMS_PER_CONNECTION),
+    ("grpc.max_receive_message_length", MAX_RPC_BYTES),
+    # By default gRPC begins to drop calls at random when 1,000 wait for the event loop.
+    ("grpc.server.max_pending_requests", _MAX_QUEUED_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_QUEUED_CALLS),
 )
 _calls: WeakSet[asyncio.Task[Any]] = WeakSet()
 
@@ -39,10 +43,7 @@ def make_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server
     )
     try:
         # gRPC does not say why it cannot bind, so ask the kernel first.
-        family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(target)
+        check_free(host, port)
         return server, server.add_secure_port(address, tls)
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or "Address already in use"
@@ -52,7 +53,7 @@ def make_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server
 async def stop_server(server: grpc.aio.Server, grace_s: float) -> None:
     """Also lets the cancelled calls unwind, or gRPC logs a traceback for each when the loop ends."""
     await server.stop(grace_s)
-    if calls := list(_calls):
+    if calls := [call for call in _calls if call.get_loop() is asyncio.get_running_loop()]:
         await asyncio.wait(calls, timeout=1)
 
 
@@ -81,7 +82,8 @@ def requires(role: Role) -> Callable[[Handler], Handler]:
                 return await handler(servicer, request, context)
             except SheepgroupError as error:
                 code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
-                await context.abort(code, str(error)[:_MAX_ERROR_CHARACTERS], ((OWN_ERROR, "1"),))
+                text = fit_text(str(error), _MAX_ERROR_BYTES)
+                await context.abort(code, text, ((OWN_ERROR, "1"),))
 
         guarded.role = role  # type: ignore[attr-defined]
         return guarded
