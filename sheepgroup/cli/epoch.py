@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from sheepgroup.cli.describe import AnyNode, by_name, names, status_word
+from sheepgroup.cli.describe import AnyNode, by_name, names
 from sheepgroup.cli.history import Epoch, History, NodeHistory
 from sheepgroup.cli.options import PATH, Moment, Noun, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import (
@@ -18,7 +18,6 @@ from sheepgroup.cli.output import (
     say_fields,
     say_json,
     say_json_list,
-    say_prose,
     say_table,
     say_to_stderr,
 )
@@ -30,7 +29,7 @@ _SHOWN_ON_A_TERMINAL = 20
 _NUMBER = click.IntRange(min=1)
 
 
-@click.group(cls=Noun)
+@click.group(cls=Noun, elsewhere={"mend": "sheepgroup.cli.mend:mend"})
 def epoch() -> None:
     """Read the cluster's history, from a node or from directories."""
 
@@ -239,34 +238,3 @@ def report(file: Path, last: int, folders: list[Path]) -> None:
     else:
         file.write_bytes(page)
         say(f"Wrote {file}.")
-
-
-@epoch.command()
-@click.option("--dir", "folder", type=PATH, required=True, metavar="DIR", help="The damaged, stopped node.")
-@click.option("--from-dir", type=PATH, metavar="DIR", help="Copy from this directory, and ask no node.")
-@click.option(
-    "--force", is_flag=True, help="Trust that nothing ran after the source, though it is not running."
-)
-@node_option
-def mend(folder: Path, from_dir: Path | None, force: bool) -> None:
-    """Replace a damaged epoch log with a healthy node's.
-
-    The damaged log is kept in a folder beside it.
-    """
-    from sheepgroup.disk.mend import mend_log
-
-    source_is_latest = force
-    if from_dir:
-        source = Directory(from_dir)
-        source.log.verify()
-        records = [entry.raw for entry in source.log.entries(1, source.last_term)]
-    else:
-        client = connect()
-        # Asked first: a log that is read afterwards has all that ran until then.
-        source_is_latest |= status_word(client.info().status) == "running"
-        records = client.copy_log()
-    kept = mend_log(folder, records, source_is_latest=source_is_latest)
-    say_prose(
-        f"Mended the log in {folder}; the node may be started."
-        + (f" The damaged one is {kept}." if kept else "")
-    )

@@ -1,7 +1,8 @@
 """Replaces a damaged epoch log with a healthy node's, without forgetting what this node acknowledged."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry, lineage_at
 
 
-class _Remains:
+class Remains:
     """What the sound frames of a damaged log still tell."""
 
     def __init__(self, data: bytes) -> None:
@@ -28,9 +29,36 @@ class _Remains:
                 self.entries.update(enumerate(frames.decode_body(body), header.first_term))
             self.last_term = header.first_term + header.records - 1
             self.served_term, self.lost_term = header.served_term, header.lost_term
-            self.end_is_known = floor <= offset and offset + frames.HEADER.size + header.body_bytes >= len(
-                data
-            )
+            frame_end = offset + frames.HEADER.size + header.body_bytes
+            self.end_is_known = floor <= offset and frame_end >= len(data)
+
+
+@contextmanager
+def damaged_log(folder: Path) -> Iterator[tuple[directory.Identity, Remains]]:
+    """Takes a stopped node's directory, unless its log is sound."""
+    path = folder / directory.LOG_FILE
+    with directory.locked(folder), directory.explained(folder):
+        identity = directory.read_identity(folder)
+        try:
+            directory.read_log(folder).verify()
+        except Damaged:
+            pass
+        else:
+            raise WrongState(f"{path} is not damaged; nothing was changed.")
+        yield identity, Remains(path.read_bytes() if path.exists() else b"")
+
+
+def replace_log(folder: Path, entries: Sequence[Entry], served_term: int, lost_term: int) -> Path | None:
+    """Returns where the old log is kept, if there was one."""
+    path = folder / directory.LOG_FILE
+    kept = directory.make_aside(folder) / directory.LOG_FILE if path.exists() else None
+    if kept:
+        os.link(path, kept)
+        sync_folder(kept.parent)
+    writes = [LogWrite(term, [entry], 0, 0) for term, entry in enumerate(entries, 1)]
+    writes.append(LogWrite(len(entries) + 1, (), served_term, lost_term))
+    files.write_whole(path, whole_log(writes))
+    return kept
 
 
 def mend_log(folder: Path, records: Sequence[bytes], *, source_is_latest: bool = False) -> Path | None:
@@ -38,31 +66,15 @@ def mend_log(folder: Path, records: Sequence[bytes], *, source_is_latest: bool =
 
     `source_is_latest` vouches that nothing ran after them, as when they come from a running node.
     """
-    path = folder / directory.LOG_FILE
-    with directory.locked(folder), directory.explained(folder):
-        me = directory.read_identity(folder).id
-        try:
-            directory.read_log(folder).verify()
-        except Damaged:
-            pass
-        else:
-            raise WrongState(f"{path} is not damaged; nothing was changed.")
-        entries = [Entry(raw) for raw in records]
+    with damaged_log(folder) as (identity, remains):
+        me, entries = identity.id, [Entry(raw) for raw in records]
         own_terms = [t for t, e in enumerate(entries, 1) if me.encode() in e.raw and e.record.member(me)]
-        remains = _Remains(path.read_bytes() if path.exists() else b"")
         _check_source(entries, own_terms, remains)
         entries += _unserved_tail(entries, remains, source_is_latest)
-        kept = directory.make_aside(folder) / directory.LOG_FILE if path.exists() else None
-        if kept:
-            os.link(path, kept)
-            sync_folder(kept.parent)
-        writes = [LogWrite(term, [entry], 0, 0) for term, entry in enumerate(entries, 1)]
-        writes.append(LogWrite(len(entries) + 1, (), own_terms[-1], remains.lost_term))
-        files.write_whole(path, whole_log(writes))
-        return kept
+        return replace_log(folder, entries, own_terms[-1], remains.lost_term)
 
 
-def _check_source(entries: list[Entry], own_terms: list[int], remains: _Remains) -> None:
+def _check_source(entries: list[Entry], own_terms: list[int], remains: Remains) -> None:
     served_term = remains.served_term
     if not own_terms:
         raise WrongState("The healthy node has no epoch with this node in it; ask a node of its own cluster.")
@@ -80,7 +92,7 @@ def _check_source(entries: list[Entry], own_terms: list[int], remains: _Remains)
         raise WrongState("The healthy node is on the other side of a forced start; ask another.")
 
 
-def _unserved_tail(entries: list[Entry], remains: _Remains, source_is_latest: bool) -> list[Entry]:
+def _unserved_tail(entries: list[Entry], remains: Remains, source_is_latest: bool) -> list[Entry]:
     """A record that this node acknowledged may be running elsewhere, and the gather rule counts on it."""
     terms = range(len(entries) + 1, remains.last_term + 1)
     tail = [remains.entries[term] for term in terms if term in remains.entries]

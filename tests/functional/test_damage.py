@@ -65,6 +65,38 @@ def test_a_damaged_log_is_mended_from_a_healthy_node(cluster):
     assert (info.status, info.epoch) == ("running", 1)
 
 
+@pytest.mark.cluster(store=True, timeout_s=1)
+@pytest.mark.parametrize(
+    ("harm", "flags"),
+    [(lambda log: flip(log, 90), []), (lambda log: log.unlink(), ["--force"])],
+    ids=["record", "no-log"],
+)
+def test_a_node_with_no_other_rebuilds_its_log_and_keeps_its_objects(cluster, harm, flags):
+    before = cluster.start(0).format().objects().put("kept", b"baa")
+    cluster.client().set_placement(zone="a later record")
+    with cluster.client().lock("a") as lock:
+        token = lock.token
+    harm(cluster.stop(0)[0].dir / "epochs")
+    assert "--alone" in exits_with(cluster, 0, 1)
+    cluster.run("epoch", "mend", "--dir", cluster[0].dir, "--alone", *flags)
+
+    store = cluster.start(0).wait_running().objects()
+    assert store.get("kept") == b"baa"
+    assert store.put("kept", b"baa again").version > before.version
+    assert cluster.client().acquire("a").token > token
+
+
+def test_a_node_that_holds_the_history_from_before_a_rebuild_is_refused(cluster):
+    cluster.start(0).format().start(1).client().set_placement(zone="a later record")
+    log = cluster.wait_running().crash()[0].dir / "epochs"
+    flip(log, log.read_bytes().index(b"n1"))
+    mend = ["epoch", "mend", "--dir", cluster[0].dir, "--alone"]
+    assert "last ran with n1" in cluster.run(*mend, status=1).stderr
+    cluster.run(*mend, "--force")
+    assert cluster.start(0).info().members == ["n0"]
+    assert "part" in exits_with(cluster, 1, 3)
+
+
 def back_up(cluster, number):
     return shutil.copytree(cluster[number].dir, cluster.folder / "backup")
 

@@ -1,11 +1,13 @@
 """Nothing that a node has acknowledged goes missing in silence: not by damage, a mend or a reset."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from sheepgroup.disk import directory
 from sheepgroup.disk.mend import mend_log
+from sheepgroup.disk.rebuild import rebuild_log
 from sheepgroup.errors import Damaged, WrongState
 from sheepgroup.group.log import LogWrite, mark_served
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
@@ -74,6 +76,30 @@ def test_a_log_whose_end_is_unknown_is_mended_only_from_the_latest_history(node,
         mend_log(node.folder, node.records[:2])
     mend_log(node.folder, node.records, source_is_latest=True)
     assert directory.read_log(node.folder).served_term == 4
+
+
+def test_a_rebuild_after_damage_anywhere_keeps_what_is_sound_and_goes_on_above_it(node):
+    sound = node.path.read_bytes()
+    for start in range(0, node.starts[3], 23):
+        node.path.write_bytes(sound[:start] + b"\xee" * 30 + sound[start + 30 :])
+        with suppress(Damaged):
+            assert directory.read_log(node.folder).served_term == 3  # Damage to the end looks torn.
+            continue
+        last = rebuild_log(node.folder, "me", force=True).last
+        log = directory.read_log(node.folder)
+        log.verify()
+        whole = sum(end <= start for end in node.starts[1:])
+        assert [entry.raw for entry in log.entries(1, whole)] == node.records[:whole]
+        assert last.term == log.served_term > 3 and last.forced_starts
+
+
+@pytest.mark.parametrize("harm", [lambda node: node.path.unlink(), lambda node: node.zero(node.starts[1])])
+def test_a_rebuild_of_a_log_whose_end_is_unknown_needs_force_and_passes_what_is_known(node, harm):
+    harm(node)
+    with pytest.raises(WrongState, match="--force"):
+        rebuild_log(node.folder, "me")
+    last = rebuild_log(node.folder, "me", force=True, known_term=9, known_forced_starts=4).last
+    assert last.term > 9 and last.forced_starts > 4
 
 
 @pytest.mark.parametrize("moves", [1, 2])
