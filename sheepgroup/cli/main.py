@@ -15,6 +15,8 @@ from sheepgroup.cli.output import say_to_stderr
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.logs import logs_json
 
+_YOUNG_OBJECTS = 20_000
+"""Collections at the default of 700 cost a command much, and find nothing in its imports."""
 _SUBCOMMANDS = {
     "serve": "sheepgroup.cli.serve:serve",
     "dev": "sheepgroup.cli.dev:dev",
@@ -40,6 +42,7 @@ def sheepgroup() -> None:
 def main() -> NoReturn:
     # gRPC's own log would repeat, in its words, each failure that we explain in ours.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    gc.set_threshold(_YOUNG_OBJECTS)
     status = _run()
     gc.freeze()  # Spares the exit a collection, which is a good part of a short command's time.
     sys.exit(status)

@@ -1,8 +1,10 @@
 """`sheepgroup serve`."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +50,18 @@ def serve(config: Path | None, **given: object) -> None:
     # Until the node can say goodbye, it has nothing to say it to.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    gc.disable()  # Until the node runs.
+    start_logging("serve")
     import asyncio
 
-    from sheepgroup.daemon.main import run_daemon
     from sheepgroup.daemon.settings import configure
+    from sheepgroup.daemon.store_process import StoreProcess
+    from sheepgroup.disk.directory import STORE_FOLDER
 
-    start_logging("serve")
-    asyncio.run(run_daemon(configure(given, config, set_log_style), lambda: configure(given, config)))
+    configuration = configure(given, config, set_log_style)
+    settings = configuration.settings
+    own_store = not (settings.no_store or settings.attach)
+    with StoreProcess(Path(settings.dir, STORE_FOLDER)) if own_store else nullcontext() as store:
+        from sheepgroup.daemon.main import run_daemon
+
+        asyncio.run(run_daemon(configuration, lambda: configure(given, config), store))

@@ -1,6 +1,7 @@
 """The life of a daemon: take the directory and the port, run until told to stop, and put everything back."""
 
 import asyncio
+import gc
 import logging
 import os
 import shlex
@@ -19,7 +20,7 @@ from sheepgroup.daemon.reload import Reloader
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.services import add_services
 from sheepgroup.daemon.settings import Configuration, Settings
-from sheepgroup.daemon.store_process import storage_node
+from sheepgroup.daemon.store_process import StoreProcess
 from sheepgroup.disk.directory import Identity, open_node
 from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.driver import Driver, DriverSettings
@@ -41,7 +42,9 @@ LAST_ANSWERS_S = 0.25
 """How long calls may still finish once the node has left."""
 
 
-async def run_daemon(configuration: Configuration, read_again: Callable[[], Configuration]) -> None:
+async def run_daemon(
+    configuration: Configuration, read_again: Callable[[], Configuration], store: StoreProcess | None
+) -> None:
     settings = configuration.settings
     set_log_style(settings.log_format, settings.log_level)
     key_file = Path(settings.key_file) if settings.key_file else keys.key_path()
@@ -49,7 +52,8 @@ async def run_daemon(configuration: Configuration, read_again: Callable[[], Conf
         identity, log = stack.enter_context(open_node(Path(settings.dir), settings.name))
         made_key = keys.ensure_keys(key_file)
         cluster_keys = keys.read_keys(key_file)
-        server, port = make_server(settings.listen, Credentials.issue(cluster_keys))
+        credentials = Credentials.issue(cluster_keys)
+        server, port = make_server(settings.listen, credentials)
         runner = _make_runner(configuration, identity, log, port, cluster_keys)
         attachment = StorageAttachment(runner, wanted=not settings.no_store)
         if settings.metrics:
@@ -61,17 +65,17 @@ async def run_daemon(configuration: Configuration, read_again: Callable[[], Conf
         await runner.driver.open()
         _log_start(runner, settings, key_file if made_key else None)
         # Unwound from last to first: the goodbye is said, the last calls end, and then the storage node.
-        store = await stack.enter_async_context(AsyncExitStack())
+        ends_last = await stack.enter_async_context(AsyncExitStack())
         stack.push_async_callback(stop_server, server, LAST_ANSWERS_S)
         stack.push_async_callback(runner.close)
         await server.start()
         reloader = Reloader(runner, configuration, read_again)
         if settings.no_store:
             runner.enter("")
-        elif not settings.attach:
+        elif store:
             runner.starting_until = time.monotonic() + STORE_START_S
-            process = storage_node(configuration, key_file, runner, attachment)
-            reloader.log_stylers.append(await store.enter_async_context(process))
+            await ends_last.enter_async_context(store.running(configuration, credentials, runner, attachment))
+            reloader.log_stylers.append(store.set_log_style)
         await _run(runner, reloader)
 
 
@@ -96,6 +100,9 @@ async def _run(runner: Runner, reloader: Reloader) -> None:
     runner.status_listeners.append(
         lambda outlook: systemd.notify(STATUS=f"{outlook.status}: {outlook.reason}")
     )
+    # What was made so far stays, and a collection that went through it all would be a pause.
+    gc.freeze()
+    gc.enable()
     runner.step()
     systemd.notify(READY="1")
     begin(systemd.feed_watchdog())

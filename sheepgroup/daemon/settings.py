@@ -17,6 +17,7 @@ from sheepgroup.driver import Driver, DriverSettings, find_driver
 from sheepgroup.errors import InvalidInput
 from sheepgroup.limits import check_name, check_weight
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
+from sheepgroup.store.options import StoreOptions
 
 MAX_FILE_BYTES = 1 << 20
 RELOADABLE = {"zone", "weight", "log_format", "log_level"}
@@ -49,7 +50,7 @@ class Configuration:
     driver_type: type[Driver]
     driver_target: str
     driver_options: Struct
-    store_options: dict[str, Any]
+    store_options: StoreOptions
 
 
 def configure(
@@ -73,10 +74,7 @@ def configure(
     _check(settings)
     name, driver_type, target = find_driver(settings.driver)
     _check_tables(tables.keys() - {name, "store"}, where)
-    if "store" in tables:
-        from sheepgroup.store.options import StoreOptions
-
-        _convert(tables["store"], StoreOptions, where, "store.")
+    store_options = _convert(tables.get("store", {}), StoreOptions, where, "store.")
     options = _convert(tables.get(name, {}), driver_type.options_type, where, f"{name}.")
     # A driver checks its spec when it is made. Do so now, before a directory or a key has been.
     host, port = split_address(settings.listen)
@@ -84,7 +82,7 @@ def configure(
         target, "", settings.advertise or host, port, (bytes(32),), settings.timeout, options=options
     )
     driver_type(trial, lambda events: None, lambda error: None)
-    return Configuration(settings, name, driver_type, target, options, tables.get("store", {}))
+    return Configuration(settings, name, driver_type, target, options, store_options)
 
 
 def _read(file: Path) -> dict[str, Any]:

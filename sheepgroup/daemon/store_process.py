@@ -1,70 +1,89 @@
-"""The storage node that `serve` starts, and that it lives and dies with."""
+"""The storage node that `serve` starts, and that it lives and dies with.
+
+It imports little, so that the process can start while the daemon still imports the rest of itself.
+"""
 
 import asyncio
-import json
-import os
 import signal
+import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-from sheepgroup.daemon.attachment import StorageAttachment
-from sheepgroup.daemon.runner import Runner
+import msgspec
+
 from sheepgroup.daemon.settings import Configuration
-from sheepgroup.disk.directory import STORE_FOLDER
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc.address import join_address, split_address
+from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.store.orders import Orders
+
+if TYPE_CHECKING:
+    from sheepgroup.daemon.attachment import StorageAttachment
+    from sheepgroup.daemon.runner import Runner
 
 EXIT_WAIT_S = 10.0
 _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-@asynccontextmanager
-async def storage_node(
-    configuration: Configuration, key_file: Path, runner: Runner, attachment: StorageAttachment
-) -> AsyncIterator[Callable[[str, str], None]]:
-    """Gives a function that sets its log format and level."""
-    settings, member = configuration.settings, runner.node.context.member
-    listen_host, _ = split_address(settings.listen)
-    host, port = split_address(member.address)
-    arguments = {
-        "dir": Path(settings.dir) / STORE_FOLDER,
-        "node": join_address(_LOOPBACKS.get(listen_host, listen_host), port),
-        "listen": settings.store_listen or join_address(listen_host, 0),
-        "advertise": host,
-        "options": json.dumps(configuration.store_options),
-        "log-format": settings.log_format,
-        "log-level": settings.log_level,
-    }
-    environment = {k: v for k, v in os.environ.items() if k not in ("SHEEPGROUP_CERT_DIR", "NOTIFY_SOCKET")}
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "sheepgroup.store", "--log-styles"),
-        *(f"--{flag}={value}" for flag, value in arguments.items()),
-        stdin=asyncio.subprocess.PIPE,
-        env=environment | {"SHEEPGROUP_KEY_FILE": str(key_file)},
-    )
+class StoreProcess:
+    """It touches nothing until it is `running`."""
 
-    def set_log_style(log_format: str, level: str) -> None:
-        assert process.stdin
-        process.stdin.write(f"{log_format} {level}\n".encode())
+    def __init__(self, folder: Path) -> None:
+        command = [sys.executable, "-P", "-m", "sheepgroup.store", str(folder)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
 
-    watching = asyncio.create_task(_watch(process, runner, attachment))
-    try:
-        yield set_log_style
-    finally:
-        watching.cancel()
-        with suppress(ProcessLookupError):
-            process.terminate()
-            try:
-                await asyncio.wait_for(process.wait(), EXIT_WAIT_S)
-            except TimeoutError:
-                process.kill()
-                await process.wait()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    @asynccontextmanager
+    async def running(
+        self,
+        configuration: Configuration,
+        credentials: Credentials,
+        runner: "Runner",
+        attachment: "StorageAttachment",
+    ) -> AsyncIterator[None]:
+        settings = configuration.settings
+        listen_host, _ = split_address(settings.listen)
+        host, port = split_address(runner.node.context.member.address)
+        orders = Orders(
+            node=join_address(_LOOPBACKS.get(listen_host, listen_host), port),
+            credentials=credentials,
+            listen=settings.store_listen or join_address(listen_host, 0),
+            advertise=host,
+            options=configuration.store_options,
+            log_format=settings.log_format,
+            log_level=settings.log_level,
+        )
+        self._tell(msgspec.json.encode(orders))
+        ended = asyncio.create_task(asyncio.to_thread(self._process.wait))
+        watching = asyncio.create_task(_watch(ended, runner, attachment))
+        try:
+            yield
+        finally:
+            watching.cancel()
+            self._process.terminate()
+            await asyncio.wait([ended], timeout=EXIT_WAIT_S)
+            self._process.kill()
+
+    def set_log_style(self, log_format: str, level: str) -> None:
+        self._tell(f"{log_format} {level}".encode())
+
+    def _tell(self, line: bytes) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # `_watch` says how it ended.
+            self._process.stdin.write(line + b"\n")
 
 
-async def _watch(process: asyncio.subprocess.Process, runner: Runner, attachment: StorageAttachment) -> None:
-    status = await process.wait()
+async def _watch(ended: asyncio.Task[int], runner: "Runner", attachment: "StorageAttachment") -> None:
+    status = await asyncio.shield(ended)
     # Ctrl-C reaches both processes, and either may act on it first.
     if runner.node.stopping or (status in (0, -signal.SIGINT, -signal.SIGTERM) and not attachment.failure):
         runner.step(lambda now: runner.node.stop(now, "Its storage node was told to stop."))

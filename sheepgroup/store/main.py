@@ -1,6 +1,5 @@
 """The storage node's process: open the disk, listen, attach, and serve until the daemon stops."""
 
-import argparse
 import asyncio
 import gc
 import ipaddress
@@ -15,46 +14,35 @@ from typing import Any
 import msgspec
 
 from sheepgroup.client import AsyncAttachment, AsyncClient
-from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable, WrongState
+from sheepgroup.errors import SheepgroupError, Unavailable, WrongState
 from sheepgroup.logs import follow_log_styles, log_as, set_log_style, start_logging
 from sheepgroup.rpc import group_pb2 as group
-from sheepgroup.rpc.address import DEFAULT_ADDRESS, join_address, split_address
+from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.server import make_server, stop_server
 from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.node import StorageNode
-from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.orders import Orders
 from sheepgroup.store.service import PeerService, StoreService
 
 log = logging.getLogger(__name__)
 
 
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m sheepgroup.store", description="A Sheepgroup storage node.")
-    parser.add_argument("--dir", type=Path, required=True, help="where the objects are kept")
-    parser.add_argument("--node", default=DEFAULT_ADDRESS, help="HOST:PORT of the group daemon")
-    parser.add_argument("--listen", default="127.0.0.1:0", help="HOST:PORT; port 0 takes a free one")
-    parser.add_argument("--advertise", default="", help="the host to publish if --listen is a wildcard")
-    parser.add_argument("--options", default="{}", help="the [store] table, as JSON")
-    parser.add_argument("--log-format", choices=["text", "json"], default="text")
-    parser.add_argument("--log-level", choices=["debug", "info", "warning", "error"], default="info")
-    parser.add_argument("--log-styles", action="store_true", help="follow lines of FORMAT LEVEL on stdin")
-    return parser.parse_args()
-
-
-def main() -> int:
-    arguments = _arguments()
+def main(folder: Path) -> int:
+    if not (line := sys.stdin.readline()):
+        return 0  # The daemon could not start, and has said why.
+    orders = msgspec.json.decode(line, type=Orders)
     start_logging("store")
-    set_log_style(arguments.log_format, arguments.log_level)
-    if arguments.log_styles:
-        follow_log_styles(sys.stdin)
+    set_log_style(orders.log_format, orders.log_level)
+    follow_log_styles(sys.stdin)
     # Requests make many short-lived objects and no cycles.
     gc.freeze()
     gc.set_threshold(20_000)
+    gc.enable()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        asyncio.new_event_loop().run_until_complete(_serve(arguments))
+        asyncio.new_event_loop().run_until_complete(_serve(folder, orders))
     except SheepgroupError as error:
         log.error("%s", error)
         return error.exit_status
@@ -67,28 +55,22 @@ def _published_host(listen: str, advertise: str) -> str:
     host, _ = split_address(listen)
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_unspecified:
-            host = advertise
-    if not host:
-        raise InvalidInput(f"Other nodes cannot call {listen}; name this machine with --advertise.")
+            return advertise
     return host
 
 
-async def _serve(arguments: argparse.Namespace) -> None:
-    try:
-        options = msgspec.json.decode(arguments.options, type=StoreOptions)
-    except msgspec.DecodeError as error:
-        raise InvalidInput(f"The store's options are wrong: {error}.") from None
-    host = _published_host(arguments.listen, arguments.advertise)
+async def _serve(folder: Path, orders: Orders) -> None:
+    host = _published_host(orders.listen, orders.advertise)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     async with AsyncExitStack() as stack:
-        disk = Disk(arguments.dir, options)
+        disk = Disk(folder, orders.options)
         stack.callback(disk.close)
-        daemon = await stack.enter_async_context(AsyncClient(arguments.node))
-        server, port = make_server(arguments.listen, daemon.credentials)
+        daemon = await stack.enter_async_context(AsyncClient(orders.node, orders.credentials))
+        server, port = make_server(orders.listen, daemon.credentials)
         from_term = await _first_term_to_read(disk, daemon)
-        node = StorageNode(disk, daemon, options)
+        node = StorageNode(disk, daemon, orders.options)
         add_StoreServicer_to_server(StoreService(node), server)  # type: ignore[arg-type]
         add_StorePeerServicer_to_server(PeerService(node), server)  # type: ignore[arg-type]
         await server.start()
