@@ -115,9 +115,8 @@ class Runner:
 
     def outlook(self) -> Outlook:
         now = time.monotonic()
-        outlook = outlook_of(
-            self.node, leased=self.driver.lease_until() > now, trouble=self.driver.report().trouble
-        )
+        leased = self.driver.lease_until() > now
+        outlook = outlook_of(self.node, leased=leased, trouble="" if leased else self.driver.report().trouble)
         if self._is_starting(now):
             return replace(outlook, status=Status.CHANGING, reason="This node is starting.", next_steps=[])
         return outlook
@@ -169,10 +168,10 @@ class Runner:
                 self.driver.expel(member)
             case effects.Say(text):
                 logger.warning("%s", text)
+            case effects.Exit(None):
+                self.finished.set_result(None)
             case effects.Exit(refusal):
-                self.finished.set_exception(JoinRefused(refusal)) if refusal else self.finished.set_result(
-                    None
-                )
+                self.fail(JoinRefused(refusal))
 
     def _stored(self, result: asyncio.Future[bytes]) -> None:
         try:

@@ -49,10 +49,14 @@ def leased(rig, machine):
 
 @pytest.mark.parametrize("victim", range(3))
 @pytest.mark.parametrize("timeout_s", [3, 60])
-def test_a_dead_process_is_dropped_at_the_next_beat_whatever_the_timeout(victim, timeout_s):
+@pytest.mark.parametrize(("tcp_passes", "within_s"), [(True, 0.02), (False, 0.2)])
+def test_a_dead_process_is_dropped_at_once_or_behind_a_firewall_at_the_next_beat(
+    victim, timeout_s, tcp_passes, within_s
+):
     rig, nodes = running(3, victim, timeout_s)
+    rig.network.tcp_passes = tcp_passes
     nodes[victim].kill()
-    rig.settle(rest := but(nodes, nodes[victim]), 0.2, step_s=0.01)
+    rig.settle(rest := but(nodes, nodes[victim]), within_s, step_s=0.002)
     assert changes(rest[0]) == [[Departure.GONE]]
 
 

@@ -17,6 +17,8 @@ class Circle:
         self.places = {member.peer: place for place, member in enumerate(roster.members)}
         self.me = self.places[me]
         self.others = [place for place in range(len(roster.members)) if place != self.me]
+        self.is_pair = len(roster.members) == 2
+        """Then whoever gets a slot knows that all hold it."""
         self.uninformed = set(self.others)
         """Those who are not known to have the roster, or to have it coming."""
 

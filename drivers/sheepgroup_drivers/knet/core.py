@@ -122,7 +122,18 @@ class Core:
         trouble = "" if self.lease_until(now) > now else tenure.stall.trouble()
         return Report(trouble, tuple(filter(None, notices)))
 
-    # What the transport tells.
+    # What the network tells.
+
+    @property
+    def ward(self) -> Member | None:
+        """Whose TCP port to watch: the next older member's, in a ring."""
+        circle = self._membership.tenure.circle if self._membership else None
+        return circle.members[circle.me - 1] if circle and circle.others else None
+
+    def doubt(self, peer: PeerId) -> None:
+        """The peer may have died. It gets a beat now, which its port will refuse if so."""
+        if self._membership and (place := self._membership.tenure.circle.places.get(peer)) is not None:
+            self._membership.tenure.pulse.owe(place)
 
     def peer_up(self, now: float, peer: PeerId, name: str, addresses: tuple[str, ...]) -> None:
         self._neighbours.meet(now, peer, name, addresses)

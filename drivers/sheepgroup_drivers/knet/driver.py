@@ -11,7 +11,7 @@ from sheepgroup.codec import Codec, DecodeError
 from sheepgroup.driver import Driver, DriverError, DriverSettings, Event, Incarnation, Report
 from sheepgroup_drivers.knet.core import Core
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
-from sheepgroup_drivers.knet.messages import AnyPacket, Packet, PeerId
+from sheepgroup_drivers.knet.messages import AnyPacket, Member, Packet, PeerId
 from sheepgroup_drivers.knet.timing import NEVER, Timing
 from sheepgroup_drivers.knet.transport.address import parse_address
 from sheepgroup_drivers.knet.transport.events import (
@@ -25,9 +25,12 @@ from sheepgroup_drivers.knet.transport.events import (
 )
 from sheepgroup_drivers.knet.transport.options import KnetOptions
 from sheepgroup_drivers.knet.transport.shell import UdpTransport
+from sheepgroup_drivers.tripwire import Tripwire
 
 log = logging.getLogger(__name__)
 PACKETS = Codec[Packet](AnyPacket)
+_REFUSAL_S = 0.005
+"""How long a doubted port is given to refuse a beat, before it is dialled again."""
 
 
 class KnetDriver(Driver):
@@ -58,6 +61,8 @@ class KnetDriver(Driver):
         self._timer_at = NEVER
         self._stepped = asyncio.Event()
         self._garbled: PeerId | None = None
+        self._ward: Member | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         await self._transport.open()
@@ -73,6 +78,7 @@ class KnetDriver(Driver):
             self._transport.close()
         if self._timer:
             self._timer.cancel()
+        self._change_ward(None)
         self._core.leave(time.monotonic())
         self._stepped.set()
 
@@ -120,6 +126,19 @@ class KnetDriver(Driver):
         while self._open and not condition():
             self._stepped.clear()
             await self._stepped.wait()
+
+    def _change_ward(self, ward: Member | None) -> None:
+        if self._watching:
+            self._watching.cancel()
+        self._ward, self._watching = ward, asyncio.create_task(self._watch(ward)) if ward else None
+
+    async def _watch(self, ward: Member) -> None:
+        tripwire = Tripwire(*parse_address(ward.addresses[0]), self.settings.timeout_s)
+        while True:
+            await tripwire.wait()
+            self._core.doubt(ward.peer)
+            self._step()
+            await asyncio.sleep(_REFUSAL_S)
 
     def _tell_core(self, events: Sequence[TransportEvent]) -> None:
         core, now = self._core, time.monotonic()
@@ -178,6 +197,8 @@ class KnetDriver(Driver):
             self._timer = asyncio.get_running_loop().call_later(
                 core.deadline - time.monotonic(), self._on_timer
             )
+        if core.ward != self._ward:
+            self._change_ward(core.ward)
         self._stepped.set()
         if events := core.outbox.take_events():
             self.deliver(events)

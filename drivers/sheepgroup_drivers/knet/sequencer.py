@@ -73,7 +73,8 @@ class Sequencer:
         if self._stable < self._slot and (stable := self.held_by_all()) > self._stable:
             self._unstable_bytes -= sum(self._unstable.popleft() for _ in range(stable - self._stable))
             self._stable = stable
-            self._circle.send(self._circle.others, Stable(*self._circle.key, stable))
+            if not self._circle.is_pair:
+                self._circle.send(self._circle.others, Stable(*self._circle.key, stable))
         return self._stable
 
     def held_by_all(self) -> int:

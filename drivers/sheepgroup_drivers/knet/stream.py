@@ -74,6 +74,8 @@ class Stream:
                     self._circle.send([SEQUENCER], Ack(*self._circle.key, self.received))
             if self._sequencer:
                 self._stable = self._sequencer.settle()
+            elif self._circle.is_pair:
+                self._stable = self.received
             if self.delivered >= self._stable:
                 return
             self.deliver(self._stable, events)

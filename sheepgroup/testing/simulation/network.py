@@ -7,8 +7,9 @@ from functools import partial
 from math import inf
 
 from sheepgroup.testing.simulation.world import World
+from sheepgroup_drivers.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
-from sheepgroup_drivers.knet.transport.address import Endpoint, is_ipv6, parse_address
+from sheepgroup_drivers.knet.transport.address import parse_address
 from sheepgroup_drivers.knet.transport.core import Transport
 from sheepgroup_drivers.knet.transport.events import Transmit
 from sheepgroup_drivers.knet.transport.options import KnetOptions

@@ -1,12 +1,9 @@
 """An address is HOST:PORT as a person wrote it; an endpoint is where a datagram really came from."""
 
 import re
-from typing import Any
 
 from sheepgroup.driver import BadDriverSpec
-
-Endpoint = tuple[Any, ...]
-"""A socket address, which begins with the numeric host and the port."""
+from sheepgroup_drivers.hosts import Endpoint, is_ipv6
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45}(?:%\w{1,15})?)\]|([\w.-]{1,253})):(\d{1,5})", re.ASCII)
 
@@ -23,7 +20,3 @@ def parse_address(address: str) -> tuple[str, int]:
 def format_address(endpoint: Endpoint) -> str:
     host, port = endpoint[:2]
     return f"[{host}]:{port}" if is_ipv6(endpoint) else f"{host}:{port}"
-
-
-def is_ipv6(endpoint: Endpoint) -> bool:
-    return ":" in endpoint[0]

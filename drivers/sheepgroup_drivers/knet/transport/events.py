@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sheepgroup_drivers.knet.transport.address import Endpoint
+from sheepgroup_drivers.hosts import Endpoint
 
 PeerId = bytes
 """One process: random bytes, so that a restart is a new peer."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from sheepgroup_drivers.knet.transport.address import Endpoint
+from sheepgroup_drivers.hosts import Endpoint
 from sheepgroup_drivers.knet.transport.events import PeerId, Transmit
 from sheepgroup_drivers.knet.transport.notices import Notices
 from sheepgroup_drivers.knet.transport.seal import Keyring, ReplayWindow

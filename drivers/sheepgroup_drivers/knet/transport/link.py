@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import inf
 
+from sheepgroup_drivers.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
-from sheepgroup_drivers.knet.transport.address import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport.mtu import MtuSearch
 from sheepgroup_drivers.knet.transport.wire import Ping, Pong
 

@@ -1,15 +1,13 @@
 """Turns addresses into endpoints, and never makes the event loop wait for a name server."""
 
 import asyncio
-import socket
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
 from sheepgroup.driver import BadDriverSpec
-from sheepgroup_drivers.knet.transport.address import Endpoint, is_ipv6, parse_address
+from sheepgroup_drivers.hosts import Endpoint, look_up, look_up_number
+from sheepgroup_drivers.knet.transport.address import parse_address
 
 FRESH_S = 2.0
 """Only addresses that do not answer are asked for again, so this can be short."""
@@ -17,20 +15,12 @@ MAX_ENTRIES = 1024
 MAX_WAITERS = 8
 
 
-def look_up(host: str, port: int, flags: int = 0) -> list[Endpoint]:
-    """IPv4 comes first, so that all nodes choose alike when a name has both kinds. Raises `OSError`."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM, flags=flags)
-    except UnicodeError:
-        raise socket.gaierror(socket.EAI_NONAME, "Not a valid name") from None
-    return sorted((entry[4] for entry in found), key=is_ipv6)
-
-
 @dataclass(slots=True)
 class _Entry:
     endpoints: list[Endpoint] = field(default_factory=list)
     fresh_until: float = -inf
     waiters: list[Callable[[list[Endpoint]], None]] = field(default_factory=list)
+    asking: asyncio.Task[None] | None = None
 
 
 class Resolver:
@@ -55,27 +45,20 @@ class Resolver:
     def _refresh(self, address: str, entry: _Entry) -> None:
         try:
             host, port = parse_address(address)
-            entry.endpoints = look_up(host, port, socket.AI_NUMERICHOST)
         except BadDriverSpec as error:
             self._complain(str(error))
-        except OSError:
-            # Not the loop's executor: a dead name server would fill it, and hold up the daemon's exit.
-            threading.Thread(target=self._ask, args=(host, port, entry), daemon=True).start()
-
-    def _ask(self, host: str, port: int, entry: _Entry) -> None:
-        try:
-            endpoints, trouble = look_up(host, port), ""
-        except OSError as error:
-            endpoints, trouble = [], f"The peer {host} cannot be resolved: {error.strerror}."
-        with suppress(RuntimeError):  # The loop has closed meanwhile.
-            self._loop.call_soon_threadsafe(self._answered, entry, endpoints, trouble)
-
-    def _answered(self, entry: _Entry, endpoints: list[Endpoint], trouble: str) -> None:
-        entry.fresh_until = self._loop.time() + FRESH_S
-        waiters, entry.waiters = entry.waiters, []
-        if trouble:
-            self._complain(trouble)
             return
-        entry.endpoints = endpoints
-        for waiter in waiters:
-            waiter(endpoints)
+        if endpoints := look_up_number(host, port):
+            entry.endpoints = endpoints
+        else:
+            entry.asking = self._loop.create_task(self._ask(host, port, entry))
+
+    async def _ask(self, host: str, port: int, entry: _Entry) -> None:
+        try:
+            entry.endpoints = await look_up(host, port)
+        except OSError as error:
+            self._complain(f"The peer {host} cannot be resolved: {error.strerror}.")
+        else:
+            for waiter in entry.waiters:
+                waiter(entry.endpoints)
+        entry.waiters, entry.fresh_until = [], self._loop.time() + FRESH_S

@@ -8,11 +8,12 @@ import time
 from functools import partial
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
-from sheepgroup_drivers.knet.transport.address import Endpoint, format_address, is_ipv6
+from sheepgroup_drivers.hosts import Endpoint, is_ipv6, look_up
+from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.core import Transport
 from sheepgroup_drivers.knet.transport.events import Transmit
 from sheepgroup_drivers.knet.transport.options import KnetOptions, plan_links
-from sheepgroup_drivers.knet.transport.resolver import Resolver, look_up
+from sheepgroup_drivers.knet.transport.resolver import Resolver
 from sheepgroup_drivers.knet.transport.runner import Deliver, Runner
 from sheepgroup_drivers.knet.transport.sockets import LinkSocket
 from sheepgroup_drivers.knet.transport.wire import MIN_MTU_IPV6
@@ -44,7 +45,7 @@ class UdpTransport(Runner):
         try:
             for link, address in enumerate(self.addresses):
                 try:
-                    local = await asyncio.to_thread(self._local_endpoint, link)
+                    local = await self._local_endpoint(link)
                     self._sockets.append(
                         LinkSocket(local, partial(self._bounced, link), may_be_absent=link > 0)
                     )
@@ -73,12 +74,12 @@ class UdpTransport(Runner):
         self._check_mtu(options.mtu)
         super().reconfigure(options)
 
-    def _local_endpoint(self, link: int) -> Endpoint:
+    async def _local_endpoint(self, link: int) -> Endpoint:
         settings, links = self._settings, self.core.own_links
         listen_host = settings.listen_host if link == 0 else ""
         if listen_host and listen_host not in WILDCARDS:
-            return look_up(listen_host, settings.port)[0]
-        endpoint = look_up(links[link].host, settings.port)[0]
+            return (await look_up(listen_host, settings.port))[0]
+        endpoint = (await look_up(links[link].host, settings.port))[0]
         # A wildcard would take the port from the other links.
         if listen_host and len(links) == 1:
             return (WILDCARDS[is_ipv6(endpoint)], settings.port)

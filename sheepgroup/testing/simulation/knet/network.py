@@ -38,14 +38,25 @@ class _Stream:
 
 
 class Endpoint:
-    """One process's transport. `tell(method, *arguments)` hands its core an event."""
+    """One process's transport.
 
-    def __init__(self, network: "ModelNetwork", name: str, address: str, tell: Callable[..., None]) -> None:
+    `tell(method, *arguments)` hands its core an event, and `hung_up` takes a peer whose TCP port has closed.
+    """
+
+    def __init__(
+        self,
+        network: "ModelNetwork",
+        name: str,
+        address: str,
+        tell: Callable[..., None],
+        hung_up: Callable[[PeerId], None],
+    ) -> None:
         self.network = network
         self.id: PeerId = network.world.random.randbytes(16)
         self.name = name
         self.address = address
         self.tell = tell
+        self.hung_up = hung_up
         self.alive = True
         self.paused = False
         self.contacts: dict[str, None] = {}
@@ -100,6 +111,7 @@ class ModelNetwork:
         self.loss: dict[str, float] = {}
         self.delay_s = 0.001
         self.closed_ports_refuse = True
+        self.tcp_passes = True
         self.healings = 0
         self._stirred = False
         self._decided: dict[tuple[GroupId, int], Roster] = {}
@@ -120,6 +132,11 @@ class ModelNetwork:
         if not self._stirred:
             self._stirred = True
             self.world.after(3 * self._delay(), self._retry)
+
+    def hang_up(self, dead: Endpoint) -> None:
+        for other in self.residents.values() if self.tcp_passes and self.closed_ports_refuse else ():
+            if self._both_ways(dead, other):
+                self.world.after(self._delay(), other.hung_up, dead.id)
 
     def _delay(self) -> float:
         return self.delay_s * (0.2 + 1.6 * self.world.random.random())

@@ -27,7 +27,7 @@ class KnetProcess:
         self._step_due = False
         self._held: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._left: Callable[[], None] | None = None
-        self.endpoint = endpoint = Endpoint(network, name, address, self._tell)
+        self.endpoint = endpoint = Endpoint(network, name, address, self._tell, self._hung_up)
         self.core = Core(endpoint.id, name, (address,), contacts, timing, endpoint.stalled_since)
         self.warnings: list[str] = []
         self.before_send: Callable[[Packet], None] | None = None
@@ -67,6 +67,7 @@ class KnetProcess:
 
     def kill(self) -> None:
         self.endpoint.alive = False
+        self.endpoint.network.hang_up(self.endpoint)
 
     def pause(self) -> None:
         self.endpoint.paused = True
@@ -81,6 +82,11 @@ class KnetProcess:
         for method, arguments in held:
             method(self.core, self._world.now, *arguments)
         self._step()
+
+    def _hung_up(self, peer: PeerId) -> None:
+        if (ward := self.core.ward) and ward.peer == peer:
+            self.core.doubt(peer)
+            self._step()
 
     def _tell(self, method: Callable[..., None], *arguments: Any) -> None:
         endpoint, world = self.endpoint, self._world

@@ -22,6 +22,7 @@ def contract_schedule(world: World) -> None:
     rig = Rig(world, chance.choice((2, 3, 3, 3, 3, 4, 4, 4, 5, 5)), few_beats(world))
     rig.network.delay_s = TIMEOUT_S * chance.choice((0.0003, 0.003, 0.02))
     rig.network.closed_ports_refuse = chance.random() < 0.7
+    rig.network.tcp_passes = chance.random() < 0.7
     rig.may_run = chance.random() < 0.85
     if chance.random() < 0.2:
         rig.contacts = rig.addresses[:1]
