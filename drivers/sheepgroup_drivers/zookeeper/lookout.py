@@ -1,53 +1,29 @@
 """Finds the members that have died or stuck, and drops them. A mistake costs an epoch, and never safety."""
 
 import asyncio
-import contextlib
 import logging
-import socket
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from sheepgroup.driver import Departure, Incarnation
+from sheepgroup_drivers.tripwire import Tripwire, dial
 from sheepgroup_drivers.zookeeper import roster as rules
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.reader import Reader
 from sheepgroup_drivers.zookeeper.records import Seat
 from sheepgroup_drivers.zookeeper.session import Bell, Put
 from sheepgroup_drivers.zookeeper.stream import Stream
-from sheepgroup_drivers.zookeeper.tree import Tree
+from sheepgroup_drivers.zookeeper.tree import Census, Tree
 
 log = logging.getLogger(__name__)
 
-REDIAL_S = 0.05
+SETTLE_S = 0.05
+"""Reads that can wait keep this far from a view, or its epoch's messages would queue behind them."""
 KNOCK_S = 0.1
 """The least time that a member whose port refuses has to show, by a write, that it lives."""
 DOUBTFUL_KNOCK_S = 1.0
 """The same when no port at all has taken a connection, so that the fault may well be this node's."""
-
-
-async def dial(seat: Seat, timeout_s: float, *, hold: bool) -> bool | None:
-    """True if the port took a connection, False if it refused at each address, None if there is no telling.
-
-    With `hold`, a connection is kept until the other end closes it, as the kernel does for a killed process.
-    """
-    loop = asyncio.get_running_loop()
-    reached = None
-    with contextlib.suppress(OSError, UnicodeError):
-        async with asyncio.timeout(timeout_s) as deadline:
-            for family, kind, *_, address in await loop.getaddrinfo(
-                seat.host, seat.port, type=socket.SOCK_STREAM
-            ):
-                with socket.socket(family, kind) as connection, contextlib.suppress(ConnectionRefusedError):
-                    connection.setblocking(False)
-                    await loop.sock_connect(connection, address)
-                    reached = True
-                    deadline.reschedule(None)
-                    while hold and await loop.sock_recv(connection, 4096):
-                        pass
-                    return True
-        return False
-    return reached
 
 
 class Lookout:
@@ -79,8 +55,13 @@ class Lookout:
         while True:
             await self._accusation.wait()
             accused, self._accused = self._accused, {}
-            await self._tree.drop(self._stream.member, accused)
-            self._reader.hurry()
+            me, presumed = self._stream.member, Census.presumed(self._stream.roster)
+            # Members that fall silent may do so together, which only a census shows.
+            quick = set(accused.values()) == {Departure.GONE}
+            if not (quick and await self._tree.try_to_drop(me, accused, presumed)):
+                await self._tree.drop(me, accused)
+            if rules.reads_packs(self._stream.roster):
+                self._reader.hurry()
 
     async def answer_knocks(self, renew: Callable[[], None]) -> NoReturn:
         ticket, bell = self._tree.layout.ticket(self._stream.member), Bell()
@@ -105,14 +86,17 @@ class Lookout:
 
     async def _watch_session(self, ward: Seat) -> None:
         bell = Bell()
+        await asyncio.sleep(SETTLE_S)
         while await self._tree.session.stat(self._tree.layout.ticket(ward.incarnation), bell):
             await bell.wait()
+            await asyncio.sleep(SETTLE_S)
         # Whether it has said goodbye, or has been dropped already, shows when the view is made.
         self._accusation.ring()
 
     async def _watch_writes(self, ward: Seat) -> None:
         """kazoo's thread keeps a session alive even when the daemon's event loop is stuck."""
         version = None
+        await asyncio.sleep(SETTLE_S)
         # The ward may have been stuck all the while that another, stuck too, was to watch it.
         wrote_at = asked_at = time.monotonic() - ward.lease_s
         while True:
@@ -130,10 +114,9 @@ class Lookout:
             await asyncio.sleep(min(remaining_s, ward.lease_s / 2))
 
     async def _watch_port(self, ward: Seat) -> None:
-        reached = False
+        reached, tripwire = False, Tripwire(ward.host, ward.port, self._lease.length_s)
         while self._may_probe(ward):
-            dialled_at = time.monotonic()
-            answer = await dial(ward, self._lease.length_s, hold=True)
+            answer = await tripwire.wait()
             if answer is False and reached:
                 self.accuse(ward.incarnation, Departure.GONE)
                 return
@@ -141,8 +124,6 @@ class Lookout:
                 await self._survey()
             reached |= bool(answer)
             self._has_reached_a_port |= reached
-            pause_s = self._lease.period_s if answer is None else REDIAL_S
-            await asyncio.sleep(dialled_at + pause_s - time.monotonic())
 
     def _may_probe(self, seat: Seat) -> bool:
         return not seat.spared and seat.incarnation not in self._unreachable
@@ -157,7 +138,7 @@ class Lookout:
             for s in self._stream.roster.seats
             if s.incarnation != self._stream.member and self._may_probe(s)
         ]
-        answers = await asyncio.gather(*(dial(seat, KNOCK_S, hold=False) for seat in seats))
+        answers = await asyncio.gather(*(dial(seat.host, seat.port, KNOCK_S) for seat in seats))
         refusing = [seat for seat, answer in zip(seats, answers, strict=True) if answer is False]
         self._has_reached_a_port |= any(answers)
         least_s = KNOCK_S if self._has_reached_a_port else DOUBTFUL_KNOCK_S

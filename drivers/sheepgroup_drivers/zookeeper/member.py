@@ -1,10 +1,11 @@
 """One incarnation, from its first view on: the tasks that it runs, and what passes between them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 
 from sheepgroup.codec import DecodeError
-from sheepgroup.driver import Departure, Event
+from sheepgroup.driver import Departure, Event, View
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.lookout import Lookout
 from sheepgroup_drivers.zookeeper.reader import Reader
@@ -20,6 +21,10 @@ REASONS = {
     Departure.SILENT: "This node was dropped for being silent past its timeout.",
     Departure.EXPELLED: "Another member expelled this node.",
 }
+LOST_IN_DOUBT = (
+    "This node was cut off from ZooKeeper for longer than the timeout, and another was lost at that time: "
+    "that one may have gone on without it."
+)
 
 
 class Member:
@@ -40,7 +45,7 @@ class Member:
         self.lookout = Lookout(tree, stream, self._reader, lease)
 
     async def run(self) -> None:
-        self._tree.session.verify = self._reader.verify
+        self._tree.session.verify = self._verify
         try:
             # The first view comes with a lease.
             await self._writer.write()
@@ -71,10 +76,16 @@ class Member:
 
     async def say_goodbye(self) -> None:
         await self.wait_until(lambda: self.stream.flushed)
-        await self._tree.say_goodbye(self.stream.member)
+        await self._tree.say_goodbye(self.stream.member, self.stream.roster)
+
+    async def _verify(self) -> None:
+        self.lease.reconnected(time.monotonic())
+        await self._reader.verify()
 
     def _on_read(self, events: Sequence[Event]) -> None:
         stream = self.stream
+        if self.lease.in_doubt and any(map(_loses_a_member, events)):
+            raise Ended(LOST_IN_DOUBT)
         self.in_view = True
         if stream.departure:
             self.lease.until = 0.0
@@ -90,3 +101,7 @@ class Member:
         if self._trimmer.has_work:
             self._trimmer.bell.ring()
         self._progress.set()
+
+
+def _loses_a_member(event: Event) -> bool:
+    return isinstance(event, View) and any(why is not Departure.GOODBYE for why in event.left.values())

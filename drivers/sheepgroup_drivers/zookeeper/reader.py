@@ -171,7 +171,8 @@ class Reader:
     async def _fetch(self, most: int) -> int:
         """Reads ahead, where at least the next entry is known to exist, and says how many entries came."""
         first = self._stream.position + len(self._ahead)
-        paths = [self._layout.entry(at) for at in range(first, min(await self._tail(), first + most))]
+        end = self._wanted if first < self._wanted and not self._reads_packs() else await self._tail()
+        paths = [self._layout.entry(at) for at in range(first, min(end, first + most))]
         found = await asyncio.gather(*map(self._session.get, paths))
         self._ahead.extend(Fetched(znode.data, _birth(znode.stat)) for znode in found if znode)
         if not self._ahead or None in found:

@@ -40,6 +40,8 @@ class Roster(msgspec.Struct, frozen=True, array_like=True, tag=0):
     seats: tuple[Seat, ...]
     joined: tuple[Incarnation, ...]
     left: tuple[tuple[Incarnation, Departure], ...]
+    version: int = 0
+    """Of the `roster` znode, so that a member can make the next view without reading it."""
 
     @property
     def members(self) -> tuple[Incarnation, ...]:

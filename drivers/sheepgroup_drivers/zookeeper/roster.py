@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence, Set
 
+from msgspec.structs import replace
+
 from sheepgroup.driver import Departure, Incarnation
 from sheepgroup_drivers.zookeeper.records import Roster, Seat, Ticket
 
@@ -64,6 +66,10 @@ def successor(roster: Roster, left: Mapping[Incarnation, Departure], joiners: Se
 def founding(joiners: Sequence[Seat], segment: int) -> Roster:
     joined = tuple(seat.incarnation for seat in joiners)
     return Roster(joined[0], 1, segment, tuple(joiners), joined, ())
+
+
+def in_next_segment(roster: Roster) -> Roster:
+    return replace(roster, segment=roster.segment + 1, version=roster.version + 1)
 
 
 def ward(roster: Roster, member: Incarnation) -> Seat | None:

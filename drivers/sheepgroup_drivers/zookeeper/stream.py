@@ -5,6 +5,7 @@ from collections import deque
 from sheepgroup.driver import Departure, Event, Incarnation, Message, View
 from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
 from sheepgroup_drivers.zookeeper.records import Batch, Entry, Piece, Roster, SegmentEnd
+from sheepgroup_drivers.zookeeper.roster import in_next_segment
 
 ENTRY_BYTES = 576 << 10
 """Well below the 1 MiB that a server takes in one request; it answers a larger one by hanging up."""
@@ -99,6 +100,7 @@ class Stream:
                 return self._enter(entry)
             case SegmentEnd():
                 self.position = position_of(segment_of(self.position) + 1, 0)
+                self.roster = in_next_segment(self.roster)
                 return []
         payloads = entry.payloads if isinstance(entry, Batch) else self._assemble(entry)
         if entry.sender == self.member:

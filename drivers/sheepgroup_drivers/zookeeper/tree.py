@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from sheepgroup.driver import Departure, DriverError, Incarnation
 from sheepgroup_drivers.zookeeper import roster as rules
@@ -25,6 +25,11 @@ class Census:
     fenced: set[Incarnation]
     alive: set[Incarnation]
     leaving: set[Incarnation]
+
+    @classmethod
+    def presumed(cls, roster: Roster) -> "Census":
+        """What a census would most likely find. If it would not, the change fails as well."""
+        return cls(roster, roster.version, set(roster.members), set(roster.members), set())
 
     def departures(self) -> dict[Incarnation, Departure]:
         return rules.departures(self.roster, self.alive & self.fenced, self.leaving) if self.roster else {}
@@ -124,6 +129,7 @@ class Tree:
 
         The view's entry will be at `cursor` or after it, which is where its joiners look.
         """
+        new = replace(new, version=census.version + 1 if census.roster else 0)
         layout, acl, data = self.layout, self.access.full, ROSTER.encode(new)
         members = set(new.members)
         dropped = {*census.fenced, *(census.roster.members if census.roster else ())} - members
@@ -144,23 +150,29 @@ class Tree:
 
     async def drop(self, writer: Incarnation, accused: Mapping[Incarnation, Departure]) -> None:
         """Makes a view without these members, or any that have gone, unless the writer is out itself."""
-        while True:
-            census = await self.census()
-            old = census.roster
-            if not old or writer not in census.fenced or writer not in old.members:
-                return
-            new = rules.successor(
-                old, {**census.departures(), **accused, **dict.fromkeys(census.leaving, Departure.GOODBYE)}
-            )
-            if not new.left:
-                return
-            steps = self.view_change(census, new)
-            failed = (await self.session.commit(Check(self.layout.fence(writer)), *steps)).failed
-            # If the queue itself is gone, the reader ends this incarnation.
-            if not failed or failed in self.append(new.segment, new):
-                return
+        while not await self.try_to_drop(writer, accused, await self.census()):
+            pass
 
-    async def say_goodbye(self, member: Incarnation) -> None:
+    async def try_to_drop(
+        self, writer: Incarnation, accused: Mapping[Incarnation, Departure], census: Census
+    ) -> bool:
+        """False if the census has proved out of date."""
+        old = census.roster
+        if not old or writer not in census.fenced or writer not in old.members:
+            return True
+        new = rules.successor(
+            old, {**census.departures(), **accused, **dict.fromkeys(census.leaving, Departure.GOODBYE)}
+        )
+        if not new.left:
+            return True
+        steps = self.view_change(census, new)
+        failed = (await self.session.commit(Check(self.layout.fence(writer)), *steps)).failed
+        # The last steps append the entry. If the queue itself is gone, the reader ends this incarnation.
+        return not failed or failed in steps[-2:]
+
+    async def say_goodbye(self, member: Incarnation, roster: Roster) -> None:
+        if await self.try_to_drop(member, {member: Departure.GOODBYE}, Census.presumed(roster)):
+            return
         await self.session.commit(Create(self.layout.goodbye(member), b"", self.access.full, ephemeral=True))
         await self.drop(member, {})
 
@@ -169,10 +181,9 @@ class Tree:
         layout = self.layout
         znode = await self.session.get(layout.roster)
         if znode and (roster := ROSTER.decode(znode.data)).segment == segment:
-            moved = msgspec.structs.replace(roster, segment=segment + 1)
             await self.session.commit(
                 Check(layout.fence(writer)),
-                Put(layout.roster, ROSTER.encode(moved), znode.stat.version),
+                Put(layout.roster, ROSTER.encode(rules.in_next_segment(roster)), znode.stat.version),
                 *self.append(segment, SegmentEnd()),
                 Delete(layout.head(segment)),
                 *self._open(segment + 1),

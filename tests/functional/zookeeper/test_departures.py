@@ -58,7 +58,7 @@ def test_a_live_node_whose_port_closes_is_expelled_once_and_then_spared(rig):
     view = rig.gather(watcher, victim)
     for _ in range(3):
         rig.do(victim.listener.open)
-        rig.do(asyncio.sleep, 2 * lookout.REDIAL_S)
+        rig.do(asyncio.sleep, lookout.KNOCK_S)
         rig.do(victim.listener.close)
         rig.do(asyncio.sleep, 2 * lookout.KNOCK_S)
     rig.exchange(watcher, victim)

@@ -156,6 +156,21 @@ def test_a_dropped_member_does_not_come_back_to_life_with_a_backup_of_its_sessio
     assert "answered no write" in dropped.evictions[0]
 
 
+def test_a_dropped_member_that_soon_meets_a_server_without_its_drop_makes_no_second_view(own_rig):
+    own_rig.timeout_s = 3
+    relay = own_rig.relay()
+    survivor, dropped = own_rig.start(), own_rig.start(via=relay.address)
+    view = own_rig.gather(survivor, dropped)
+    own_rig.do(relay.close)
+    back_up(own_rig.server)
+    own_rig.gather(survivor)
+    own_rig.do(survivor.driver.close)
+    restore(own_rig)
+    own_rig.do(relay.open)
+    own_rig.gather(dropped)
+    assert dropped.incarnation not in view.members
+
+
 def test_giving_up_ends_the_wait_for_the_server(rig):
     rig.timeout_s = 3
     relay = rig.relay()

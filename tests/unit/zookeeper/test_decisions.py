@@ -126,6 +126,15 @@ def test_a_member_that_was_itself_away_holds_that_time_against_nobody():
     assert lease.witnessed_s(since=0.0, now=4.5) == 0.5
 
 
+def test_only_an_outage_that_outlasts_the_lease_leaves_doubt_and_steady_writes_end_it():
+    lease = Lease(3.0, 0.0)
+    lease.reconnected(2.9)
+    assert not lease.in_doubt
+    lease.reconnected(4.0)
+    doubts = [lease.renew(now, now, 0) and lease.in_doubt for now in range(4, 12)]
+    assert doubts == [True] * 6 + [False] * 2
+
+
 def test_anothers_write_is_dated_by_the_servers_clock_but_a_jump_of_that_does_little():
     lease = Lease(3.0, 10.0)
     lease.renew(10.0, 10.0, server_time_ms=5_000_000)
