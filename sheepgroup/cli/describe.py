@@ -37,7 +37,7 @@ def by_name(nodes: Iterable[N]) -> list[N]:
 
 
 def names(nodes: Iterable[AnyNode], most: int = 12) -> str:
-    return listed((node.name for node in by_name(nodes)), most)
+    return listed(sorted([node.name for node in nodes], key=name_order), most)
 
 
 def node_json(node: AnyNode) -> dict[str, object]:

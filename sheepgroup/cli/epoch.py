@@ -91,7 +91,7 @@ def list_epochs(
     """List the epochs and their causes, oldest first."""
 
     def wanted(candidate: Epoch) -> bool:
-        return any(
+        return (since, until, member) == (None, None, None) or any(
             (since is None or since <= record.time_ms)
             and (until is None or record.time_ms // 1000 <= until // 1000)
             and (member is None or any(member in (change.name, change.id) for change in record.changes))

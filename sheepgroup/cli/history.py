@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,14 +15,14 @@ from sheepgroup.cli.output import count, iso_time, say_to_stderr
 from sheepgroup.disk.directory import LOG_FILE, read_log
 from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.errors import SheepgroupError
-from sheepgroup.group.records import Record, Start
+from sheepgroup.group.records import Entry, Record, Start
 from sheepgroup.rpc import group_pb2
 
 if TYPE_CHECKING:
     from sheepgroup.client import Client
 
 Activation = Record | group_pb2.Epoch
-"""One record of the log. The two have the same fields, and to convert a long log would be slow."""
+"""One record of the log, as it is stored or as a watch tells it. The two have the same fields."""
 
 _RECORDS_AT_ONCE = 256
 _POLL_S = 0.2
@@ -33,7 +34,7 @@ def start_of(record: Activation) -> Start:
     return Start[group_pb2.Start.Name(record.start).removeprefix("START_")]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Epoch:
     """The records that share an epoch number: the one that began it, and then its restarts."""
 
@@ -80,7 +81,7 @@ def _record_json(record: Activation) -> dict[str, object]:
 
 
 def fold(records: Iterable[Activation]) -> Iterator[Epoch]:
-    return (Epoch(list(alike)) for _, alike in groupby(records, lambda record: record.epoch))
+    return (Epoch(list(alike)) for _, alike in groupby(records, attrgetter("epoch")))
 
 
 class History(ABC):
@@ -129,11 +130,11 @@ class NodeHistory(History):
         with client.watch() as events:
             self.last_term = next(event.state.term for event in events if event.HasField("state"))
 
-    def records(self, first_term: int, last_term: int) -> Iterator[group_pb2.Epoch]:
+    def records(self, first_term: int, last_term: int) -> Iterator[Record]:
         if first_term <= last_term:
-            with self._client.epoch_batches(first_term, last_term) as batches:
+            with self._client.copy_log(first_term, last_term) as batches:
                 for batch in batches:
-                    yield from batch.epochs
+                    yield from [Entry(raw).record for raw in batch.records]
 
     def follow(self) -> Iterator[Activation]:
         told = "running"

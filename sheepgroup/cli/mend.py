@@ -44,7 +44,7 @@ def _copy(folder: Path, from_dir: Path | None, source_is_latest: bool) -> Path |
         client = connect()
         # Asked first: a log that is read afterwards has all that ran until then.
         source_is_latest |= client.info().status == STATUS_RUNNING
-        records = client.copy_log()
+        records = [record for batch in client.copy_log() for record in batch.records]
     return mend_log(folder, records, source_is_latest=source_is_latest)
 
 

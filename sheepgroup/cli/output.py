@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import click
 
@@ -14,6 +15,7 @@ from sheepgroup.logs import printable
 
 _MAX_PADDED_WIDTH = 40
 _MAX_FITTED_ROWS = 300
+_JSON_VALUES_AT_ONCE = 256
 _UNITS_OF_TIME = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
@@ -60,9 +62,16 @@ def say_json(value: object) -> None:
 
 def say_json_list(values: Iterable[object]) -> None:
     """As `say_json`, without holding a long list in memory."""
+    import msgspec  # It encodes several times as fast as `json`, but escapes only what JSON must.
+
+    rest, separator = iter(values), ""
     sys.stdout.write("[")
-    for position, value in enumerate(values):
-        sys.stdout.write(f"{', ' if position else ''}{json.dumps(value)}")
+    while batch := list(islice(rest, _JSON_VALUES_AT_ONCE)):
+        text = msgspec.json.format(msgspec.json.encode(batch), indent=0).decode()[1:-1]
+        if not text.isascii() or "\x7f" in text:
+            text = re.sub("[^ -~]+", lambda run: json.dumps(run[0])[1:-1], text)
+        sys.stdout.write(separator + text)
+        separator = ", "
     click.echo("]")
 
 

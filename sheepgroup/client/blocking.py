@@ -91,7 +91,7 @@ class Client(Blocking[AsyncClient]):
     links = blocking(AsyncClient.links)
     epochs = blocking(AsyncClient.epochs)
     epoch_batches = streaming(AsyncClient.epoch_batches)
-    copy_log = blocking(AsyncClient.copy_log)
+    copy_log = streaming(AsyncClient.copy_log)
     watch = streaming(AsyncClient.watch)
     notify = blocking(AsyncClient.notify)
     list_locks = blocking(AsyncClient.list_locks)

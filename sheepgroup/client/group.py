@@ -144,10 +144,14 @@ class AsyncClient:
             async for batch in batches:
                 yield batch
 
-    async def copy_log(self) -> list[bytes]:
-        """The records of the epoch log as they are stored."""
-        call = self._admin.CopyLog(group.ReadEpochsRequest())
-        return [record async for batch in self._connection.replies(call) for record in batch.records]
+    async def copy_log(
+        self, first_term: int = 0, last_term: int = 0
+    ) -> AsyncGenerator[admin.StoredRecords, None]:
+        """As `epoch_batches`, with the records as they are stored, which costs the node much less."""
+        call = self._admin.CopyLog(group.ReadEpochsRequest(first_term=first_term, last_term=last_term))
+        async with aclosing(self._connection.replies(call)) as batches:
+            async for batch in batches:
+                yield batch
 
     async def watch(self, from_term: int = 0, *, notes: bool = False) -> AsyncGenerator[group.Event, None]:
         """States, epochs and, if asked, messages, in one order. None after the first event is missed."""

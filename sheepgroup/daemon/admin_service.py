@@ -139,7 +139,7 @@ class AdminService(AdminServicer):
     async def ListLinks(self, request: pb.ListLinksRequest, context: Context) -> pb.Links:
         return pb.Links(links=[pb.Links.Link(**asdict(link)) for link in self._runner.driver.report().links])
 
-    @requires(Role.ADMIN)
+    @requires(Role.READER)
     async def CopyLog(self, request: ReadEpochsRequest, context: Context) -> None:
         for batch in served_batches(self._runner.log, request):
             await context.write(pb.StoredRecords(records=[entry.raw for entry in batch]))

@@ -146,7 +146,7 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CopyLog(self, request, context):
-        """The records of ReadEpochs as they are stored, to mend another node's log. Role: admin.
+        """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -57,7 +57,7 @@ class AdminStub:
     ListLinks: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListLinksRequest, _admin_pb2.Links]
     """The network links of this node; none unless the driver has its own. Role: reader."""
     CopyLog: _grpc.UnaryStreamMultiCallable[_group_pb2.ReadEpochsRequest, _admin_pb2.StoredRecords]
-    """The records of ReadEpochs as they are stored, to mend another node's log. Role: admin."""
+    """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -87,7 +87,7 @@ class AdminAsyncStub(AdminStub):
     ListLinks: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListLinksRequest, _admin_pb2.Links]  # type: ignore[assignment]
     """The network links of this node; none unless the driver has its own. Role: reader."""
     CopyLog: _aio.UnaryStreamMultiCallable[_group_pb2.ReadEpochsRequest, _admin_pb2.StoredRecords]  # type: ignore[assignment]
-    """The records of ReadEpochs as they are stored, to mend another node's log. Role: admin."""
+    """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -168,6 +168,6 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _group_pb2.ReadEpochsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.StoredRecords], _abc.AsyncIterator[_admin_pb2.StoredRecords]]:
-        """The records of ReadEpochs as they are stored, to mend another node's log. Role: admin."""
+        """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,5 +1,6 @@
 """What all commands share: usage errors, the choice of node, interrupts, and completion."""
 
+import json
 import re
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import click
 import pytest
 
 from sheepgroup.cli.main import sheepgroup
+from sheepgroup.cli.output import say_json_list
 from sheepgroup.testing import needs
 from sheepgroup.testing.cluster import SHEEPGROUP
 from tests.functional.cli.histories import Story
@@ -110,3 +112,11 @@ def test_the_manual_has_every_command_and_option():
             assert isinstance(option, click.Argument) or any(
                 spelling in manual for spelling in option.opts
             ), (words, option.opts)
+
+
+@pytest.mark.parametrize("length", [0, 1, 600])
+def test_a_long_json_list_is_the_ascii_of_a_short_one(capsys, length):
+    values = [{"name": 'Köln "\x7f\x9b\n\u2028\U0001f411', "weight": 0.5}, {"name": "\x7f"}]
+    values = (values * length)[:length]
+    say_json_list(iter(values))
+    assert capsys.readouterr().out == json.dumps(values) + "\n"
