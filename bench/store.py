@@ -4,6 +4,7 @@ import asyncio
 import io
 import itertools
 import os
+import random
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -96,6 +97,46 @@ def store_speed(bench: Bench) -> None:
         if bench.has(store_seaweedfs.program(), "SeaweedFS", store_seaweedfs.INSTALL):
             with store_seaweedfs.running(folder) as theirs:
                 run(measure(bench, "SeaweedFS", theirs, large, store_seaweedfs.IN_FLIGHT, peer=True))
+
+
+@case
+def store_interfaces(bench: Bench) -> None:
+    """Objects through the blocking client and the command, and the filling of a new node."""
+    with bench.folder() as folder, bench.cluster(bench.drivers()[0]) as cluster:
+        small, large, tree, count = folder / "small", folder / "large", folder / "tree", bench.size(5000)
+        small.write_bytes(SMALL)
+        large.write_bytes(os.urandom(bench.size(200) << 20))
+        tree.mkdir()
+        for _ in range(count):
+            (tree / os.urandom(8).hex()).write_bytes(os.urandom(int(2 ** random.uniform(6, 15))))
+        store, megabytes = cluster.start(0, 1, 2).format(copies=3).objects(), large.stat().st_size / 1e6
+
+        def row(what: str, subject: str, worth: float, unit: str, action: Callable[[], object]) -> None:
+            samples = timed_ms(action, bench.size(500) if (subject, worth) == ("blocking", 1) else ROUNDS)
+            bench.record(what, subject, [1000 * worth / ms for ms in samples], unit)
+
+        def command(*arguments: object) -> Callable[[], object]:
+            return lambda: cluster.run("object", *arguments)
+
+        def put_large() -> None:
+            with large.open("rb") as source:
+                store.put_from("large", source)
+
+        row("4 KiB puts, one at a time", "blocking", 1, "puts/s", lambda: store.put("small", SMALL))
+        row("4 KiB puts, one at a time", "command", 1, "puts/s", command("put", "small", small))
+        row("4 KiB gets, one at a time", "blocking", 1, "gets/s", lambda: store.get("small"))
+        row("4 KiB gets, one at a time", "command", 1, "gets/s", command("get", "small", small))
+        row("large put", "blocking", megabytes, "MB/s", put_large)
+        row("large put", "command", megabytes, "MB/s", command("put", "large", large))
+        row("large get", "blocking", megabytes, "MB/s", lambda: store.get_into("large", Discard()))
+        row("large get", "command", megabytes, "MB/s", command("get", "large", large))
+        row("a folder put", "command", count, "files/s", command("put", "-r", "tree", tree))
+        row("a folder fetched", "command", count, "files/s", command("get", "-r", "tree", folder / "back"))
+        row("a listing", "blocking", count, "keys/s", lambda: list(store.list("tree/")))
+        row("a listing", "command", count, "keys/s", command("list", "tree/"))
+        began = time.monotonic()
+        cluster.start(3).run("cluster", "wait", "--recovered")
+        bench.record("a fourth node: start to recovered", "command", [ms_since(began) / 1000], "s")
 
 
 def primary_of(store: StoreClient, key: str) -> int:

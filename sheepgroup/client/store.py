@@ -9,9 +9,9 @@ import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
-from zlib import crc32
 
 import grpc
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup import errors
 from sheepgroup.client import store_rules as rules

@@ -1,7 +1,8 @@
 """What store clients and storage nodes agree on. The numbers are part of the protocol and the disk format."""
 
 import re
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.errors import InvalidInput
 from sheepgroup.limits import check_name

@@ -4,17 +4,47 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from typing import IO
-from zlib import crc32
+from typing import IO, TypeVarTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import InvalidInput, Unavailable
 from sheepgroup.rpc.store_pb2 import ObjectInfo, UploadPart
 
+Arguments = TypeVarTuple("Arguments")
 Progress = Callable[[int, int], None]
 """Is told the bytes that are done, and those there are in all, or 0 if that is not known."""
 
 _BLOCKS_AT_ONCE = 4
+
+
+class Errand:
+    """Work on a file in a thread, one piece at a time, while the event loop fetches the next piece."""
+
+    def __init__(self) -> None:
+        self._running: asyncio.Future[None] | None = None
+
+    async def start(self, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        await self.finish()
+        self._running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+
+    async def finish(self) -> None:
+        if self._running:
+            await asyncio.shield(self._running)
+
+    async def aclose(self) -> None:
+        """Waits even if it is cancelled: the thread cannot be, and the file must outlast it."""
+        if not self._running:
+            return
+        ended, cancellation = asyncio.gather(self._running, return_exceptions=True), None
+        while not ended.done():
+            try:
+                await asyncio.shield(ended)
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation:
+            raise cancellation
 
 
 class Source:
@@ -96,7 +126,7 @@ class Sink:
     def __init__(self, file: IO[bytes], wanted: Range, progress: Progress | None) -> None:
         self._file, self._wanted, self._progress = file, wanted, progress
         self._blocks: list[bytes] = []
-        self._writing: asyncio.Future[None] | None = None
+        self._writing = Errand()
 
     async def write(self, data: bytes) -> None:
         self._blocks.append(data)
@@ -106,11 +136,9 @@ class Sink:
             self._progress(self._wanted.done + len(data), self._wanted.size)
 
     async def _hand_over(self) -> None:
-        if self._writing:
-            await asyncio.shield(self._writing)
         blocks, self._blocks = self._blocks, []
         if blocks:
-            self._writing = asyncio.get_running_loop().run_in_executor(None, self._write_all, blocks)
+            await self._writing.start(self._write_all, blocks)
 
     def _write_all(self, blocks: list[bytes]) -> None:
         for data in blocks:
@@ -120,9 +148,7 @@ class Sink:
 
     async def flush(self) -> None:
         await self._hand_over()
-        await self._hand_over()
+        await self._writing.finish()
 
     async def aclose(self) -> None:
-        """The thread cannot be cancelled, and the caller may close the file next."""
-        if self._writing:
-            await asyncio.gather(self._writing, return_exceptions=True)
+        await self._writing.aclose()

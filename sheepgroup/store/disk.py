@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,7 +35,8 @@ PRAGMA synchronous = FULL;
 PRAGMA secure_delete = OFF;
 PRAGMA cache_size = -32768;
 PRAGMA wal_autocheckpoint = 2000;
-PRAGMA journal_size_limit = 8388608;
+PRAGMA journal_size_limit = 16777216;
+PRAGMA temp_store = MEMORY;
 """
 
 T = TypeVar("T")
@@ -131,6 +133,7 @@ class Disk:
         self.folder = folder
         self._marker = _marker_of(folder)
         self._probed_at = time.monotonic()
+        self._replacing = threading.Lock()
         try:
             if not folder.is_dir():
                 folder.mkdir(0o700)
@@ -193,11 +196,11 @@ class Disk:
         """The node was declared lost in this term. Its old data must not come back, and is set aside."""
         old = self.shelf.label
         if any(tally.rows for tally in self.shelf.tallies.values()):
-            self._database.close()
-            self._move_aside(
-                "removed", [*sorted(path.name for path in self.folder.glob(f"{DATABASE}*")), "files"]
-            )
-            self._open()
+            with self._replacing:
+                self._database.close()
+                database = sorted(path.name for path in self.folder.glob(f"{DATABASE}*"))
+                self._move_aside("removed", [*database, "files"])
+                self._open()
 
         def relabel() -> None:
             self.shelf.label = Label(old.node, old.fence, max(term, old.lost_through), removed_in=term)
@@ -265,8 +268,9 @@ class Disk:
     def report(self) -> StorageReport:
         """Runs in a thread. It raises, or hangs, if the disk has failed."""
         try:
-            if (self.folder / DATABASE).stat().st_ino != self._inode:
-                raise OSError(errno.ESTALE, "its database was replaced")
+            with self._replacing:
+                if (self.folder / DATABASE).stat().st_ino != self._inode:
+                    raise OSError(errno.ESTALE, "its database was replaced")
             disk = os.statvfs(self.folder)
             if disk.f_flag & os.ST_RDONLY or time.monotonic() > self._probed_at + _PROBE_EVERY_S:
                 self._probed_at = time.monotonic()

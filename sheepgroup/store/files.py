@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import Damaged
@@ -16,8 +17,6 @@ Block = tuple[bytes, int]
 """Data, and the running checksum at its end."""
 
 _STRIDE = BLOCK_BYTES + 4
-_SYNC_EVERY_BYTES = 32 << 20
-"""A long backlog of dirty pages would stall every other sync on the disk."""
 
 
 class Writer:
@@ -26,10 +25,10 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         descriptor, path = tempfile.mkstemp(dir=folder)
         self.path = Path(path)
-        self.size = self.crc32 = self._synced = 0
+        self.size = self.crc32 = 0
         self._file = open(descriptor, "wb")  # noqa: SIM115
 
-    def write(self, blocks: Iterable[Block], *, last: bool) -> None:
+    def write(self, blocks: Iterable[Block]) -> None:
         for data, checksum in blocks:
             self.crc32 = crc32(data, self.crc32)
             if self.crc32 != checksum:
@@ -38,10 +37,11 @@ class Writer:
                 self._file.write(data)
                 self._file.write(checksum.to_bytes(4))
                 self.size += len(data)
-        if last or self.size - self._synced >= _SYNC_EVERY_BYTES:
-            self._file.flush()
-            os.fdatasync(self._file.fileno())
-            self._synced = self.size
+        self._file.flush()
+
+    def sync(self) -> None:
+        """May run beside a `write`."""
+        os.fdatasync(self._file.fileno())
 
     def close(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -21,6 +21,7 @@ from sheepgroup.store.messages import ANSWERS, Failure, Refusal
 if TYPE_CHECKING:
     from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub, StorePeerAsyncStub
 
+_STAGE = "/sheepgroup.v1.StorePeer/Stage"
 _Call = grpc.aio.StreamStreamCall[Envelope, Envelope]
 
 
@@ -35,6 +36,8 @@ class Link:
         self._channel = open_channel(peer.store_address, credentials)
         self.store: StoreAsyncStub = StoreStub(self._channel)
         self.peers: StorePeerAsyncStub = StorePeerStub(self._channel)
+        self.stage: grpc.aio.StreamUnaryMultiCallable[bytes, bytes] = self._channel.stream_unary(_STAGE)
+        """`peers.Stage` for parts that are encoded already, since each goes to several nodes."""
         self._patience_s, self._answered = patience_s, answered
         self._loop = asyncio.get_running_loop()
         self._tags = itertools.count()

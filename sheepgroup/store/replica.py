@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from typing import Any, Protocol
-from zlib import crc32
 
 from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.client.store_rules import SHARDS, shard_of
 from sheepgroup.store import messages as m

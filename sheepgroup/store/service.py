@@ -193,8 +193,7 @@ class StoreService:
         tees = [Tee(link) for link in map(self._node.link_to, replicas) if link]
         try:
             file = await _stage(self._node, first, parts, tees)
-            for tee in tees:
-                await tee.finish()
+            await asyncio.gather(*(tee.finish() for tee in tees))
         except BaseException:
             self._node.transfers.discard(first.file)
             raise

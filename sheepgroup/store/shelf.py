@@ -6,10 +6,10 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
-from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import astuple
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.codec import Codec, DecodeError
 from sheepgroup.errors import Damaged
@@ -157,7 +157,7 @@ class Shelf:
             self._count(shard, new, 1)
             self._execute(
                 "INSERT INTO objects VALUES (?1, ?2, ?3, ?4, ?5, ?6) "
-                "ON CONFLICT DO UPDATE SET stamp = ?3, deleted_ms = ?4, body = ?5, record = ?6",
+                "ON CONFLICT (key) DO UPDATE SET stamp = ?3, deleted_ms = ?4, body = ?5, record = ?6",
                 (
                     row.key,
                     shard,

@@ -5,13 +5,14 @@ import errno
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
-from zlib import crc32
 
 import grpc
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.client.store_rules import BLOCK_BYTES
+from sheepgroup.client.store_streams import Errand
 from sheepgroup.errors import Damaged, InvalidInput, LimitReached, SheepgroupError, Unavailable
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.store_pb2 import Chunk, DownloadRequest, File, UploadPart
@@ -23,6 +24,8 @@ from sheepgroup.store.options import StoreOptions
 
 _BLOCKS_AT_ONCE = 4
 _PULLS_AT_ONCE = 8
+_SYNC_EVERY_BYTES = 16 << 20
+"""A long backlog of dirty pages would stall every other sync on the disk."""
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +71,9 @@ class Transfers:
                 self._disk.replica.staged[name] = writer.size, writer.crc32
                 self._keep_staged(name)
             finally:
-                await asyncio.to_thread(writer.close)
+                async with aclosing(Errand()) as closing:
+                    await closing.start(writer.close)
+                    await closing.finish()
         except (OSError, Refused) as error:
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Unavailable(f"{self._disk.space.name} has too many open files.") from None
@@ -83,25 +88,23 @@ class Transfers:
             raise LimitReached(self._disk.space.refusal.reason)
 
     async def _fill(self, writer: Writer, blocks: AsyncIterator[Block]) -> None:
+        """Receives, writes and syncs side by side."""
         batch: list[Block] = []
-        writing: asyncio.Future[None] | None = None
-        try:
+        async with aclosing(Errand()) as writing, aclosing(Errand()) as syncing:
+            synced = 0
             async for block in blocks:
                 batch.append(block)
                 if len(batch) == _BLOCKS_AT_ONCE:
-                    if writing:
-                        await asyncio.shield(writing)
                     self._need_room(_BLOCKS_AT_ONCE * BLOCK_BYTES)
-                    writing = asyncio.ensure_future(asyncio.to_thread(writer.write, batch, last=False))
+                    await writing.start(writer.write, batch)
                     batch = []
-            if writing:
-                await asyncio.shield(writing)
-            writing = asyncio.ensure_future(asyncio.to_thread(writer.write, batch, last=True))
-            await asyncio.shield(writing)
-        finally:
-            # The thread cannot be cancelled, and the file must outlast it.
-            if writing:
-                await asyncio.gather(writing, return_exceptions=True)
+                    if writer.size - synced >= _SYNC_EVERY_BYTES:
+                        synced = writer.size
+                        await syncing.start(writer.sync)
+            await writing.start(writer.write, batch)
+            await writing.finish()
+            await syncing.start(writer.sync)
+            await syncing.finish()
 
     def _keep_staged(self, name: bytes) -> None:
         if timer := self._expiries.pop(name, None):
@@ -222,18 +225,18 @@ class Tee:
     """Passes an upload on to another replica. If that fails, the replica pulls the file later."""
 
     def __init__(self, link: Link) -> None:
-        self._parts: asyncio.Queue[UploadPart] = asyncio.Queue(_BLOCKS_AT_ONCE)
+        self._parts: asyncio.Queue[bytes] = asyncio.Queue(_BLOCKS_AT_ONCE)
+        """Encoded, and then an empty one for the end."""
         self._full: LimitReached | None = None
         self._task = asyncio.create_task(self._stage(link))
 
     async def _stage(self, link: Link) -> None:
-        async def parts() -> AsyncIterator[UploadPart]:
-            while not (part := await self._parts.get()).last:
+        async def parts() -> AsyncIterator[bytes]:
+            while part := await self._parts.get():
                 yield part
-            yield part
 
         try:
-            await link.peers.Stage(parts())
+            await link.stage(parts())
         except grpc.aio.AioRpcError as error:
             if isinstance(explained := explain(error, link.peer.store_address), LimitReached):
                 self._full = explained
@@ -241,13 +244,14 @@ class Tee:
             while not self._parts.empty():
                 self._parts.get_nowait()
 
-    async def write(self, part: UploadPart) -> None:
+    async def write(self, part: bytes) -> None:
         if not self._task.done():
             await self._parts.put(part)
         if self._full:
             raise self._full
 
     async def finish(self) -> None:
+        await self.write(b"")
         await asyncio.wait([self._task])
         if self._full:
             raise self._full
@@ -257,14 +261,15 @@ class Tee:
 
 
 async def uploaded_blocks(
-    part: UploadPart, rest: AsyncIterator[UploadPart], tees: Iterable[Tee]
+    part: UploadPart, rest: AsyncIterator[UploadPart], tees: Sequence[Tee]
 ) -> AsyncIterator[Block]:
     while True:
         data = part.chunk.data
         if len(data) > BLOCK_BYTES or (len(data) < BLOCK_BYTES and not part.last):
             raise InvalidInput(f"Each part of an upload but the last must have exactly {BLOCK_BYTES} bytes.")
+        encoded = part.SerializeToString() if tees else b""
         for tee in tees:
-            await tee.write(part)
+            await tee.write(encoded)
         yield data, part.chunk.crc32
         if part.last:
             return

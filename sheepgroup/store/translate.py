@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from typing import Any
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.client import store_rules as rules
 from sheepgroup.errors import Damaged, InvalidInput

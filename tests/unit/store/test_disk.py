@@ -1,6 +1,7 @@
 import os
 import random
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from zlib import crc32
 
@@ -45,7 +46,7 @@ def write_file(disk, data):
     writer, blocks, checksum = disk.files.create(), [], 0
     for start in range(0, len(data), BLOCK_BYTES):
         blocks.append((block := data[start : start + BLOCK_BYTES], checksum := crc32(block, checksum)))
-    writer.write(blocks, last=True)
+    writer.write(blocks)
     return writer
 
 
@@ -157,3 +158,18 @@ def test_a_start_forced_from_an_older_log_brings_lineages_back_within_it(tmp_pat
         disk.handle([Record({0: Lineage(9, ("a",), 9, (ReplicaSet(9, ("a",)),))})])
         disk.change(lambda: disk.replica.enter(make_fence(1, 5), 5, 0))
         assert disk.shelf.lineages[0] == Lineage(4, ("a",), 4, (ReplicaSet(4, ("a",)),))
+
+
+def test_a_report_made_while_old_data_is_set_aside_does_not_call_the_disk_failed(tmp_path, monkeypatch):
+    with opened(tmp_path) as disk, ThreadPoolExecutor(1) as pool:
+        disk.handle([save("key", b"x", 1)])
+        reopen, reports = disk._open, []
+
+        def report_and_reopen():
+            reports.append(pool.submit(disk.report))
+            wait(reports, timeout=0.2)  # A report that rightly waits its turn gives no sign.
+            reopen()
+
+        monkeypatch.setattr(disk, "_open", report_and_reopen)
+        disk.give_up(2)
+        assert reports[0].result().used_bytes == 0
