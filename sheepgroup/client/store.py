@@ -6,7 +6,7 @@ import io
 import math
 import os
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
 
@@ -295,11 +295,15 @@ class AsyncStoreClient:
 
     async def list(self, prefix: str = "") -> AsyncGenerator[ObjectInfo, None]:
         """Every object whose key starts with the prefix, in the order of the keys' bytes."""
-        after = ""
-        while True:
-            page = await self.list_page(prefix, after=after)
+        async for page in self.pages(prefix):
             for info in page.objects:
                 yield info
+
+    async def pages(self, prefix: str = "") -> AsyncGenerator[wire.Page, None]:
+        """As `list`, a page at a time."""
+        after = ""
+        while True:
+            yield (page := await self.list_page(prefix, after=after))
             if not (after := page.next_after):
                 return
 
@@ -343,7 +347,11 @@ class StoreClient(Blocking[AsyncStoreClient]):
     stat = blocking(AsyncStoreClient.stat)
     delete = blocking(AsyncStoreClient.delete)
     list_page = blocking(AsyncStoreClient.list_page)
-    list = streaming(AsyncStoreClient.list)
+    pages = streaming(AsyncStoreClient.pages)
     locate = blocking(AsyncStoreClient.locate)
     health = blocking(AsyncStoreClient.health)
     check = blocking(AsyncStoreClient.check)
+
+    def list(self, prefix: str = "") -> Iterator[ObjectInfo]:
+        # By the page, since each trip to the event loop's thread costs as much as a dozen keys.
+        return (info for page in self.pages(prefix) for info in page.objects)

@@ -18,7 +18,7 @@ from sheepgroup.rpc.store_pb2 import ObjectInfo
 
 T = TypeVar("T")
 
-_AT_ONCE = 32
+_AT_ONCE = 96
 _LARGE_AT_ONCE = 2
 _BAD_PLACE = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
