@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, ClassVar
 
-import msgspec
+from msgspec import Struct
 
 from sheepgroup.errors import InvalidInput, SheepgroupError
 
@@ -48,8 +48,7 @@ class Departure(StrEnum):
     EXPELLED = "expelled"
 
 
-@dataclass(frozen=True, slots=True)
-class View:
+class View(Struct, frozen=True):
     number: int
     """The same for every member, and greater in each later view of the group."""
     members: tuple[Incarnation, ...]
@@ -59,14 +58,12 @@ class View:
     left: Mapping[Incarnation, Departure]
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     sender: Incarnation
     payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Evicted:
+class Evicted(Struct, frozen=True):
     """The last event of an incarnation, which may come before its first view."""
 
     reason: str
@@ -91,8 +88,7 @@ class Link:
     last_error: str
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
+class Report(Struct, frozen=True):
     """What the driver has to tell an administrator, in whole sentences."""
 
     trouble: str = ""
@@ -101,7 +97,7 @@ class Report:
     links: tuple[Link, ...] = ()
 
 
-class NoOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class NoOptions(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
@@ -127,7 +123,7 @@ class DriverSettings:
 
 
 class Driver(ABC):
-    options_type: ClassVar[type[msgspec.Struct]] = NoOptions
+    options_type: ClassVar[type[Struct]] = NoOptions
     """The table of the configuration file that is named after the driver."""
 
     def __init__(

@@ -6,7 +6,8 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from sheepgroup.daemon.feed import Feed
 from sheepgroup.daemon.translate import status_value
@@ -143,8 +144,7 @@ class Runner:
                 self.notes_delivered += len(payloads)
                 self.feed.publish_notes(sender.id, payloads)
             case effects.Answer(ticket, error):
-                if (answer := self._answers.pop(ticket, None)) and not answer.done():
-                    answer.set_exception(error) if error else answer.set_result(None)
+                self._answer(ticket, error)
             case effects.TellSession(session):
                 if tell := self.sessions.get(session):
                     tell(effect)
@@ -172,6 +172,15 @@ class Runner:
                 self.finished.set_result(None)
             case effects.Exit(refusal):
                 self.fail(JoinRefused(refusal))
+
+    def _answer(self, ticket: int, error: Exception | None) -> None:
+        answer = self._answers.pop(ticket, None)
+        if not answer or answer.done():
+            return
+        if error:
+            answer.set_exception(error)
+        else:
+            answer.set_result(None)
 
     def _stored(self, result: asyncio.Future[bytes]) -> None:
         try:

@@ -1,61 +1,53 @@
 """What the group layer asks of the shell around it. Effects are carried out in order."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry, Member
 
 
-@dataclass(frozen=True, slots=True)
-class Join:
+class Join(Struct, frozen=True):
     incarnation: Incarnation
 
 
-@dataclass(frozen=True, slots=True)
-class Leave:
+class Leave(Struct, frozen=True):
     """Answered with `Node.left`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Expel:
+class Expel(Struct, frozen=True):
     member: Incarnation
 
 
-@dataclass(frozen=True, slots=True)
-class SetStanding:
+class SetStanding(Struct, frozen=True):
     admitted: frozenset[Incarnation]
     running: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Store:
+class Store(Struct, frozen=True):
     """Answered with `Node.stored` once the write is synced and shows in the log. One is out at a time."""
 
     write: LogWrite
 
 
-@dataclass(frozen=True, slots=True)
-class Serve:
+class Serve(Struct, frozen=True):
     """This record is active, and marked served on disk."""
 
     entry: Entry
 
 
-@dataclass(frozen=True, slots=True)
-class Deliver:
+class Deliver(Struct, frozen=True):
     sender: Member
     payloads: list[bytes]
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """Ends the request that was given this ticket; with an error if it failed, or if its fate is unknown."""
 
     ticket: int
@@ -71,8 +63,7 @@ class LockNews(StrEnum):
     OVER_LIMIT = "over limit"
 
 
-@dataclass(frozen=True, slots=True)
-class TellSession:
+class TellSession(Struct, frozen=True):
     session: int
     request: int
     news: LockNews
@@ -80,15 +71,13 @@ class TellSession:
     reason: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Say:
+class Say(Struct, frozen=True):
     """A line for the node's log."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Exit:
+class Exit(Struct, frozen=True):
     """The node has left and its disk is quiet. `refusal` is set if a join check turned it away."""
 
     refusal: str | None

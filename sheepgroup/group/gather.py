@@ -8,8 +8,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Lineage, Member, NodeId, Record, lineage_at
@@ -23,8 +24,7 @@ class End(NamedTuple):
     lineage: Lineage
 
 
-@dataclass(frozen=True)
-class History:
+class History(Struct, frozen=True):
     last: Entry
     holders: list[NodeId]
     """The gathered nodes that have `last`, in the order in which they were given."""
@@ -43,8 +43,7 @@ class History:
         return not self.missing and not self.rivalled
 
 
-@dataclass(frozen=True)
-class Gathering:
+class Gathering(Struct, frozen=True):
     histories: list[History]
     """The one to start first: complete before incomplete, then forced before not, then longest."""
     undescribed: dict[NodeId, End]

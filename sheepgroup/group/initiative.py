@@ -1,7 +1,8 @@
 """What a member sends of its own accord: its Hello, its duties, an order, and what timers bring."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
 from sheepgroup.errors import WrongState
@@ -19,8 +20,7 @@ JOIN_GAP_S = 0.5
 """The least time between two records that only admit joiners, so that a crowd makes few epochs."""
 
 
-@dataclass(frozen=True)
-class Census:
+class Census(Struct, frozen=True):
     """A cold group as it was when all had last been heard."""
 
     history: History | None
@@ -30,8 +30,7 @@ class Census:
     remembered: bool
 
 
-@dataclass(frozen=True)
-class Wish:
+class Wish(Struct, frozen=True):
     """An operator's order, kept until it has been carried out or cannot be."""
 
     ticket: int

@@ -1,7 +1,6 @@
 """The epoch log as the group layer sees it: something to read, a tip to announce, and writes to ask for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec import Struct
@@ -26,8 +25,7 @@ class Log(Protocol):
     def entry(self, term: int) -> Entry: ...
 
 
-@dataclass(frozen=True, slots=True)
-class LogWrite:
+class LogWrite(Struct, frozen=True):
     """One atomic change. Its entries replace those from `first_term` on."""
 
     first_term: int

@@ -1,7 +1,8 @@
 """What a node tells people: its status, the reason for it, and what they can do."""
 
-from dataclasses import dataclass, field
 from enum import StrEnum
+
+from msgspec import Struct
 
 from sheepgroup.group.initiative import Census
 from sheepgroup.group.node import Node
@@ -23,15 +24,14 @@ class Status(StrEnum):
     SHUTDOWN = "shutdown"
 
 
-@dataclass(frozen=True)
-class Outlook:
+class Outlook(Struct, frozen=True):
     status: Status
     reason: str
     last: Entry | None
-    next_steps: list[str] = field(default_factory=list)
-    present: list[Member] = field(default_factory=list)
-    missing: list[tuple[Member, str]] = field(default_factory=list)
-    strangers: list[Member] = field(default_factory=list)
+    next_steps: list[str] = []
+    present: list[Member] = []
+    missing: list[tuple[Member, str]] = []
+    strangers: list[Member] = []
 
 
 def status_of(node: Node, *, leased: bool) -> Status:

@@ -4,7 +4,8 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
 from sheepgroup.group.effects import Effect, LockNews, TellSession
@@ -14,16 +15,14 @@ from sheepgroup.group.records import list_names
 from sheepgroup.limits import MAX_LOCK_REQUESTS_PER_NODE
 
 
-@dataclass(eq=False)
-class _Session:
+class _Session(Struct, eq=False):
     id: int
     lease_until: float = -math.inf
     """The client believes its locks good until then, at the latest."""
-    requests: dict[int, "_Request"] = field(default_factory=dict)
+    requests: dict[int, "_Request"] = {}
 
 
-@dataclass(eq=False)
-class _Request:
+class _Request(Struct, eq=False):
     session: _Session
     id: int
     name: str

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import INCARNATION_BYTES, Incarnation, Message, View
@@ -44,8 +45,7 @@ Request = Notes | Place | Remove | Break | Shutdown
 """What a client asks for, and is answered once it has its place in the order."""
 
 
-@dataclass(frozen=True)
-class Dismissal:
+class Dismissal(Struct, frozen=True):
     """The group's word that this node is to stop."""
 
     reason: str

@@ -1,6 +1,6 @@
 """Who has asked to join, and when they may."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from sheepgroup.driver import Departure, Incarnation
 from sheepgroup_drivers.knet.messages import MAX_MEMBERS, Apply, Dropped, Member, PeerId, Roster, Wait
@@ -13,8 +13,7 @@ _FORGIVEN_AFTER_TIMEOUTS = 20
 _REST_PER_MEMBER_S = 0.005
 
 
-@dataclass(slots=True)
-class _Applicant:
+class _Applicant(Struct):
     application: Apply
     first_at: float
     last_at: float

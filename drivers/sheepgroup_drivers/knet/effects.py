@@ -1,50 +1,45 @@
 """What the core asks of the world."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from sheepgroup.driver import Event
 from sheepgroup_drivers.knet.messages import Packet, PeerId
 
 
-@dataclass(slots=True)
-class Send:
+class Send(Struct):
     peers: Sequence[PeerId]
     packet: Packet
 
 
-@dataclass(slots=True)
-class Connect:
+class Connect(Struct):
     peer: PeerId
     addresses: tuple[str, ...]
 
 
-@dataclass(slots=True)
-class Forget:
+class Forget(Struct):
     peer: PeerId
 
 
-@dataclass(slots=True)
-class Contact:
+class Contact(Struct):
     """Starts, or stops, dialling whoever may answer at an address."""
 
     address: str
     wanted: bool
 
 
-@dataclass(slots=True)
-class Warn:
+class Warn(Struct):
     text: str
 
 
 Effect = Send | Connect | Forget | Contact | Warn
 
 
-@dataclass(slots=True)
-class Outbox:
-    effects: list[Effect] = field(default_factory=list)
+class Outbox(Struct):
+    effects: list[Effect] = []
     """To be carried out in order."""
-    events: list[Event] = field(default_factory=list)
+    events: list[Event] = []
 
     def send(self, peer: PeerId, packet: Packet) -> None:
         self.effects.append(Send((peer,), packet))

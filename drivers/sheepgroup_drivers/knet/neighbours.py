@@ -1,7 +1,8 @@
 """The processes that this one knows of, and the addresses at which it looks for more."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Outbox
 from sheepgroup_drivers.knet.messages import MAX_MEMBERS, Banner, GroupId, Hello, PeerId
@@ -11,8 +12,7 @@ _REMEMBERED_ADDRESSES = 2 * MAX_MEMBERS
 _SHOWN_ADDRESSES = 5
 
 
-@dataclass(slots=True)
-class Neighbour:
+class Neighbour(Struct):
     name: str
     addresses: tuple[str, ...]
     wanted_at: float

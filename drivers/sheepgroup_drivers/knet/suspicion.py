@@ -1,8 +1,10 @@
 """What one member knows of the health of the others: its own opinions, and those that they report."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sheepgroup_drivers.knet.circle import Circle
 from sheepgroup_drivers.knet.messages import WELL, Condition, Member, PeerId
@@ -27,8 +29,7 @@ class Opinion(IntEnum):
 Opinions = dict[int, int]
 
 
-@dataclass(slots=True)
-class Fellow:
+class Fellow(Struct):
     member: Member
     heard_at: float
     stalled_since: float = NEVER
@@ -40,7 +41,7 @@ class Fellow:
     leaving: bool = False
     stamp: float | None = None
     condition: Condition = WELL
-    opinions: Opinions = field(default_factory=dict)
+    opinions: Opinions = {}
 
 
 class Watch:

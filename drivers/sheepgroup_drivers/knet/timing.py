@@ -1,7 +1,8 @@
 """Every interval of the protocol, as it follows from the timeout."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 NEVER = math.inf
 LONG_AGO = -math.inf
@@ -11,8 +12,7 @@ _LONGEST_PACE_S = 3.0
 _MEMBERS_PER_TICK = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Timing:
+class Timing(Struct, frozen=True):
     timeout_s: float
     ticks_per_timeout: int = 20
 

@@ -3,7 +3,8 @@
 import asyncio
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
 from sheepgroup_drivers.local import bell
@@ -11,8 +12,7 @@ from sheepgroup_drivers.local.folder import Folder
 from sheepgroup_drivers.local.ring import Ring
 
 
-@dataclass(slots=True)
-class _Peer:
+class _Peer(Struct):
     ring: Ring
     bell: int
     pulse: int

@@ -6,8 +6,9 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
+
+from msgspec import Struct
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import (
@@ -42,8 +43,7 @@ LONGEST_PAUSE_S = 5.0
 CLOSE_S = 0.5
 
 
-@dataclass(slots=True)
-class _Stay:
+class _Stay(Struct):
     incarnation: Incarnation
     ordered: asyncio.Future[Exception | None]
     task: asyncio.Task[None] | None = None

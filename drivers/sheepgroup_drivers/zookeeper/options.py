@@ -3,11 +3,11 @@
 import ipaddress
 import re
 import ssl
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from msgspec import Struct
 
 from sheepgroup.driver import BadDriverSpec, DriverError
 
@@ -52,8 +52,7 @@ class ZooKeeperOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return arguments
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(Struct, frozen=True):
     servers: str
     path: str
 

@@ -7,12 +7,12 @@ import socket
 import ssl
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from kazoo import exceptions
 from kazoo.client import KazooClient
 from kazoo.protocol.states import KazooState, KeeperState
+from msgspec import Struct
 
 from sheepgroup.driver import DriverError
 from sheepgroup_drivers.zookeeper.access import Access, Acl
@@ -62,8 +62,7 @@ class Znode(NamedTuple):
     stat: Stat
 
 
-@dataclass(frozen=True, slots=True)
-class Create:
+class Create(Struct, frozen=True):
     path: str
     data: bytes
     acl: Acl
@@ -71,21 +70,18 @@ class Create:
     sequence: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Put:
+class Put(Struct, frozen=True):
     path: str
     data: bytes
     version: int = ANY_VERSION
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
+class Check(Struct, frozen=True):
     path: str
     version: int = ANY_VERSION
 
 
-@dataclass(frozen=True, slots=True)
-class Delete:
+class Delete(Struct, frozen=True):
     path: str
 
 

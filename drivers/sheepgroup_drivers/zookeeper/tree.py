@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sheepgroup.driver import Departure, DriverError, Incarnation
@@ -16,8 +16,7 @@ from sheepgroup_drivers.zookeeper.session import Bell, Check, Create, Delete, Pu
 HEAD_BYTES = 4096
 
 
-@dataclass(frozen=True, slots=True)
-class Census:
+class Census(Struct, frozen=True):
     """Who is there now. A change that builds on it fails if the roster has changed since."""
 
     roster: Roster | None

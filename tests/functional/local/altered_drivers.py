@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 
 import msgspec
+from msgspec import structs
 
 from sheepgroup.driver import Departure, Evicted, Message, View
 from sheepgroup_drivers.local import member, order, records
@@ -71,7 +72,7 @@ class LosesLargeMessages(Filtered):
 class HidesGoodbyes(Filtered):
     def filter(self, events):
         return [
-            replace(event, left=dict.fromkeys(event.left, Departure.GONE))
+            structs.replace(event, left=dict.fromkeys(event.left, Departure.GONE))
             if isinstance(event, View)
             else event
             for event in events

@@ -1,6 +1,6 @@
 """What the transport tells its user, and what it asks of the sockets."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from sheepgroup_drivers.hosts import Endpoint
 
@@ -8,8 +8,7 @@ PeerId = bytes
 """One process: random bytes, so that a restart is a new peer."""
 
 
-@dataclass(slots=True)
-class PeerUp:
+class PeerUp(Struct):
     """A stream has begun. Nothing of that stream comes before this."""
 
     peer: PeerId
@@ -17,34 +16,29 @@ class PeerUp:
     addresses: tuple[str, ...]
 
 
-@dataclass(slots=True)
-class Received:
+class Received(Struct):
     peer: PeerId
     payload: bytes
 
 
-@dataclass(slots=True)
-class Datagram:
+class Datagram(Struct):
     peer: PeerId
     payload: bytes
 
 
-@dataclass(slots=True)
-class Reset:
+class Reset(Struct):
     """The stream has ended, and what was unacknowledged may be lost. What is sent now opens the next."""
 
     peer: PeerId
 
 
-@dataclass(slots=True)
-class Unreachable:
+class Unreachable(Struct):
     """ICMP says that nobody listens at the peer's port. Firewalls say so too, and anyone can forge it."""
 
     peer: PeerId
 
 
-@dataclass(slots=True)
-class Replaced:
+class Replaced(Struct):
     """Another process with the key answers from the peer's address."""
 
     peer: PeerId
@@ -53,8 +47,7 @@ class Replaced:
 TransportEvent = PeerUp | Received | Datagram | Reset | Unreachable | Replaced
 
 
-@dataclass(slots=True)
-class Transmit:
+class Transmit(Struct):
     link: int
     destination: Endpoint | str
     """Text is an address that has yet to be resolved."""

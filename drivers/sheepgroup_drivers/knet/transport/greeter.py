@@ -7,8 +7,9 @@ recording is never answered, even by a process too young to have seen it before.
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct, field
 
 from sheepgroup_drivers.hosts import Endpoint
 from sheepgroup_drivers.knet.transport.events import PeerId, Transmit
@@ -22,15 +23,13 @@ ALIAS_SLOWDOWN = 10
 UNANSWERED_S = 5.0
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct):
     id: PeerId
     token: int
     window: ReplayWindow = field(default_factory=ReplayWindow)
 
 
-@dataclass(slots=True)
-class _Dial:
+class _Dial(Struct):
     number: int
     sent_at: float = -inf
     due_at: float = -inf

@@ -1,7 +1,8 @@
 """One path to one peer: whether it works, how well, and when to ask again."""
 
-from dataclasses import dataclass
 from math import inf
+
+from msgspec import Struct
 
 from sheepgroup_drivers.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
@@ -19,8 +20,7 @@ LOSS_SAMPLES = 100
 REFUSAL_MEMORY_S = 3.0
 
 
-@dataclass(slots=True)
-class Pace:
+class Pace(Struct):
     """Each link is asked less often as peers are added, so that a large cluster idles as a small one does."""
 
     peers: int = 0

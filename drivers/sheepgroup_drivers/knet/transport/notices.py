@@ -1,14 +1,13 @@
 """Lines for the log. Those that a stranger can cause are limited in rate and in number."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 REPEAT_S = 60.0
 CURRENT_S = 15.0
 MAX_NOTICES = 16
 
 
-@dataclass(slots=True)
-class _Notice:
+class _Notice(Struct):
     logged_at: float
     seen_at: float
 

@@ -5,8 +5,9 @@ splits large ones, and lets what was lost be cut anew for a smaller MTU or anoth
 """
 
 from collections import deque
-from dataclasses import dataclass
 from math import inf
+
+from msgspec import Struct
 
 from sheepgroup_drivers.knet.transport.congestion import Congestion
 from sheepgroup_drivers.knet.transport.wire import MESSAGE_LENGTH, STREAM_WINDOW_BYTES, Ack, Range
@@ -15,8 +16,7 @@ MAX_NUDGE_INTERVAL_S = 0.25
 MIN_REORDER_S = 0.001
 
 
-@dataclass(slots=True)
-class Flight:
+class Flight(Struct):
     """Packets with successive numbers, of `chunk_bytes` each."""
 
     number: int

@@ -1,8 +1,9 @@
 """All that passes between us and one other process: a session, its stream, and the links under them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct, field
 
 from sheepgroup.driver import Link
 from sheepgroup_drivers.knet.transport import wire
@@ -31,8 +32,7 @@ BUSY_S = 3.0
 NUDGE_BYTES = wire.MAX_DATAGRAM_BYTES
 
 
-@dataclass(slots=True)
-class Shared:
+class Shared(Struct):
     """What a transport has in common with all its peers."""
 
     greeter: Greeter
@@ -41,8 +41,8 @@ class Shared:
     fixed_mtu: int
     notices: Notices
     pace: Pace = field(default_factory=Pace)
-    events: list[TransportEvent] = field(default_factory=list)
-    transmits: list[Transmit] = field(default_factory=list)
+    events: list[TransportEvent] = []
+    transmits: list[Transmit] = []
 
 
 class Peer:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct
 
 from sheepgroup.driver import BadDriverSpec
 from sheepgroup_drivers.hosts import Endpoint, look_up, look_up_number
@@ -15,11 +16,10 @@ MAX_ENTRIES = 1024
 MAX_WAITERS = 8
 
 
-@dataclass(slots=True)
-class _Entry:
-    endpoints: list[Endpoint] = field(default_factory=list)
+class _Entry(Struct):
+    endpoints: list[Endpoint] = []
     fresh_until: float = -inf
-    waiters: list[Callable[[list[Endpoint]], None]] = field(default_factory=list)
+    waiters: list[Callable[[list[Endpoint]], None]] = []
     asking: asyncio.Task[None] | None = None
 
 
