@@ -87,7 +87,7 @@ def save(board: dict) -> None:
 async def main(args: list[str]) -> None:
     if args != ["serve"] and (args[:1] != ["post"] or len(args) != 3):
         sys.exit(__doc__)
-    async with AsyncClient() as client:
+    async with AsyncClient(keepalive=False) as client:
         await (serve(client) if args == ["serve"] else post(client, *args[1:]))
 
 

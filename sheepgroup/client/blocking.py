@@ -70,8 +70,9 @@ class Client(Blocking[AsyncClient]):
         credentials: Credentials | None = None,
         *,
         timeout: float = DEFAULT_TIMEOUT_S,
+        keepalive: bool = True,
     ) -> None:
-        super().__init__(AsyncClient(address, credentials, timeout=timeout))
+        super().__init__(AsyncClient(address, credentials, timeout=timeout, keepalive=keepalive))
         self.address, self.credentials = self.inner.address, self.inner.credentials
 
     def __enter__(self) -> Self:

@@ -29,11 +29,13 @@ class Connection:
         address: str | None = None,
         credentials: Credentials | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
+        keepalive: bool = True,
     ) -> None:
         self.address = address or os.environ.get("SHEEPGROUP_NODE") or DEFAULT_ADDRESS
         split_address(self.address)
         self.credentials = credentials or Credentials.find()
         self.timeout = timeout
+        self._keepalive = keepalive
         self._opened: tuple[grpc.aio.Channel, asyncio.AbstractEventLoop] | None = None
         self._stubs: dict[object, Any] = {}
         self._closed = False
@@ -44,7 +46,8 @@ class Connection:
         if self._closed:
             raise Unavailable(CLOSED)
         loop = asyncio.get_running_loop()
-        self._opened = self._opened or (open_channel(self.address, self.credentials), loop)
+        if not self._opened:
+            self._opened = open_channel(self.address, self.credentials, keepalive=self._keepalive), loop
         if self._opened[1] is not loop:
             raise WrongState("A client belongs to the event loop that first used it; make one for each loop.")
         return self._opened[0]

@@ -34,7 +34,10 @@ _ORDER_TIMEOUTS = 6
 
 
 class AsyncClient:
-    """Talks to the node at `address`, or at SHEEPGROUP_NODE, and gives it `timeout` seconds to answer."""
+    """Talks to the node at `address`, or at SHEEPGROUP_NODE, and gives it `timeout` seconds to answer.
+
+    Without `keepalive`, idle streams outwait a paused node, as those of its own storage node should.
+    """
 
     def __init__(
         self,
@@ -42,8 +45,9 @@ class AsyncClient:
         credentials: Credentials | None = None,
         *,
         timeout: float = DEFAULT_TIMEOUT_S,
+        keepalive: bool = True,
     ) -> None:
-        self._connection = Connection(address, credentials, timeout)
+        self._connection = Connection(address, credentials, timeout, keepalive)
         self.address = self._connection.address
         self.credentials = self._connection.credentials
         self._order_s = timeout * _ORDER_TIMEOUTS

@@ -4,6 +4,7 @@ It imports little, so that the process can start while the daemon still imports 
 """
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 EXIT_WAIT_S = 10.0
 _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_MALLOC = "glibc.malloc.trim_threshold=16777216:glibc.malloc.mmap_threshold=4194304:glibc.malloc.arena_max=2"
+"""Or each block of a large object is given back to the kernel, and faulted in again."""
 
 
 class StoreProcess:
@@ -33,7 +36,8 @@ class StoreProcess:
 
     def __init__(self, folder: Path) -> None:
         command = [sys.executable, "-P", "-m", "sheepgroup.store", str(folder)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        environment = {"GLIBC_TUNABLES": _MALLOC, **os.environ}
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)
 
     def __enter__(self) -> Self:
         return self

@@ -34,7 +34,6 @@ KEEPALIVE_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
     # Only a node can answer, and one lock with all its waiters may outgrow any request.
     ("grpc.max_receive_message_length", -1),
     ("grpc.ssl_target_name_override", SERVER_NAME),
@@ -50,13 +49,15 @@ _OPTIONS = (
 _sharing_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
-def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+def open_channel(address: str, credentials: Credentials, *, keepalive: bool = True) -> grpc.aio.Channel:
     split_address(address)
     _share_the_poller(asyncio.get_running_loop())
     tls = grpc.ssl_channel_credentials(
         credentials.authorities, credentials.private_key, credentials.certificate
     )
-    return grpc.aio.secure_channel(f"dns:///{address}", tls, _OPTIONS)
+    return grpc.aio.secure_channel(
+        f"dns:///{address}", tls, (*_OPTIONS, *(KEEPALIVE_OPTIONS if keepalive else ()))
+    )
 
 
 def _share_the_poller(loop: asyncio.AbstractEventLoop) -> None:

@@ -67,7 +67,9 @@ async def _serve(folder: Path, orders: Orders) -> None:
     async with AsyncExitStack() as stack:
         disk = Disk(folder, orders.options)
         stack.callback(disk.close)
-        daemon = await stack.enter_async_context(AsyncClient(orders.node, orders.credentials))
+        daemon = await stack.enter_async_context(
+            AsyncClient(orders.node, orders.credentials, keepalive=False)
+        )
         server, port = make_server(orders.listen, daemon.credentials)
         from_term = await _first_term_to_read(disk, daemon)
         node = StorageNode(disk, daemon, orders.options)

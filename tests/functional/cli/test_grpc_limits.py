@@ -1,6 +1,8 @@
 """Where gRPC's defaults and habits differ from what the clients promise."""
 
 import asyncio
+import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +13,7 @@ from sheepgroup.rpc import admin_pb2, admin_pb2_grpc
 from sheepgroup.rpc.channels import explain, open_channel
 from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import make_server, requires, stop_server
+from sheepgroup.testing.cluster_host import PATIENCE_S
 
 MANY_LOOPS = """
 import asyncio
@@ -139,3 +142,23 @@ def test_a_long_error_in_any_script_arrives_as_itself(idle):
 def test_a_reply_may_be_larger_than_a_request(idle):
     reply = ask_extremes(idle, lambda admin: admin.BreakLock(admin_pb2.BreakLockRequest()))
     assert reply.ByteSize() > MAX_RPC_BYTES
+
+
+HASTY_CLIENTS = """
+import os
+from sheepgroup.rpc import channels, server
+names = "grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms"
+channels.KEEPALIVE_OPTIONS = [(name, int(os.environ["HASTE_MS"])) for name in names]
+"""
+
+
+def test_a_daemon_that_is_paused_past_the_keepalive_keeps_its_storage_node(make_cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HASTY_CLIENTS)
+    cluster = make_cluster()
+    cluster[0].env = {"PYTHONPATH": str(tmp_path), "HASTE_MS": "200"}
+    watch = cluster.start(0).format().spawn("epoch", "watch", env=cluster[0].env | {"HASTE_MS": "1500"})
+    watch.stdout.readline()
+    os.kill(cluster[0].pid, signal.SIGSTOP)
+    assert watch.wait(PATIENCE_S) == 1  # By now the storage node's keepalive would have run out too.
+    os.kill(cluster[0].pid, signal.SIGCONT)
+    assert cluster.wait_running().objects().put("still there", b"").version
