@@ -155,7 +155,7 @@ def wait(timeout: float, recovered: bool, as_json: bool) -> None:
     # The first `serve` makes the key, and may have been started only a moment ago.
     while not os.environ.get("SHEEPGROUP_CERT_DIR") and not os.path.exists(key_path()) and left_s():
         time.sleep(0.05)
-    patience_s = left_s()
+    patience_s = left_s()  # Before the client is imported, which may take a while.
     client = connect()
     found = client.wait(patience_s)
     if recovered:

@@ -11,7 +11,7 @@ from sheepgroup.rpc.admin_pb2 import ClusterInfo, Links
 from sheepgroup.rpc.group_pb2 import Node
 
 
-@click.group(cls=Noun, elsewhere={"remove": "sheepgroup.cli.storage:remove"})
+@click.group(cls=Noun, elsewhere={"remove": "sheepgroup.cli.removal:remove"})
 def node() -> None:
     """List, change and retire nodes."""
 

@@ -1,5 +1,6 @@
 """`sheepgroup object`: put, get, list and delete."""
 
+import json
 import os
 import signal
 import sys
@@ -13,7 +14,8 @@ import click
 from sheepgroup.cli import output
 from sheepgroup.cli.options import Noun, Seconds, json_option, node_address, node_option
 from sheepgroup.cli.progress import progress_bar
-from sheepgroup.errors import InvalidInput, SheepgroupError
+from sheepgroup.errors import InvalidInput, NotFound, SheepgroupError, Unavailable
+from sheepgroup.logs import printable
 
 if TYPE_CHECKING:
     from sheepgroup.client.store import AsyncStoreClient
@@ -215,9 +217,6 @@ def stat(key: str, timeout: float, as_json: bool) -> None:
 @node_option
 def list_(prefix: str, long: bool, after: str, limit: int | None, timeout: float, as_json: bool) -> None:
     """List the keys that start with PREFIX, one a line."""
-    import json
-
-    from sheepgroup.logs import printable
 
     def line(info: "ObjectInfo") -> str:
         details = f"{info.size:>12}  {output.iso_time(info.time_ms)}  {info.version}  " if long else ""
@@ -263,8 +262,6 @@ def delete(key: str, if_version: str | None, timeout: float, as_json: bool) -> N
 @node_option
 def locate(key: str, timeout: float, as_json: bool) -> None:
     """Show the nodes on which a key belongs, and what each has. Exits 4 if there is no such object."""
-    from sheepgroup.errors import NotFound, Unavailable
-
     found = _with_store(timeout, lambda store: store.locate(key))
     exists = found.HasField("object")
     if as_json:

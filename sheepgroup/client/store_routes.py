@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 
-from sheepgroup.client.connection import Connection
+from sheepgroup.client.connection import CLOSED, Connection
 from sheepgroup.client.store_batches import Batches
 from sheepgroup.client.store_rules import shard_of
 from sheepgroup.errors import SheepgroupError, TimedOut, Unavailable, WrongState
@@ -137,7 +137,6 @@ class Routes:
         self._connections = {c.address: c for c in (Connection(seed, self.credentials) for seed in seeds)}
         self.seeds = list(self._connections)
         self._primaries: list[str] = []
-        self._stubs: dict[str, StoreAsyncStub] = {}
         self._lanes: dict[str, Lane] = {}
         self._tags = itertools.count(1)
         self._refreshing: asyncio.Task[SheepgroupError | None] | None = None
@@ -148,26 +147,23 @@ class Routes:
         self._closed = True
         for task in filter(None, (self._refreshing, self._watching)):
             task.cancel()
-        await self._forget(list(self._connections), Unavailable("The client is closed."))
+        await self._forget(list(self._connections), Unavailable(CLOSED))
 
     def _connection(self, address: str) -> Connection:
         if self._closed:
-            raise Unavailable("The client is closed.")
+            raise Unavailable(CLOSED)
         if address not in self._connections:
             self._connections[address] = Connection(address, self.credentials)
         return self._connections[address]
 
     def store(self, address: str) -> "StoreAsyncStub":
-        if address not in self._stubs:
-            self._stubs[address] = StoreStub(self._connection(address).channel)
-        return self._stubs[address]
+        return self._connection(address).stub(StoreStub)
 
     def primary(self, key: str) -> str:
         return self._primaries[shard_of(key, len(self._primaries))]
 
     async def _forget(self, addresses: list[str], why: SheepgroupError) -> None:
         for address in addresses:
-            self._stubs.pop(address, None)
             if lane := self._lanes.pop(address, None):
                 lane.fail(why)
         for connection in [self._connections.pop(address) for address in addresses]:
@@ -219,7 +215,7 @@ class Routes:
 
     async def info(self, address: str) -> ClusterInfo:
         connection = self._connection(address)
-        admin: AdminAsyncStub = AdminStub(connection.channel)
+        admin: AdminAsyncStub = connection.stub(AdminStub)
         return await connection.answer(admin.Info(InfoRequest()), _ASK_S if self.stores else self.timeout)
 
     async def _map_by_way_of(self, address: str) -> wire.ShardMap:

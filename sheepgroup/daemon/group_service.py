@@ -9,11 +9,9 @@ from sheepgroup.daemon.feed import BATCH_BYTES
 from sheepgroup.daemon.lock_session import LockSession
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.translate import epoch_message
-from sheepgroup.errors import InvalidInput, WrongState
 from sheepgroup.group import messages
 from sheepgroup.group.log import Log
-from sheepgroup.group.records import Entry, names_of
-from sheepgroup.group.state import placed
+from sheepgroup.group.records import Entry
 from sheepgroup.limits import MAX_NOTE_BYTES, check_name, check_note, check_weight
 from sheepgroup.rpc import group_pb2 as pb
 from sheepgroup.rpc.credentials import Role
@@ -88,7 +86,7 @@ class GroupService(GroupServicer):
     async def SetPlacement(self, request: pb.SetPlacementRequest, context: Context) -> pb.Epoch:
         zone = check_name("zone", request.zone, may_be_empty=True) if request.HasField("zone") else None
         weight = check_weight(request.weight) if request.HasField("weight") else None
-        return epoch_message(await place(self._runner, request.node, zone, weight))
+        return epoch_message(await requests.place(self._runner, request.node, zone, weight))
 
     async def _send(self, notes: Sequence[bytes]) -> asyncio.Future[None]:
         """Queues the notes with no other sender's between them, and returns the answer to the last."""
@@ -130,22 +128,3 @@ def served_batches(log: Log, request: pb.ReadEpochsRequest) -> Iterator[list[Ent
             batch, room = [], BATCH_BYTES
     if batch:
         yield batch
-
-
-async def place(runner: Runner, node: str, zone: str | None, weight: float | None) -> Entry:
-    state = await requests.membership(runner)
-    members, wanted = state.members(state.warm), node or runner.node.context.member.id
-    member = next((m for m in members if m.id == wanted), None) or next(
-        (m for m in members if m.name == wanted), None
-    )
-    if not member:
-        raise WrongState(f"No member is called {node!r}; the members are {names_of(members)}.")
-    if weight and not member.weight and not member.store_address:
-        raise InvalidInput(f"{member.name} has no storage node, so it cannot have a weight.")
-    change, first_term = messages.Place(member.id, zone, weight), runner.log.served_term
-    await requests.answered(runner, requests.submit(runner, change))
-    return await requests.epoch_where(
-        runner,
-        first_term,
-        lambda record: (it := record.member(member.id)) is not None and placed(it, change) == it,
-    )

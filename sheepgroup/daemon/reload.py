@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from sheepgroup.daemon.group_service import place
+from sheepgroup.daemon.requests import place
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.settings import RELOADABLE, Configuration
 from sheepgroup.errors import SheepgroupError

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from sheepgroup.daemon.runner import Runner
-from sheepgroup.errors import TimedOut, Unavailable
+from sheepgroup.errors import InvalidInput, TimedOut, Unavailable, WrongState
+from sheepgroup.group.messages import Place
 from sheepgroup.group.outlook import Status
-from sheepgroup.group.records import Entry, Record
-from sheepgroup.group.state import GroupState
+from sheepgroup.group.records import Entry, Record, names_of
+from sheepgroup.group.state import GroupState, placed
 from sheepgroup.group.stay import Request
 
 PATIENCE_TIMEOUTS = 3
@@ -71,3 +72,23 @@ async def epoch_where(runner: Runner, first_term: int, shows: Callable[[Record],
     if not (entry := found()):
         raise TimedOut(f"The request was taken, but no epoch shows it yet. {runner.outlook().reason}")
     return entry
+
+
+async def place(runner: Runner, node: str, zone: str | None, weight: float | None) -> Entry:
+    """Changes the zone or weight of a member, by name or id, or else of this node."""
+    state = await membership(runner)
+    members, wanted = state.members(state.warm), node or runner.node.context.member.id
+    member = next((m for m in members if m.id == wanted), None) or next(
+        (m for m in members if m.name == wanted), None
+    )
+    if not member:
+        raise WrongState(f"No member is called {node!r}; the members are {names_of(members)}.")
+    if weight and not member.weight and not member.store_address:
+        raise InvalidInput(f"{member.name} has no storage node, so it cannot have a weight.")
+    change, first_term = Place(member.id, zone, weight), runner.log.served_term
+    await answered(runner, submit(runner, change))
+    return await epoch_where(
+        runner,
+        first_term,
+        lambda record: (it := record.member(member.id)) is not None and placed(it, change) == it,
+    )

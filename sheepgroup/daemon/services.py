@@ -4,7 +4,7 @@ import asyncio
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_health.v1._async import HealthServicer
+from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection
 
 from sheepgroup.daemon.admin_service import AdminService
@@ -23,7 +23,7 @@ async def add_services(
 ) -> None:
     group_pb2_grpc.add_GroupServicer_to_server(GroupService(runner, attachment), server)
     admin_pb2_grpc.add_AdminServicer_to_server(AdminService(runner, attachment, driver_spec), server)
-    health = HealthServicer()
+    health = health_aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     reflection.enable_server_reflection(
         (GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME), server
