@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from sheepgroup.errors import Damaged, SheepgroupError, WrongState
 from sheepgroup.folders import sync_folder
 from sheepgroup.rpc.group_pb2 import StorageReport
+from sheepgroup.store.core import vouching
 from sheepgroup.store.files import Files
 from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Request
 from sheepgroup.store.options import StoreOptions
@@ -201,12 +202,14 @@ class Disk:
                 database = sorted(path.name for path in self.folder.glob(f"{DATABASE}*"))
                 self._move_aside("removed", [*database, "files"])
                 self._open()
+        self.relabel(vouching.given_up(old, term))
 
-        def relabel() -> None:
-            self.shelf.label = Label(old.node, old.fence, max(term, old.lost_through), removed_in=term)
+    def relabel(self, label: Label) -> None:
+        def save() -> None:
+            self.shelf.label = label
             self.shelf.save_label()
 
-        self.change(relabel)
+        self.change(save)
 
     def change(self, work: Callable[[], T]) -> T:
         """Does the work in one synced transaction. Raises `Refused` if there is no room even for that."""

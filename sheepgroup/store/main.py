@@ -20,7 +20,9 @@ from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.server import make_server, stop_server
 from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
-from sheepgroup.store.disk import Disk
+from sheepgroup.store.anchor import Anchor
+from sheepgroup.store.core import vouching
+from sheepgroup.store.disk import DISK_ERRORS, Disk
 from sheepgroup.store.node import StorageNode
 from sheepgroup.store.orders import Orders
 from sheepgroup.store.service import PeerService, StoreService
@@ -71,7 +73,8 @@ async def _serve(folder: Path, orders: Orders) -> None:
             AsyncClient(orders.node, orders.credentials, keepalive=False)
         )
         server, port = make_server(orders.listen, daemon.credentials)
-        from_term = await _first_term_to_read(disk, daemon)
+        anchor = Anchor(disk)
+        from_term = await _first_term_to_read(disk, anchor, daemon)
         node = StorageNode(disk, daemon, orders.options)
         add_StoreServicer_to_server(StoreService(node), server)  # type: ignore[arg-type]
         add_StorePeerServicer_to_server(PeerService(node), server)  # type: ignore[arg-type]
@@ -80,10 +83,10 @@ async def _serve(folder: Path, orders: Orders) -> None:
         stack.push_async_callback(node.close)
         attachment = await stack.enter_async_context(daemon.attach(join_address(host, port), disk.report))
         log_as(f"{attachment.name} store")
-        await _run(node, attachment, from_term, stopped)
+        await _run(node, anchor, attachment, from_term, stopped)
 
 
-async def _first_term_to_read(disk: Disk, daemon: AsyncClient) -> int:
+async def _first_term_to_read(disk: Disk, anchor: Anchor, daemon: AsyncClient) -> int:
     """Also checks the store against the node beside it, before that node can join with it."""
     info, label = await daemon.info(), disk.shelf.label
     if label.node and label.node != info.node.id:
@@ -97,29 +100,29 @@ async def _first_term_to_read(disk: Disk, daemon: AsyncClient) -> int:
             if event.HasField("state"):
                 state = event.state
                 break
-    # Only a store that has taken part in a term can have been declared lost since.
-    from_term, marked = min(label.fence & 0xFFFFFFFF, state.term), disk.marked_fence()
-
-    def disown_the_past() -> None:
-        own = disk.shelf.label
-        own.removed_in = own.removed_in if own.node else state.term
-        own.node, own.fence, own.lost_through = info.node.id, marked, max(state.term, marked & 0xFFFFFFFF)
-        disk.shelf.save_label()
-
-    if not label.node or label.fence < marked:
-        if state.term:
-            how = "an old copy" if label.node else "empty"
-            log.warning("The store in %s is %s, so it vouches for no earlier data.", disk.folder, how)
-        disk.change(disown_the_past)
-    return from_term
+    checked = vouching.at_start(label, info.node.id, state.term, disk.marked_fence(), not anchor.holds())
+    if checked.lost_through > label.lost_through:
+        how = "an old copy" if label.node else "empty"
+        log.warning("The store in %s is %s, so it vouches for no earlier data.", disk.folder, how)
+    elif checked.doubted != label.doubted:
+        log.warning("The store in %s was copied or restored; it waits to meet the other copies.", disk.folder)
+    if checked != label:
+        disk.relabel(checked)
+    anchor.renew()
+    return vouching.first_term_to_read(label, state.term)
 
 
 async def _run(
-    node: StorageNode, attachment: AsyncAttachment, from_term: int, stopped: asyncio.Event
+    node: StorageNode, anchor: Anchor, attachment: AsyncAttachment, from_term: int, stopped: asyncio.Event
 ) -> None:
     node.begin(attachment.node_id, attachment.name, attachment.timeout_s)
     following, ended = asyncio.create_task(node.follow(from_term)), asyncio.create_task(attachment.ended())
-    tasks = following, ended, asyncio.create_task(stopped.wait())
+    tasks = (
+        following,
+        ended,
+        asyncio.create_task(stopped.wait()),
+        asyncio.create_task(anchor.keep_fresh(node.failure)),
+    )
     endings: list[asyncio.Future[Any]] = [*tasks, node.failure]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     errors = [error for task in tasks if task.done() and (error := task.exception())]
@@ -139,3 +142,5 @@ async def _run(
             else failure
         )
     node.fail(SheepgroupError("it was told to stop"))
+    with suppress(*DISK_ERRORS):
+        anchor.renew()

@@ -16,6 +16,10 @@ def make_fence(forced_starts: int, term: int) -> int:
     return forced_starts << 32 | term
 
 
+def term_in(fence: int) -> int:
+    return fence & 0xFFFFFFFF
+
+
 def make_stamp(fence: int, count: int) -> bytes:
     """Stamps order the writes to a key. As bytes they compare like (forced starts, term, count)."""
     return (fence << 48 | count).to_bytes(STAMP_BYTES)
@@ -52,6 +56,8 @@ class Row(Value, frozen=True):
 class ReplicaSet(Value, frozen=True):
     term: int
     nodes: tuple[str, ...]
+    until: int = 0
+    """The last term in which it may have served, as `term` is the first; 0 if that is not known."""
 
 
 class Lineage(Value, frozen=True):
@@ -138,6 +144,8 @@ class Report(Message, frozen=True):
     lineages: dict[int, Lineage]
     tallies: dict[int, Tally]
     full: bool = False
+    doubted: tuple[tuple[int, int], ...] = ()
+    """The first and last of terms during which its files were copied, so that it may lack their writes."""
 
 
 class Query(Request[Report], frozen=True):

@@ -11,6 +11,7 @@ from sheepgroup.client import AsyncClient
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.store_pb2 import ShardMap
+from sheepgroup.store.core import vouching
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call, Router
 from sheepgroup.store.disk import DISK_ERRORS, Disk, cause_of
@@ -112,7 +113,8 @@ class StorageNode:
                     self._heed_state(epoch)
 
     def _heed_removal(self, epoch: group.Epoch) -> None:
-        if self.router.node in _removed(epoch) and epoch.term > self.disk.shelf.label.removed_in:
+        if vouching.must_give_up(self.disk.shelf.label, epoch.term, _removed(epoch)):
+            self.router.close()
             self._sync()
             self.disk.give_up(epoch.term)
 

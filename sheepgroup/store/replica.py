@@ -57,8 +57,9 @@ class Replica:
         """Commit this before acting in the term: a second life in it could use a stamp twice."""
         label = self.shelf.label
         label.fence, label.lost_through = fence, min(max(label.lost_through, lost_term), term - 1)
-        self.shelf.save_label()
         # A start that was forced from an older log uses term numbers again.
+        label.doubted = tuple((min(first, term - 1), min(last, term - 1)) for first, last in label.doubted)
+        self.shelf.save_label()
         for shard, old in self.shelf.lineages.items():
             if old.at >= term:
                 sets = tuple(m.ReplicaSet(min(each.term, term - 1), each.nodes) for each in old.sets)
@@ -73,6 +74,7 @@ class Replica:
             {shard: shelf.lineages[shard] for shard in query.shards if shard in shelf.lineages},
             {shard: replace(shelf.tallies[shard]) for shard in query.shards if shard in shelf.tallies},
             not self._space.fits(0),
+            shelf.label.doubted,
         )
 
     def _record(self, record: m.Record) -> Done:

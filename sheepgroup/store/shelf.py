@@ -53,6 +53,8 @@ class Label(Struct, array_like=True):
     removed_in: int = 0
     scrubbed_through: str = ""
     scrubbed_ms: int = 0
+    doubted: tuple[tuple[int, int], ...] = ()
+    anchor: str = ""
 
 
 class Entry(NamedTuple):

@@ -1,12 +1,16 @@
 """The store's core under seeded faults, and the proof that the checkers would notice if it were wrong."""
 
+from contextlib import suppress
+
 import pytest
 
-from sheepgroup.store.core import keys, peering
+from sheepgroup.store.core import health, keys, peering, vouching
 from sheepgroup.store.core.router import Router
 from sheepgroup.store.core.shard import View
 from sheepgroup.store.core.writes import Writes
 from sheepgroup.store.messages import Lookup, Save
+from sheepgroup.store.placement import Layout
+from sheepgroup.store.replica import Replica
 from sheepgroup.testing.linearizability import NotLinearizable
 from sheepgroup.testing.simulation.store.schedule import schedule
 from sheepgroup.testing.simulation.world import Violation, World, run_batch
@@ -70,23 +74,58 @@ def forget_earlier_attempts(patch):
     patch.setattr(Writes, "_successor", lambda self, shard, write, row: successor(self, shard, write, None))
 
 
+def trust_copied_files(patch):
+    patch.setattr(peering, "_is_doubted", lambda *_: False)
+
+
+def overlook_lost_terms(patch):
+    enter = Replica.enter
+    patch.setattr(Replica, "enter", lambda self, fence, term, _: enter(self, fence, term, 0))
+
+
+def keep_data_when_removed(patch):
+    patch.setattr(vouching, "must_give_up", lambda *_: False)
+
+
+def promise_that_nothing_is_lost(patch):
+    patch.setattr(health, "_alone", lambda *_: False)
+
+
+def ignore_zones(patch):
+    init = Layout.__init__
+    patch.setattr(
+        Layout, "__init__", lambda self, seats, *rest: init(self, [s._replace(zone="") for s in seats], *rest)
+    )
+
+
+def wait_for_removed_nodes(patch):
+    trace = peering.trace
+    patch.setattr(
+        peering, "trace", lambda shard, old, since, _, reports: trace(shard, old, since, {}, reports)
+    )
+
+
 @pytest.mark.parametrize(
-    ("plant", "first_seed"),
+    ("plant", "first_seed", "verdict"),
     [
-        (read_without_confirming_the_term, 0),
-        (ignore_the_epoch_log, 0),
-        (trust_old_copies, 0),
-        (forget_earlier_attempts, 0),
-        # These show in one schedule of some hundreds, so the search starts near one that does.
-        (accept_old_terms, 310),
-        (show_unfinished_writes, 215),
+        (read_without_confirming_the_term, 0, NotLinearizable),
+        (ignore_the_epoch_log, 0, NotLinearizable),
+        (trust_old_copies, 0, NotLinearizable),
+        (forget_earlier_attempts, 0, NotLinearizable),
+        (keep_data_when_removed, 0, Violation),
+        (wait_for_removed_nodes, 0, Violation),
+        # These show in few schedules, so the search starts at one that does.
+        (trust_copied_files, 52, NotLinearizable),
+        (overlook_lost_terms, 30, NotLinearizable),
+        (ignore_zones, 150, Violation),
+        (promise_that_nothing_is_lost, 57, NotLinearizable),
+        (accept_old_terms, 93, NotLinearizable),
+        (show_unfinished_writes, 307, NotLinearizable),
     ],
 )
-def test_the_history_checker_catches_a_planted_fault(plant, first_seed, monkeypatch):
+def test_the_checkers_catch_a_planted_fault(plant, first_seed, verdict, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(NotLinearizable):
+    with pytest.raises(verdict):
         for seed in range(first_seed, 3000):
-            try:
+            with suppress(Violation if verdict is NotLinearizable else NotLinearizable):
                 schedule(World(seed))
-            except Violation:
-                continue

@@ -90,8 +90,8 @@ async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures
         if shard.deferred and shard.due:
             grace_left_s = max(grace_left_s, shard.due - primary.tasks.now)
         if shard.blocked and shard.past:
-            unheard = [node for each in shard.past.unheard for node in each.nodes]
-            away = [n for n in peering.holders(shard.past.lineage) if n not in primary.layout.present]
+            unheard = [node for nodes in shard.past.awaited() for node in nodes]
+            away = peering.absent(shard.past.lineage, primary.layout)
             waits_for.update({node: primary.name(node) for node in unheard or away})
     seconds_left = recovery.seconds_for(sum(shard.bytes_left for shard in shards if not shard.deferred))
     return Figures(dict(counts), _troubles(primary), waits_for, grace_left_s, seconds_left)

@@ -102,8 +102,7 @@ class Keys:
         return survey.data is not None
 
     def _unreadable(self, shard: Shard, key: str) -> Refused:
-        present = self._primary.layout.present
-        if away := [self._primary.name(n) for n in peering.holders(shard.lineage) if n not in present]:
+        if away := [self._primary.name(n) for n in peering.absent(shard.lineage, self._primary.layout)]:
             reason = f"No good copy of {key!r} is at hand; it waits for {' or '.join(away)}."
             return Refused(Failure.UNAVAILABLE, reason)
         return Refused(

@@ -1,6 +1,5 @@
 """One node's shards in one term, and the peering that opens them."""
 
-import itertools
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -123,12 +122,11 @@ class Primary:
                 await self._answered.wait()
 
     async def insist(self, node: str, request: Request[T]) -> T:
-        for attempt in itertools.count():
-            answer = await self.tasks.post(node, request)
-            if not isinstance(answer, Refusal):
-                return answer
-            await self.tasks.sleep(min(0.01 * 2 ** min(attempt, 10), 1))
-        raise AssertionError
+        pause_s = 0.01
+        while isinstance(answer := await self.tasks.post(node, request), Refusal):
+            await self.tasks.sleep(pause_s)
+            pause_s = min(2 * pause_s, 1)
+        return answer
 
     async def _query(self, node: str) -> None:
         report = await self.insist(node, Query(tuple(self.shards)))
@@ -145,6 +143,10 @@ class Primary:
             for names in {id(term.names): term.names for term in reversed(terms)}.values():
                 self.names = {**names, **self.names}
 
+    def _since(self, lineage: Lineage) -> list[Term]:
+        """The terms between the lineage's and this one."""
+        return self._history[len(self._history) - (self.term.number - 1 - lineage.at) :]
+
     async def _decide(self, shards: list[Shard], reports: dict[str, Report]) -> None:
         lineages = {shard: peering.newest_lineage(shard.number, reports.values()) for shard in shards}
         # Shards that have long been unavailable take long to trace, and must not hold up the others.
@@ -159,7 +161,7 @@ class Primary:
         removals = {node: term.number for term in (*self._history, self.term) for node in term.removed}
         ready = []
         for shard, lineage in lineages.items():
-            since = self._history[len(self._history) - (self.term.number - 1 - lineage.at) :]
+            since = self._since(lineage)
             past = shard.past = peering.trace(shard.number, lineage, since, removals, reports)
             needed = (*shard.replicas, *peering.holders(past.lineage))
             if len(since) > _LONG_HISTORY:
@@ -182,15 +184,17 @@ class Primary:
 
     def _block(self, shard: Shard, past: peering.Past) -> None:
         if past.unheard:
-            waits = " and for ".join(self._either(each.nodes) for each in past.unheard)
+            waits = " and for ".join(map(self._either, past.awaited()))
+            if past.doubted:
+                copied = " and ".join(sorted(map(self.name, past.doubted)))
+                waits += f", since the files of {copied} were copied or restored, and may be old"
             reason = f"waits for {waits}; start what is missing, or give it up with `sheepgroup node remove`"
         else:
-            away = [node for node in peering.holders(past.lineage) if node not in self.layout.present]
+            away = peering.absent(past.lineage, self.layout)
             reason = f"needs {self.layout.quorum} zones that store data, and has {len(shard.replicas)}"
             reason += f"; it waits for {self._either(away)}" if away else ""
         # No term since the lineage's has served it, as far as anyone here knows.
-        first = len(self._history) - (self.term.number - 1 - past.lineage.at)
-        since_ms = (self._history[first] if first < len(self._history) else self.term).time_ms
+        since_ms = next(iter(self._since(past.lineage)), self.term).time_ms
         since = datetime.fromtimestamp(since_ms // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         shard.blocked = Refusal(Failure.UNAVAILABLE, f"The data is unavailable since {since}: it {reason}.")
 
@@ -216,12 +220,12 @@ class Primary:
             shard.copies = len(shard.replicas)
             return View(shard.replicas, shard.replicas, level=True)
         shard.suspect = True
-        witnesses = tuple(peering.witnesses(each, reports) for each in lineage.sets)
-        shard.copies = min(map(len, witnesses))
+        shard.copies = min(len(peering.witnesses(each, reports)) for each in lineage.sets)
         most = max(tally.size for tally in (NOTHING, *tallies.values()))
         shard.bytes_left = sum(most - tallies.get(node, NOTHING).size for node in shard.replicas)
-        base = {n: tallies.get(n, NOTHING).collected for n in witnesses[0]}
-        return View(shard.replicas, sources, False, base if lineage.whole else {}, lineage, witnesses)
+        base = {n: tallies.get(n, NOTHING).collected for n in peering.keepers(lineage.sets[0], reports)}
+        groups = tuple(group for each in lineage.sets for group in peering.in_step(each, reports))
+        return View(shard.replicas, sources, False, base if lineage.whole else {}, lineage, groups)
 
     def _activate(self, ready: list[tuple[Shard, View]]) -> None:
         """Every member records the lineages, so that any of them can later say for whom a shard waits."""

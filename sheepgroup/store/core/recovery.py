@@ -138,9 +138,7 @@ class Recovery:
         if shard.view and not shard.view.level:
             shard.view, shard.copies = View(shard.replicas, shard.replicas, level=True), len(shard.replicas)
         # An absent node may have the only good copy of an unreadable object.
-        hopeful = findings.unreadable and not primary.layout.present.issuperset(
-            peering.holders(shard.lineage)
-        )
+        hopeful = findings.unreadable and peering.absent(shard.lineage, primary.layout)
         if shard.lineage.whole != primary.term.number:
             if hopeful or not peering.may_become_whole(shard.lineage, primary.layout.copies):
                 return

@@ -82,8 +82,11 @@ class Router:
             self.receive(fence, *call)
 
     def close(self) -> None:
-        if self.duties:
-            self.duties.primary.tasks.close()
+        """Nothing more is done or answered in the present term."""
+        duties, self.duties, self.fence = self.duties, None, 0
+        self.sends.clear()
+        if duties:
+            duties.primary.tasks.close()
 
     def run(self, now: float) -> float | None:
         """Says when it next wants to be called."""

@@ -16,10 +16,10 @@ class View:
     level: bool
     """Each replica holds all there is, so no other node matters."""
     base: Mapping[str, bytes] = field(default_factory=dict)
-    """The nodes that vouch for the term in which the shard was last whole, each with `Tally.collected`."""
+    """The keepers of the set on which the shard was last whole, each with its `Tally.collected`."""
     lineage: Lineage = field(default_factory=Lineage)
     witnesses: tuple[list[str], ...] = ()
-    """For each set of the lineage, its nodes that vouch for it."""
+    """Groups of nodes, such that each acknowledged write has reached every node of some group."""
 
     def _counted(self, stamps: Mapping[str, bytes]) -> Mapping[str, bytes]:
         """What another node has from before the shard was last whole is only a cache: the key may have been

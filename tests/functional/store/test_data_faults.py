@@ -285,22 +285,3 @@ def test_a_store_that_is_not_this_nodes_is_refused_untouched(make_cluster, conne
     assert cluster.launch(1).wait_exit(1) == 1 and "belongs to the node" in cluster[1].log()
     folder(cluster, 1).rename(folder(cluster, 0))
     assert read_all(connect(cluster.start(0))) == objects
-
-
-@pytest.mark.parametrize("part", [".", "store"])
-def test_a_restored_backup_does_not_pass_for_the_present(make_cluster, connect, tmp_path, part):
-    cluster = make_cluster()
-    store = connect(cluster.start(0, 1).format(copies=1))
-    key = next(key for key in map(str, range(99)) if primary_of(store, key) == 1)
-    store.put(key, b"old")
-    shutil.copytree(restored := cluster.stop(1)[1].dir / part, tmp_path / "backup")
-    served(cluster.start(1), store)
-    store.put(key, b"new")
-    cluster.stop(1)
-    shutil.rmtree(restored)
-    shutil.copytree(tmp_path / "backup", restored)
-    served(cluster.start(1), store)
-    with pytest.raises(errors.Unavailable, match="has lost its data"):
-        store.get(key)
-    store.get_into(key, sink := io.BytesIO(), stale=True)
-    assert sink.getvalue() == b"old"

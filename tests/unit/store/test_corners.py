@@ -5,12 +5,12 @@ from zlib import crc32
 
 import pytest
 
-from sheepgroup.store.core import health
 from sheepgroup.store.core.writes import Write
-from sheepgroup.store.messages import Failure, Refusal
+from sheepgroup.store.messages import Failure, Lookup, Refusal
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.testing.simulation.store.checks import untidiness
+from sheepgroup.testing.simulation.store.cluster import Cluster
 from sheepgroup.testing.simulation.store.host import Site
-from sheepgroup.testing.simulation.store.schedule import Cluster
 from sheepgroup.testing.simulation.world import World
 
 
@@ -72,7 +72,7 @@ def test_a_snapshot_from_the_same_term_does_not_bring_a_deleted_object_back():
     snapshot.backup(first.database)
     first.crash()
     change(cluster, cluster.hosts)
-    assert read(cluster) == Failure.NOT_FOUND and not cluster.untidiness()
+    assert read(cluster) == Failure.NOT_FOUND and not untidiness(cluster)
 
 
 def test_a_snapshot_from_the_same_term_does_not_undo_a_later_put():
@@ -92,13 +92,9 @@ def test_the_only_copy_is_shown_as_lost_though_an_emptied_node_shares_its_set():
     cluster, (emptied, away) = started(2, 2)
     write(cluster, b"value")
     emptied.crash()
-    emptied.replace_disk(1)
+    emptied.replace_store()
     change(cluster, [emptied])
-
-    def inspect(router, fence, respond):
-        router.start(fence, lambda duties: health.cluster_health(duties.primary, away.id), respond)
-
-    assert ask(cluster, inspect).counts["lost"] == 1
+    assert cluster.health(away.id).counts["lost"] == 1
 
 
 def test_many_retries_on_one_key_after_a_failover_are_each_applied_once():
@@ -159,3 +155,61 @@ def test_a_conditional_put_does_not_slip_past_a_failed_one_that_another_replica_
     seen = read(cluster)
     change(cluster, [first, second])
     assert (seen, read(cluster)) != (b"failed", b"conditional")
+
+
+def test_a_node_that_has_given_up_its_data_answers_no_more_in_its_old_term():
+    cluster, (first, second) = started(3, 2)
+    write(cluster, b"value")
+    others, old = [host for host in cluster.hosts if host not in (first, second)], first.router.fence
+    cluster.new_term(others, removed=(first.id,))
+    cluster.new_term([*others, first])
+    cluster.world.run(1, lambda: not first.shelf.find("key"))
+    answers = []
+    first.guard(first.router.write)(old, request(b"other", if_version=b""), answers.append)
+    first.guard(first.router.receive)(old, Lookup("key"), answers.append)
+    cluster.world.run(2)
+    assert [type(answer) for answer in answers] == [Refusal, Refusal]
+
+
+@pytest.mark.parametrize("rolled_back", [0, 1])
+def test_a_node_that_was_moved_still_corrects_a_snapshot(rolled_back):
+    cluster, hosts = started(2, 2)
+    write(cluster, b"old")
+    snapshot = hosts[rolled_back].back_up()
+    write(cluster, b"new")
+    for host in hosts:
+        host.crash()
+    hosts[rolled_back].restore(snapshot, store_only=False)
+    hosts[1 - rolled_back].copied = True
+    change(cluster, hosts)
+    assert read(cluster) == b"new"
+
+
+@pytest.mark.parametrize("copied", [(True, False), (True, True), (False, False)])
+def test_a_backup_does_not_bring_back_what_a_former_replica_knows_to_be_deleted(copied):
+    cluster, hosts = started(2, 2)
+    write(cluster, b"old")
+    backup = hosts[0].back_up()
+    write(cluster, b"delete", delete=True)
+    cluster.world.run(1)
+    for host in hosts:
+        host.crash()
+    hosts[0].restore(backup, store_only=False)
+    hosts[0].copied, hosts[1].copied = copied
+    hosts[1].weight = 0
+    change(cluster, hosts)
+    assert read(cluster) == Failure.NOT_FOUND
+
+
+@pytest.mark.parametrize("both_copied", [False, True])
+def test_a_put_that_a_backup_lacks_is_not_taken_for_a_failed_one(both_copied):
+    cluster, (restored, other) = started(2, 2)
+    write(cluster, b"old")
+    backup = restored.back_up()
+    write(cluster, b"new")
+    restored.crash()
+    other.crash()
+    restored.restore(backup, store_only=False)
+    restored.copied, other.copied, restored.space.full = True, both_copied, True
+    change(cluster, cluster.hosts)
+    assert read(cluster) == b"new"

@@ -1,10 +1,10 @@
 """The pace and the order of recovery, on simulated hosts and in virtual time."""
 
 from sheepgroup.client.store_rules import shard_of
-from sheepgroup.store.core import health
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.testing.simulation.store.checks import untidiness
+from sheepgroup.testing.simulation.store.cluster import Cluster
 from sheepgroup.testing.simulation.store.host import Site
-from sheepgroup.testing.simulation.store.schedule import Cluster
 from sheepgroup.testing.simulation.world import World
 
 SHARDS = 64
@@ -25,21 +25,12 @@ def copies_of(cluster):
     return {key: sum(bool(host.shelf.find(key)) for host in cluster.members) for key in KEYS}
 
 
-def figures(cluster):
-    answers, host = [], cluster.members[0]
-    cluster.clients.call(
-        host, host.router.fence, lambda d: health.cluster_health(d.primary, ""), answers.append
-    )
-    cluster.world.run(1, lambda: answers)
-    return answers[0]
-
-
 def test_old_data_moves_when_the_grace_time_ends_however_many_terms_pass():
     cluster = filled(4, 4, 3, grace_s=100)
     for _ in range(9):
         cluster.new_term(cluster.hosts[:3])
         cluster.world.run(10)
-    assert min(copies_of(cluster).values()) == 2 and 9 < figures(cluster).grace_left_s < 11
+    assert min(copies_of(cluster).values()) == 2 and 9 < cluster.health().grace_left_s < 11
     cluster.world.run(15)
     assert set(copies_of(cluster).values()) == {3}
 
@@ -66,9 +57,9 @@ def test_recovery_keeps_to_its_throttle_and_shows_what_is_left():
     cluster = filled(2, 1, 1, recovery_bytes_per_s=10 * (32 << 10))
     cluster.new_term(cluster.hosts)
     cluster.world.run(3)
-    early = figures(cluster)
+    early = cluster.health()
     small_rows = "SELECT count(*) FROM objects WHERE body > 0"
     assert 20 <= cluster.hosts[1].database.execute(small_rows).fetchone()[0] <= 32
     assert early.counts["recovering"] and early.counts["bytes_left"] and early.seconds_left
     cluster.world.run(30)
-    assert not cluster.untidiness() and not figures(cluster).counts["bytes_left"]
+    assert not untidiness(cluster) and not cluster.health().counts["bytes_left"]

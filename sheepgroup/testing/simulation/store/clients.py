@@ -1,6 +1,7 @@
 """Simulated clients, which retry as store.proto says and write down what they see."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from zlib import crc32
@@ -26,6 +27,14 @@ class Clients:
         self._site, self._world = site, site.world
         self._values = itertools.count(1)
         self._last_seen: dict[str, tuple[Value, bytes]] = {}
+        self._answered: list[tuple[Operation, int]] = []
+
+    def abandon(self, fences: set[int]) -> None:
+        """What was answered in these terms is given up, by a start that is forced from before them."""
+        for operation, fence in self._answered:
+            if fence in fences:
+                operation.outcome, operation.ended = "unknown", math.inf
+        self._last_seen.clear()
 
     def random_operation(self, key: str) -> None:
         chance = self._world.random.random()
@@ -85,6 +94,7 @@ class Clients:
             if failure not in (Failure.RETRY, Failure.MOVED) or number == _ATTEMPTS:
                 self.open -= 1
                 self._end(operation, result)
+                self._answered.append((operation, fence))
                 return
             if write and failure == Failure.RETRY:
                 again = replace(write, retry_after=min(write.retry_after or clock, clock))

@@ -3,15 +3,16 @@
 import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from sheepgroup.store.core import vouching
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call, Router
 from sheepgroup.store.core.tasks import Respond
 from sheepgroup.store.messages import Discard, Done, Failure, Pull, Refusal, Request, Save
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
-from sheepgroup.store.shelf import Shelf
+from sheepgroup.store.shelf import Label, Shelf
 from sheepgroup.testing.simulation.world import World
 
 BROKEN = Refusal(Failure.RETRY, "The connection broke.")
@@ -75,6 +76,14 @@ class Space:
     take = fits
 
 
+class Backup(NamedTuple):
+    store: bytes
+    marked_fence: int
+    served_term: int
+    lost_term: int
+    copied: bool
+
+
 class Host:
     def __init__(self, site: Site, node_id: str) -> None:
         self.site, self.id = site, node_id
@@ -86,24 +95,81 @@ class Host:
         self.life = 0
         self._syncing = False
         self._wake_at: float | None = None
-        self.replace_disk(0)
-
-    def replace_disk(self, lost_through: int, backup: bytes | None = None) -> None:
+        self.zone, self.weight = "", 1.0
+        self.served_term = self.lost_term = 0
+        """As in the daemon's epoch log."""
+        self.marked_fence = 0
+        self.copied = False
+        """Whether the store's files were copied since it last ran."""
+        self._unread_term = 0
         self.database = sqlite3.connect(":memory:")
-        if backup:
-            self.database.deserialize(backup)
+        self.replace_store()
+
+    def replace_store(self, contents: bytes = b"") -> None:
+        self.database.close()
+        self.database = sqlite3.connect(":memory:")
+        if contents:
+            self.database.deserialize(contents)
         self.shelf = Shelf(self.database)
-        self.shelf.label.lost_through = lost_through
-        self.shelf.save_label()
-        self.shelf.commit()
         self.replica = Replica(self.shelf, self.space, self.site.shards)
 
-    def start(self) -> None:
+    def back_up(self) -> Backup:
+        return Backup(
+            self.database.serialize(), self.marked_fence, self.served_term, self.lost_term, self.copied
+        )
+
+    def restore(self, backup: Backup, *, store_only: bool) -> None:
+        self.replace_store(backup.store)
+        if not store_only:
+            _, self.marked_fence, self.served_term, self.lost_term, self.copied = backup
+
+    def _relabel(self, label: Label) -> None:
+        self.shelf.label = label
+        self.shelf.save_label()
+        self.shelf.commit()
+
+    def _start(self) -> None:
         self.up, self._syncing, self._wake_at = True, False, None
         self.router = Router(self.id, self.site.options)
         self.replica = Replica(self.shelf, self.space, self.site.shards)
+        label, served_term = self.shelf.label, self.served_term
+        self._unread_term = vouching.first_term_to_read(label, served_term) or max(served_term, 1)
+        self._relabel(vouching.at_start(label, self.id, served_term, self.marked_fence, self.copied))
+        self.copied = False
+
+    def admit(self, term: Term) -> None:
+        """The daemon catches up with the log, and its store hears of that later."""
+        if not self.up:
+            self._start()
+        for missed in self.site.log[self.served_term : term.number - 1]:
+            if self.id in missed.layout.present:
+                self.lost_term = missed.number
+        self.served_term = term.number
+        self.site.world.after(self.site.delay(), self.guard(self._read_log), term)
+
+    def _read_log(self, term: Term) -> None:
+        while self._unread_term <= term.number:
+            read = self.site.log[self._unread_term - 1]
+            self._unread_term += 1
+            if vouching.must_give_up(self.shelf.label, read.number, read.removed):
+                self._give_up(read)
+                self.site.world.after(self.site.delay(), self.guard(self._read_log), term)
+                return
+        if term.fence > self.shelf.label.fence and term.number == self._unread_term - 1:
+            self._enter(term)
+
+    def _give_up(self, term: Term) -> None:
+        self.site.world.note("%s gives up its data", self.id)
+        self.router.close()
+        self._sync()
+        label = vouching.given_up(self.shelf.label, term.number)
+        self.replace_store()
+        self._relabel(label)
 
     def crash(self) -> None:
+        if not self.up:
+            return
+        self.site.world.note("%s crashes", self.id)
         self.up, self.paused_until = False, 0
         self.life += 1
         self.shelf.rollback()
@@ -126,16 +192,16 @@ class Host:
 
         return guarded
 
-    def enter(self, term: Term) -> None:
-        if term.fence > self.shelf.label.fence:
-            self.site.world.note("%s enters term %d", self.id, term.number)
-            self.replica.enter(term.fence, term.number, 0)
-            self.shelf.commit()
-            self.router.enter(term, self.site.world.now)
-            assert self.router.duties
-            # Small enough for a short schedule to run into them.
-            self.router.duties.writes.remembered_writes = 3
-            self.router.duties.recovery.page_rows = 2
+    def _enter(self, term: Term) -> None:
+        self.site.world.note("%s enters term %d", self.id, term.number)
+        self.replica.enter(term.fence, term.number, self.lost_term)
+        self.shelf.commit()
+        self.marked_fence = term.fence
+        self.router.enter(term, self.site.world.now)
+        assert self.router.duties
+        # Small enough for a short schedule to run into them.
+        self.router.duties.writes.remembered_writes = 3
+        self.router.duties.recovery.page_rows = 2
 
     def _turn(self) -> None:
         router, world = self.router, self.site.world

@@ -1,0 +1,64 @@
+"""Tells a store whose files were copied or restored from one that has only stopped or crashed.
+
+The database names an empty file beside it, with that file's ctime, which no tool can set. The file is
+replaced often, so that an older database names one that is gone or was put back, however little else a
+restore has touched. A snapshot of the whole file system keeps all this, and cannot be told.
+"""
+
+import asyncio
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sheepgroup.folders import sync_folder
+from sheepgroup.store.disk import DATABASE, Disk, unless_full
+from sheepgroup.store.messages import Refused
+
+_RENEW_EVERY_S = 10.0
+
+
+class Anchor:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+
+    def holds(self) -> bool:
+        return self._disk.shelf.label.anchor in map(self._describe, self._files())
+
+    def renew(self) -> None:
+        """Call only once the label says what `holds` has found, since this hides it."""
+        self._adopt(self._make())
+
+    async def keep_fresh(self, failure: asyncio.Future[BaseException]) -> None:
+        while True:
+            await asyncio.sleep(_RENEW_EVERY_S)
+            file = await asyncio.to_thread(self._make)
+            # A failure may have left half a change, which must not be committed.
+            if not failure.done():
+                self._adopt(file)
+
+    def _files(self) -> list[Path]:
+        return list(self._disk.folder.glob("anchor-*"))
+
+    def _describe(self, file: Path) -> str:
+        return f"{file.name} {file.stat().st_ctime_ns} {file.with_name(DATABASE).stat().st_ino}"
+
+    def _make(self) -> Path | None:
+        """What room a full disk has left is for deletes."""
+        file = self._disk.folder / f"anchor-{secrets.token_hex(8)}"
+        if self._disk.space.fits(0):
+            with unless_full(), file.open("xb") as opened:
+                os.fsync(opened.fileno())
+                sync_folder(file.parent)
+                return file
+        return None
+
+    def _adopt(self, file: Path | None) -> None:
+        if file:
+            with suppress(Refused):
+                self._disk.relabel(replace(self._disk.shelf.label, anchor=self._describe(file)))
+        for each in self._files():
+            if not self._disk.shelf.label.anchor.startswith(each.name):
+                each.unlink()

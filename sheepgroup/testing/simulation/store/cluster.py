@@ -1,0 +1,57 @@
+"""Simulated hosts under a stand-in for the group, which promises only one history.
+
+It tells members of a term late, and leaves those that it has dropped serving in their old one.
+"""
+
+from sheepgroup.store.core import health
+from sheepgroup.store.core.peering import Term
+from sheepgroup.store.messages import Figures
+from sheepgroup.store.placement import Layout, Seat
+from sheepgroup.testing.simulation.store.clients import Clients
+from sheepgroup.testing.simulation.store.host import Host, Site
+
+
+class Cluster:
+    def __init__(self, site: Site, hosts: int, copies: int) -> None:
+        self.site, self.world, self.copies = site, site.world, copies
+        self.clients = Clients(site)
+        self.hosts: list[Host] = []
+        """Without those that are gone for good."""
+        self.members: list[Host] = []
+        self.forced_starts = 0
+        for _ in range(hosts):
+            self.add_host()
+
+    def add_host(self) -> None:
+        # The ids decide the placement.
+        host = Host(self.site, f"n{len(self.site.hosts)}-{self.world.seed % 1000}")
+        self.site.hosts[host.id] = host
+        self.hosts.append(host)
+
+    def new_term(self, members: list[Host], removed: tuple[str, ...] = ()) -> None:
+        self.members = [host for host in self.hosts if host in members]
+        seats = [Seat(host.id, host.zone, host.weight) for host in self.members]
+        layout, names = Layout(seats, self.copies, self.site.shards), {seat.id: seat.id for seat in seats}
+        term = Term(len(self.site.log) + 1, self.forced_starts, layout, names, removed)
+        self.site.log.append(term)
+        self.world.note("term %d, forced %d: %s, removed %s", term.number, term.forced_starts, seats, removed)
+        for host in self.members:
+            host.admit(term)
+
+    def without(self, host: Host) -> list[Host]:
+        """The members that are left, or else the other hosts."""
+        return [each for each in self.members if each is not host] or [h for h in self.hosts if h is not host]
+
+    def finish_operations(self) -> None:
+        self.world.run(10, lambda: not self.clients.open)
+
+    def health(self, without: str = "") -> Figures | None:
+        """As `cluster info` or `node remove` sees it, if the members answer and have all peered."""
+        answers: list[object] = []
+        fence = self.site.log[-1].fence
+        self.clients.call(
+            self.members[0], fence, lambda d: health.cluster_health(d.primary, without), answers.append
+        )
+        self.world.run(1, lambda: bool(answers))
+        figures = answers[0] if answers else None
+        return figures if isinstance(figures, Figures) and not figures.counts.get("peering") else None

@@ -1,0 +1,283 @@
+"""What befalls a simulated cluster, and what its operator does to it."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from sheepgroup.client.store_rules import shard_of
+from sheepgroup.testing.simulation.store.checks import Losses, untidiness, without_bytes
+from sheepgroup.testing.simulation.store.cluster import Cluster
+from sheepgroup.testing.simulation.store.host import Backup, Host
+from sheepgroup.testing.simulation.world import Violation
+
+WATCHED_KEY = "a"
+ZONES = ("", "", "east", "west")
+Harm = Literal["none", "damage", "survivable", "fatal"]
+"""What disks may suffer in one schedule: bad bytes on one, losses that leave each set a copy, or any."""
+
+
+class Faults:
+    def __init__(self, cluster: Cluster, harm: Harm) -> None:
+        self.losses = Losses(cluster.site, cluster.copies)
+        self._cluster, self._site, self._world = cluster, cluster.site, cluster.world
+        self._random, self._harm = cluster.world.random, harm
+        self._backups: dict[Host, Backup] = {}
+        self._restored = self._damaged = False
+
+    def strike(self) -> None:
+        cluster, host = self._cluster, self._random.choice(self._cluster.hosts)
+        faults: dict[Callable[[Host], None], int] = {self.crash: 15, self.pause: 10, self.cut: 10}
+        faults[self.cut_power] = 5
+        if self._site.last_to_save in cluster.hosts and self._random.random() < 0.5:
+            assert self._site.last_to_save
+            host = self._site.last_to_save
+        else:
+            faults |= {self.place: 10, self.fill: 7, self.regroup: 38, self.drain: 2, self.move: 3}
+            faults[self.force_start] = 4
+        if self._harm == "damage":
+            faults[self.damage] = 8
+        elif self._harm != "none":
+            faults |= {self.empty: 3, self.destroy: 2, self.give_up: 6, self.restore: 12, self.roll_back: 3}
+            # Early on, more sets can spare a disk.
+            faults[self.restore] += 60 * (len(self._site.log) < 3)
+        (fault,) = self._random.choices(list(faults), list(faults.values()))
+        self._world.note("fault: %s %s", fault.__name__, host.id)
+        fault(host)
+
+    # Processes and the network.
+
+    def crash(self, host: Host) -> None:
+        host.crash()
+        self._cluster.new_term(self._cluster.without(host))
+
+    def pause(self, host: Host) -> None:
+        host.paused_until = self._world.now + self._random.random()
+        self._cluster.new_term(self._cluster.without(host))
+
+    def cut(self, host: Host) -> None:
+        cluster = self._cluster
+        cut_off = self._site.cut_off = {each.id for each in self._some(0.2, host)} | {host.id}
+        cluster.new_term([each for each in cluster.members if each.id not in cut_off] or cluster.members)
+
+    def cut_power(self, _: Host) -> None:
+        for host in self._cluster.hosts:
+            host.crash()
+        self._cluster.new_term(self._cluster.members)
+
+    def regroup(self, host: Host) -> None:
+        self._site.cut_off = set()
+        self._cluster.new_term(self._some(self._random.choice((0.5, 0.8, 1)), host))
+
+    def _some(self, share: float, or_else: Host) -> list[Host]:
+        return [host for host in self._cluster.hosts if self._random.random() < share] or [or_else]
+
+    # Disks.
+
+    def fill(self, host: Host) -> None:
+        host.space.full = not host.space.full
+
+    def damage(self, host: Host) -> None:
+        self._harm, self._damaged = "none", True
+        host.database.execute("UPDATE bodies SET data = CAST('999' || data AS BLOB)")
+        host.database.commit()
+
+    def empty(self, host: Host) -> None:
+        if self._lose([host]):
+            host.crash()
+            host.replace_store()
+            self._go_on(host)
+
+    def destroy(self, host: Host) -> None:
+        if self._lose([host]):
+            self._replace(host)
+            self._cluster.new_term(self._cluster.without(host))
+
+    def back_up(self, host: Host) -> None:
+        if self._harm in ("survivable", "fatal") and host in self._cluster.hosts:
+            self._world.note("%s is backed up", host.id)
+            self._backups[host] = host.back_up()
+
+    def move(self, host: Host) -> None:
+        """Its files are copied to a new disk, which loses nothing."""
+        host.crash()
+        host.copied = True
+        self._go_on(host)
+
+    def restore(self, host: Host) -> None:
+        host, backup = self._old_state(host)
+        if self._lose([host]):
+            host.crash()
+            host.restore(backup, store_only=self._random.random() < 0.3)
+            host.copied = self._restored = True
+            self._go_on(host)
+
+    def roll_back(self, host: Host) -> None:
+        """To a snapshot, which cannot be told from the present; so it must meet the other copies."""
+        host, backup = self._old_state(host)
+        if len(self._cluster.hosts) == len(self._site.hosts) and not self.losses.fatal([host.id]):
+            self.losses.lose([host.id])
+            host.crash()
+            host.restore(backup, store_only=False)
+            self.heal(anew=True)
+
+    def _old_state(self, host: Host) -> tuple[Host, Backup]:
+        """An earlier backup, or else one of a replica that is about to take a write."""
+        if self._backups and self._random.random() < 0.3:
+            return self._random.choice(list(self._backups.items()))
+        cluster = self._cluster
+        host = self._random.choice([each for each in cluster.hosts if each.id in self._replicas()] or [host])
+        backup = host.back_up()
+        self._world.note("%s is backed up", host.id)
+        if self._random.random() < 0.5:
+            cluster.new_term(cluster.members)
+            self._world.run(0.03)
+        cluster.clients.write(WATCHED_KEY, delete=self._random.random() < 0.2)
+        cluster.finish_operations()
+        return host, backup
+
+    def _replicas(self) -> tuple[str, ...]:
+        return self._site.log[-1].layout.replicas(shard_of(WATCHED_KEY, self._site.shards))
+
+    def _go_on(self, host: Host) -> None:
+        """At worst the node is back at once, and the other replicas are gone."""
+        cluster, chance = self._cluster, self._random.random()
+        if chance < 0.6:
+            cluster.new_term([host, *(each for each in cluster.hosts if each.id not in self._replicas())])
+            self._world.after(0.03, cluster.clients.get, WATCHED_KEY)
+        else:
+            cluster.new_term(cluster.without(host) if chance < 0.9 else cluster.members)
+
+    def _lose(self, hosts: list[Host]) -> bool:
+        """Accounts for the loss of their disks, if this schedule allows it."""
+        nodes = [host.id for host in hosts]
+        if fatal := self.losses.fatal(nodes):
+            if self._harm != "fatal":
+                return False
+            self._cluster.finish_operations()
+            self.losses.excuse(fatal)
+        self.losses.lose(nodes)
+        return True
+
+    def _replace(self, host: Host) -> None:
+        self._world.note("%s is gone for good", host.id)
+        host.crash()
+        self._backups.pop(host, None)
+        self._cluster.hosts.remove(host)
+        self._cluster.add_host()
+
+    # The operator.
+
+    def place(self, host: Host) -> None:
+        if self._random.random() < 0.6:
+            host.weight = self._random.choice((0, 0.2, 1, 5))
+        else:
+            host.zone = self._random.choice(ZONES)
+        self._cluster.new_term(self._cluster.members)
+
+    def drain(self, host: Host) -> None:
+        """`node remove` on a member, which must lose nothing."""
+        cluster = self._cluster
+        if host not in cluster.members or len(cluster.members) == 1:
+            return
+        host.weight = 0
+        cluster.new_term(cluster.members)
+        for _ in range(4):
+            self._world.run(0.2)
+            figures = cluster.health(host.id)
+            if figures and not any(map(figures.counts.get, ("unavailable", "held", "lost"))):
+                host.crash()
+                host.weight = 1
+                cluster.new_term(cluster.without(host), (host.id,))
+                return
+
+    def give_up(self, host: Host) -> None:
+        """`node remove --force`, which must lose nothing if it has said so."""
+        cluster = self._cluster
+        if fatal := self.losses.fatal([host.id]):
+            if self._harm != "fatal":
+                return
+            self.crash(host)
+            cluster.finish_operations()
+            self._world.run(0.1)
+            shown = cluster.health(host.id)
+            # Of a node that is away, it cannot know that it has been restored.
+            if not shown or shown.counts.get("lost") or self._restored:
+                self.losses.excuse(fatal)
+        self.losses.lose([host.id])
+        cluster.new_term(cluster.without(host), (host.id,))
+
+    def force_start(self, host: Host) -> None:
+        """From the longest log of some nodes, or from one that has lost its end."""
+        cluster, log = self._cluster, self._site.log
+        shortened = self._harm == "fatal" and host.served_term > 1 and self._random.random() < 0.5
+        gathered = [host] if shortened else self._some(0.5, host)
+        fork = max(each.served_term for each in gathered)
+        if shortened:
+            fork = self._random.randint(max(fork - 3, 1), fork - 1)
+        if fork < len(log) and not self._fork(fork, gathered):
+            return
+        for each in gathered:
+            each.crash()
+            each.served_term, each.lost_term = min(each.served_term, fork), min(each.lost_term, fork)
+        if shortened:
+            self.losses.excuse(range(self._site.shards))
+            self.losses.lose([host.id])
+        cluster.forced_starts += 1
+        cluster.new_term(gathered)
+
+    def _fork(self, fork: int, gathered: list[Host]) -> bool:
+        """Gives up the terms after this one. Whoever else has served them never comes back."""
+        cluster, log = self._cluster, self._site.log
+        if (
+            self._harm in ("none", "damage")
+            or not fork
+            or log[fork - 1].forced_starts != cluster.forced_starts
+        ):
+            return False
+        diverged = [each for each in cluster.hosts if each.served_term > fork and each not in gathered]
+        cluster.finish_operations()
+        if not self._lose(diverged):
+            return False
+        for each in diverged:
+            self._replace(each)
+        cluster.clients.abandon({term.fence for term in log[fork:]})
+        self._backups = {host: old for host, old in self._backups.items() if old.served_term <= fork}
+        del log[fork:]
+        self.losses.fork(fork)
+        return True
+
+    def heal(self, *, anew: bool = False) -> None:
+        """Ends all faults, brings every host back, and gives up the nodes that cannot be waited for."""
+        cluster, site = self._cluster, self._site
+        trouble, site.trouble, site.cut_off = site.trouble, 0, set()
+        for host in cluster.hosts:
+            host.space.full = False
+            if len({each.zone or each.id for each in cluster.hosts if each.weight}) < cluster.copies:
+                host.zone, host.weight, anew = "", host.weight or 1, True
+        # Without a new term, the old one's retries have to do the healing.
+        if anew or cluster.members != cluster.hosts:
+            cluster.new_term(cluster.hosts)
+        self._world.run(1.6)
+        cluster.finish_operations()
+        for _ in range(100):
+            figures = cluster.health()
+            if figures and figures.waits_for:
+                self._stop_waiting(site.hosts[min(figures.waits_for)])
+            elif figures and not figures.counts.get("recovering") and not untidiness(cluster):
+                site.trouble = trouble
+                return
+            for key in filter(self._may_lack_bytes, without_bytes(cluster)):
+                cluster.clients.write(key)
+            self._world.run(0.5)
+        raise Violation(untidiness(cluster) or f"the store does not heal: {figures}")
+
+    def _may_lack_bytes(self, key: str) -> bool:
+        """A write that failed may have replaced the good copies, and left only a damaged one."""
+        writes = (each for each in self._cluster.clients.history if each.key == key and each.kind != "get")
+        failed = any(each.outcome == "unknown" for each in writes)
+        return (self._damaged and failed) or bool(self.losses.excused(key))
+
+    def _stop_waiting(self, host: Host) -> None:
+        if host in self._cluster.hosts and not self.losses.fatal([host.id]):
+            raise Violation(f"a shard waits for {host.id}, though it is here and no set is lost")
+        self.give_up(host)
+        self._cluster.new_term(self._cluster.hosts)
