@@ -58,6 +58,8 @@ class Lookout:
             me, presumed = self._stream.member, Census.presumed(self._stream.roster)
             # Members that fall silent may do so together, which only a census shows.
             quick = set(accused.values()) == {Departure.GONE}
+            if quick:
+                self._reader.expect()
             if not (quick and await self._tree.try_to_drop(me, accused, presumed)):
                 await self._tree.drop(me, accused)
             if rules.reads_packs(self._stream.roster):

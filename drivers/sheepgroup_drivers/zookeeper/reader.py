@@ -49,7 +49,7 @@ class Reader:
         """Entries from the stream's position on."""
         self._interruptions = self._session.interruptions
         self._watched_segment: int | None = None
-        self._hurried = False
+        self._hurried = self._expecting = False
         self._wanted: Position = 0
         """Up to here this member reads the queue itself, and waits for nobody's pack."""
         self._packed_at = 0.0
@@ -58,6 +58,12 @@ class Reader:
         """There is news that the member who makes the packs may not live to pass on."""
         self._hurried = True
         self._bell.ring()
+
+    def expect(self) -> None:
+        """This member is about to append. A read right behind that saves the wait for the watch."""
+        if not self._reads_packs():
+            self._expecting = True
+            self._bell.ring()
 
     async def learn_why_dropped(self) -> NoReturn:
         """Leaves `run` a moment to reach the view that says why, which ends the caller's task."""
@@ -92,6 +98,9 @@ class Reader:
                 rung = await self._bell.wait(rules.patience_s(stream.roster, stream.rank, self._lease_s))
                 self._hurried |= not rung
                 self._watched_segment = None
+                if self._expecting:
+                    # The watch that is still set will ring for what the next read brings anyway.
+                    self._expecting, self._bell = False, Bell()
 
     async def _follow_entries(self) -> bool:
         """Says whether there may be more to read. If not, the bell will ring when there is."""

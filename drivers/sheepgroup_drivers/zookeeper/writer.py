@@ -59,6 +59,8 @@ class Writer:
         fence = Put(self._fence, MARK.encode(mark), self._version)
         steps = [fence, *tree.append(segment, entry)] if entry else [fence]
         self._reported_weight, self._knocked = stream.backlog.total_weight, False
+        if entry:
+            self._reader.expect()
         sent_at = time.monotonic()
         outcome = await tree.session.commit(*steps)
         if outcome.failed is fence:
