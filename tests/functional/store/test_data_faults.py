@@ -247,7 +247,10 @@ def test_a_reboot_moves_no_old_data_and_the_node_gets_only_what_it_missed(make_c
     assert len(inodes() - before) == 3 * len(new), "new writes are fully copied at once"
 
     assert not recovered(cluster.start(3), store).deferred
-    wait_until(lambda: len(inodes()) == 3 * len(old | new), "the stand-ins to drop their copies")
+    wait_until(
+        lambda: sum(len(files(cluster, number)) for number in range(4)) == 3 * len(old | new),
+        "the stand-ins to drop their copies",
+    )
     assert before <= inodes() and read_all(store) == old | new
 
 
