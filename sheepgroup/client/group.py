@@ -234,7 +234,7 @@ class AsyncClient:
 
     async def list_locks(self) -> list[admin.Lock]:
         call = self._admin.ListLocks(admin.ListLocksRequest())
-        return [lock async for lock in self._connection.replies(call)]
+        return [lock async for part in self._connection.replies(call) for lock in part.locks]
 
     async def break_lock(self, name: str) -> admin.BreakLockReply:
         """Takes a lock from its holders, and returns once they have stopped or their leases have ended."""

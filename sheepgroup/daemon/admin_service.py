@@ -21,6 +21,8 @@ from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.group_pb2 import Epoch, ReadEpochsRequest
 from sheepgroup.rpc.server import Context, requires
 
+_CLAIMS_PER_PART = 500
+
 
 class AdminService(AdminServicer):
     def __init__(self, runner: Runner, attachment: StorageAttachment, driver_spec: str) -> None:
@@ -111,11 +113,17 @@ class AdminService(AdminServicer):
     @requires(Role.READER)
     async def ListLocks(self, request: pb.ListLocksRequest, context: Context) -> None:
         table = (await requests.membership(self._runner)).locks
+        part, claims = pb.LockList(), 0
         for name in sorted(table.locks):
             if lock := table.locks.get(name):
                 holders = [self._claim(claim, table) for claim in lock.holders.values()]
                 waiters = [self._claim(claim, table) for claim in lock.waiters.values()]
-                await context.write(pb.Lock(name=name, holders=holders, waiters=waiters))
+                part.locks.add(name=name, holders=holders, waiters=waiters)
+                claims += len(holders) + len(waiters)
+            if claims >= _CLAIMS_PER_PART:
+                await context.write(part)
+                part, claims = pb.LockList(), 0
+        await context.write(part)
 
     @requires(Role.ADMIN)
     async def BreakLock(self, request: pb.BreakLockRequest, context: Context) -> pb.BreakLockReply:

@@ -297,6 +297,28 @@ class ListLocksRequest(_message.Message):
 Global___ListLocksRequest: _TypeAlias = ListLocksRequest  # noqa: Y015
 
 @_typing.final
+class LockList(_message.Message):
+    """A part of the list, which is in the order of the names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOCKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def locks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lock]: ...
+    def __init__(
+        self,
+        *,
+        locks: _abc.Iterable[Global___Lock] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["locks", b"locks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LockList: _TypeAlias = LockList  # noqa: Y015
+
+@_typing.final
 class Lock(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -63,7 +63,7 @@ class AdminStub(object):
         self.ListLocks = channel.unary_stream(
                 '/sheepgroup.v1.Admin/ListLocks',
                 request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.ListLocksRequest.SerializeToString,
-                response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.Lock.FromString,
+                response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.LockList.FromString,
                 _registered_method=True)
         self.BreakLock = channel.unary_unary(
                 '/sheepgroup.v1.Admin/BreakLock',
@@ -183,7 +183,7 @@ def add_AdminServicer_to_server(servicer, server):
             'ListLocks': grpc.unary_stream_rpc_method_handler(
                     servicer.ListLocks,
                     request_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.ListLocksRequest.FromString,
-                    response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.Lock.SerializeToString,
+                    response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.LockList.SerializeToString,
             ),
             'BreakLock': grpc.unary_unary_rpc_method_handler(
                     servicer.BreakLock,
@@ -362,7 +362,7 @@ class Admin(object):
             target,
             '/sheepgroup.v1.Admin/ListLocks',
             sheepgroup_dot_rpc_dot_admin__pb2.ListLocksRequest.SerializeToString,
-            sheepgroup_dot_rpc_dot_admin__pb2.Lock.FromString,
+            sheepgroup_dot_rpc_dot_admin__pb2.LockList.FromString,
             options,
             channel_credentials,
             insecure,

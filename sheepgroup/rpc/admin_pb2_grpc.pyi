@@ -48,7 +48,7 @@ class AdminStub:
     """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data.
     Returns the epoch that holds the change. Role: admin.
     """
-    ListLocks: _grpc.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.Lock]
+    ListLocks: _grpc.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.LockList]
     """Role: reader."""
     BreakLock: _grpc.UnaryUnaryMultiCallable[_admin_pb2.BreakLockRequest, _admin_pb2.BreakLockReply]
     """Takes a lock from its holders, and returns once they have stopped or their leases have ended.
@@ -78,7 +78,7 @@ class AdminAsyncStub(AdminStub):
     """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data.
     Returns the epoch that holds the change. Role: admin.
     """
-    ListLocks: _aio.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.Lock]  # type: ignore[assignment]
+    ListLocks: _aio.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.LockList]  # type: ignore[assignment]
     """Role: reader."""
     BreakLock: _aio.UnaryUnaryMultiCallable[_admin_pb2.BreakLockRequest, _admin_pb2.BreakLockReply]  # type: ignore[assignment]
     """Takes a lock from its holders, and returns once they have stopped or their leases have ended.
@@ -141,7 +141,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _admin_pb2.ListLocksRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Lock], _abc.AsyncIterator[_admin_pb2.Lock]]:
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.LockList], _abc.AsyncIterator[_admin_pb2.LockList]]:
         """Role: reader."""
 
     @_abc_1.abstractmethod

@@ -165,6 +165,7 @@ def test_a_crowd_of_requests_does_not_hold_up_the_lease(idle):
         async with idle.async_client() as client, client.lock("first"):
             locks = await asyncio.gather(*(client.acquire(f"volume {number}") for number in range(6000)))
             assert all(lock.held for lock in locks)
+            assert len({lock.name for lock in await client.list_locks()}) == 6001
 
     idle.start(0).format()
     asyncio.run(take_many())
