@@ -15,27 +15,32 @@ from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import make_server, requires, stop_server
 from sheepgroup.testing.cluster_host import PATIENCE_S
 
-MANY_LOOPS = """
-import asyncio
+A_CLOSED_LOOP = """
+import asyncio, os
 from sheepgroup.client import AsyncClient, Client
 
-async def leave_a_watch():
-    async with AsyncClient() as client:
-        waiting = asyncio.create_task(client.acquire("taken"))
-        await client.notify(b"hello")
-        await anext(client.watch())
-        waiting.cancel()
+async def leave_a_read_under_way():
+    events = AsyncClient().watch(notes=True)
+    while not (await anext(events)).HasField("state"):
+        pass
+    reading = asyncio.ensure_future(anext(events))
+    await asyncio.sleep(0)
+    return reading
 
-with Client() as client, client.lock("taken"), client.watch(notes=True) as events:
-    for _ in range(30):
-        asyncio.run(leave_a_watch())
+with Client() as client, client.watch(notes=True) as events:
+    loop = asyncio.new_event_loop()
+    reading = loop.run_until_complete(leave_a_read_under_way())
+    loop.close()
+    for _ in range(3):
+        client.notify(b"completes the read, too late")
         while not events.next(60).notes.payloads:
             pass
+os._exit(0)
 """
 
 
-def test_event_loops_come_and_go_beside_a_blocking_client_in_silence(running):
-    assert running.run("-c", MANY_LOOPS, program=[sys.executable]).stderr == ""
+def test_a_completion_for_a_closed_event_loop_troubles_no_other(running):
+    assert running.run("-c", A_CLOSED_LOOP, program=[sys.executable]).stderr == ""
 
 
 def test_a_client_leaves_other_errors_to_the_handler_of_its_loop(running):
