@@ -22,7 +22,7 @@ async def join(tree: Tree, ticket: Ticket) -> tuple[Roster, Position]:
         # A second ticket could let in an incarnation that has been dropped in between.
         await session.commit(request, repeat=False)
     except Interrupted:
-        raise Ended("The connection to ZooKeeper was lost while this node joined.") from None
+        raise Ended("ZooKeeper was lost, or too busy, when this node asked to join.") from None
     async with asyncio.TaskGroup() as tasks:
         usher = tasks.create_task(_let_in_when_gathered(tree, ticket))
         bell = Bell()

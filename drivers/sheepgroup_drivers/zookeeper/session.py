@@ -22,6 +22,8 @@ from sheepgroup_drivers.zookeeper.options import Target
 ANY_VERSION = -1
 MAX_CALLS = 64
 """kazoo blocks its caller once a few hundred requests wait for its thread."""
+THROTTLED_S = 0.02
+"""The pause that a server under heavy load asks for, when it puts a request off."""
 RECONNECT = {"max_tries": -1, "delay": 0.02, "max_delay": 0.25}
 LOGIN_ERRORS = (
     exceptions.AuthFailedError,
@@ -43,7 +45,7 @@ class LoginRefused(Ended):
 
 
 class Interrupted(Exception):
-    """The connection was lost, and the request may or may not have been carried out."""
+    """The connection was lost, or the server is busy: the request may or may not have been carried out."""
 
 
 class Stat(Protocol):
@@ -267,6 +269,9 @@ class Session:
         if self._ending.done():
             raise self._ending.result()
         error = result.exception
+        if isinstance(error, exceptions.ThrottledOpError):
+            await asyncio.sleep(THROTTLED_S)
+            raise Interrupted
         if isinstance(error, exceptions.ConnectionLoss) or interruptions != self.interruptions:
             raise Interrupted
         if error and not isinstance(error, exceptions.NoNodeError):

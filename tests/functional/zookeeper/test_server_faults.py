@@ -6,7 +6,7 @@ import pytest
 
 from sheepgroup.errors import Unavailable
 from sheepgroup.testing.cluster_host import wait_until
-from sheepgroup.testing.zookeeper import ZooKeeperEnsemble, ZooKeeperServer
+from sheepgroup.testing.zookeeper import QUICK_START, ZooKeeperEnsemble, ZooKeeperServer
 
 
 def back_up(server):
@@ -139,7 +139,8 @@ def test_a_group_does_not_go_on_from_a_backup_that_lacks_what_it_delivered(own_r
     assert set(old.members).isdisjoint(own_rig.gather(*nodes.values()).members)
 
 
-def test_a_dropped_member_does_not_come_back_to_life_with_a_backup_of_its_session(own_rig):
+@pytest.mark.parametrize("outage", ["short", "long"])
+def test_a_dropped_member_does_not_come_back_to_life_with_a_backup_of_its_session(own_rig, outage):
     own_rig.timeout_s = 3
     relay = own_rig.relay()
     survivor, dropped = own_rig.start(), own_rig.start(via=relay.address)
@@ -148,23 +149,8 @@ def test_a_dropped_member_does_not_come_back_to_life_with_a_backup_of_its_sessio
     back_up(own_rig.server)
     own_rig.gather(survivor)
     own_rig.do(survivor.driver.close)
-    wait_until(lambda: dropped.evictions)
-    restore(own_rig)
-    own_rig.do(relay.open)
-    own_rig.gather(dropped)
-    assert dropped.incarnation not in view.members
-    assert "answered no write" in dropped.evictions[0]
-
-
-def test_a_dropped_member_that_soon_meets_a_server_without_its_drop_makes_no_second_view(own_rig):
-    own_rig.timeout_s = 3
-    relay = own_rig.relay()
-    survivor, dropped = own_rig.start(), own_rig.start(via=relay.address)
-    view = own_rig.gather(survivor, dropped)
-    own_rig.do(relay.close)
-    back_up(own_rig.server)
-    own_rig.gather(survivor)
-    own_rig.do(survivor.driver.close)
+    if outage == "long":
+        assert "answered no write" in wait_until(lambda: dropped.evictions)[0]
     restore(own_rig)
     own_rig.do(relay.open)
     own_rig.gather(dropped)
@@ -197,3 +183,18 @@ def test_a_server_with_too_many_clients_is_named_as_the_trouble(make_rig, tmp_pa
     wait_until(lambda: "too many clients" in rig.do(second.driver.report).trouble)
     rig.do(first.driver.leave)
     rig.gather(second)
+
+
+def test_a_request_that_a_busy_server_throttles_is_made_again(make_rig, tmp_path):
+    throttling = ("-Dzookeeper.throttled_op_wait_time=1", "-Dzookeeper.request_throttle_max_requests=1")
+    rig = make_rig(ZooKeeperServer(tmp_path, java_options=QUICK_START + throttling).start())
+    nodes = rig.form(3)
+    view = nodes[0].view
+
+    def throttled():
+        return int(rig.server.figures()["zk_throttled_ops"])
+
+    before = throttled()
+    wait_until(lambda: rig.exchange(*nodes) or throttled() > before)
+    rig.exchange(*nodes)
+    assert all(node.view == view and node.payloads == nodes[0].payloads for node in nodes)
