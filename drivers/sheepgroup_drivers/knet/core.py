@@ -132,7 +132,7 @@ class Core:
 
     def doubt(self, peer: PeerId) -> None:
         """The peer may have died. It gets a beat now, which its port will refuse if so."""
-        if self._membership and (place := self._membership.tenure.circle.places.get(peer)) is not None:
+        if self._membership and (place := self._membership.place_of(peer)) is not None:
             self._membership.tenure.pulse.owe(place)
 
     def peer_up(self, now: float, peer: PeerId, name: str, addresses: tuple[str, ...]) -> None:
@@ -147,11 +147,11 @@ class Core:
 
     def replaced(self, now: float, peer: PeerId) -> None:
         self.unreachable(now, peer)
-        if self._membership and (place := self._membership.tenure.circle.places.get(peer)) is not None:
+        if self._membership and (place := self._membership.place_of(peer)) is not None:
             self._membership.hear_end(now, place, returned=True)
 
     def reset(self, now: float, peer: PeerId) -> None:
-        if self._membership and (place := self._membership.tenure.circle.places.get(peer)) is not None:
+        if self._membership and (place := self._membership.place_of(peer)) is not None:
             self._membership.tenure.reset(now, place)
 
     def receive(self, now: float, peer: PeerId, packet: Packet) -> None:
@@ -188,7 +188,7 @@ class Core:
         if membership is None or membership.ended:
             return
         tenure, banner = membership.tenure, hello.banner
-        if (place := tenure.circle.places.get(peer)) is not None:
+        if (place := membership.place_of(peer)) is not None:
             life = tenure.circle.members[place].life
             if hello.life <= life:
                 if hello.life == life and banner is None:

@@ -68,6 +68,9 @@ class Membership:
     def leaving(self) -> bool:
         return self.leave_by != NEVER
 
+    def place_of(self, peer: PeerId) -> int | None:
+        return self.tenure.circle.places.get(peer)
+
     def _events(self) -> list[Event]:
         return [] if self.leaving else self._outbox.events
 

@@ -19,11 +19,12 @@ from sheepgroup.driver import (
 )
 from sheepgroup_drivers.local import bell
 from sheepgroup_drivers.local.folder import Folder
-from sheepgroup_drivers.local.order import SEGMENT_RECORDS, LogLost, OrderLog, Unreadable, start_segment
+from sheepgroup_drivers.local.order import LogLost, OrderLog, Unreadable, start_segment
 from sheepgroup_drivers.local.outbox import BATCH, BATCH_BYTES, Outbox
 from sheepgroup_drivers.local.peers import Peers
 from sheepgroup_drivers.local.records import MAX_MEMBERS, Kind, Record, Roster
 from sheepgroup_drivers.local.ring import Ring
+from sheepgroup_drivers.local.sweeper import Sweeper
 
 TICKS_PER_TIMEOUT = 8
 LONGEST_TICK_S = 1.0
@@ -53,10 +54,6 @@ class Member:
         self._to_expel: set[Incarnation] = set()
         self._attached = self._joined = self._in_view = self._leaving = self._ended = False
         self._asked_for_room = False
-        self._untidy = True
-        self._abandoned: tuple[int, set[Incarnation]] | None = None
-        """Owners of files that nobody needs once all have read up to the position."""
-        self._tidied_segment = 0
         self._read_at = self._ticked_at = time.monotonic()
         self._tick_s = 0.0
         self._timer: asyncio.Handle = self._loop.call_soon(self._tick)
@@ -165,7 +162,8 @@ class Member:
         self._read()
         if watched_s is not None:
             appended |= self._drop(Kind.SILENT, set(self._peers.silent_after(watched_s)))
-            self._tidy()
+            if self._log.roster.members[0] == self._me:
+                self._sweeper.sweep(self._peers.slowest(self._ring.cursor))
         appended |= self._drop(Kind.GONE, self._peers.dead) | self._drop(Kind.EXPELLED, self._to_expel)
         if self._leaving and not self._outbox:
             self._say_goodbye()
@@ -188,6 +186,7 @@ class Member:
         resources.callback(self._ring.close)
         self._log = self._open_log()
         resources.callback(self._log.close)
+        self._sweeper = Sweeper(folder, self._log, self._read)
         self._attached = True
 
     def _open_log(self) -> OrderLog:
@@ -253,7 +252,7 @@ class Member:
         self._read_at = now
         if self._joined and log.roster.number != number:
             self._peers.follow([member for member in log.roster.members if member != self._me])
-            self._untidy = True
+            self._sweeper.view_changed = True
             self._set_timer()
 
     def _publish(self) -> bool:
@@ -322,26 +321,6 @@ class Member:
 
     def _beat(self) -> None:
         self._ring.beat(self._undelivered[0][0] if self._undelivered else self._log.position)
-
-    def _tidy(self) -> None:
-        """The oldest member removes the segments and the rings that all have finished with."""
-        if self._log.roster.members[0] != self._me:
-            return
-        folder, slowest = self._folder, self._peers.slowest(self._ring.cursor)
-        if slowest // SEGMENT_RECORDS > self._tidied_segment:
-            self._tidied_segment = slowest // SEGMENT_RECORDS
-            folder.remove_segments_before(self._tidied_segment)
-        if self._abandoned and self._abandoned[0] <= slowest:
-            for owner in self._abandoned[1]:
-                if not bell.is_alive(folder, owner):
-                    folder.remove_files_of(owner)
-            self._abandoned = None
-        if self._untidy and not self._abandoned:
-            self._untidy = False
-            outside = folder.owners().difference(self._log.roster.members)
-            dead = {owner for owner in outside if not bell.is_alive(folder, owner)}
-            self._read()  # The dead append no more, so all that they wrote lies before the position.
-            self._abandoned = (self._log.position, dead.difference(self._log.roster.members))
 
     def _remove_files_if_unused(self) -> None:
         if not self._joined:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import structs
 
 from sheepgroup.driver import Departure, Evicted, Message, View
-from sheepgroup_drivers.local import member, order, records
+from sheepgroup_drivers.local import order, records
 from sheepgroup_drivers.local.driver import LocalDriver
 
 ARMING_SIZE = 777
@@ -29,7 +29,7 @@ class Trapped(LocalDriver):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        order.SEGMENT_RECORDS = member.SEGMENT_RECORDS = 8
+        order.SEGMENT_RECORDS = 8
         order._SEGMENT_BYTES = order.HEADER_BYTES + 8 * records.RECORD_BYTES
 
     def send(self, payload):

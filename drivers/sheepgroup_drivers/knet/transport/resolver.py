@@ -21,6 +21,7 @@ class _Entry(Struct):
     fresh_until: float = -inf
     waiters: list[Callable[[list[Endpoint]], None]] = []
     asking: asyncio.Task[None] | None = None
+    """Held here, since the loop does not keep a task alive."""
 
 
 class Resolver:
