@@ -26,7 +26,10 @@ class View:
         deleted since, and its tombstone collected."""
         if self.level:
             return stamps
-        return {node: s for node, s in stamps.items() if node in self.base or term_of(s) > self.lineage.whole}
+        whole = self.lineage.whole
+        # A forced start may use term numbers again, so a greater number alone does not prove a row later.
+        least = self.lineage.collected if whole else b""
+        return {n: s for n, s in stamps.items() if n in self.base or (term_of(s) > whole and s > least)}
 
     def newest(self, stamps: Mapping[str, bytes]) -> bytes:
         """The stamp of the key's value, or b"" if it has none."""

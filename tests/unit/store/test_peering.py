@@ -2,7 +2,7 @@
 
 from sheepgroup.store.core import peering
 from sheepgroup.store.core.shard import View
-from sheepgroup.store.messages import Lineage, ReplicaSet, Report, Tally, make_stamp
+from sheepgroup.store.messages import Lineage, ReplicaSet, Report, Tally, make_fence, make_stamp
 from sheepgroup.store.placement import Layout, Seat
 
 
@@ -86,3 +86,27 @@ def test_a_value_that_an_earlier_primary_may_have_missed_is_written_anew():
     old, unfinished = make_stamp(1, 1), make_stamp(1, 2)
     assert not view.settled({"a": old, "b": unfinished, "d": unfinished}, unfinished)
     assert view.settled(dict.fromkeys("abd", old), old)
+
+
+def test_a_row_from_a_term_that_a_forced_start_gave_up_does_not_undo_a_delete():
+    given_up, deleted, later = (make_stamp(make_fence(*term), 1) for term in ((0, 9), (1, 6), (1, 8)))
+    sets = (ReplicaSet(7, ("b",), 7), ReplicaSet(8, ("a",), 8))
+    view = View(("a",), ("a", "b"), False, {"b": b""}, Lineage(8, ("a",), 7, sets, collected=deleted))
+    assert view.newest({"a": given_up}) == b"" and view.newest({"a": later}) == later
+
+
+def test_a_copied_node_counts_only_beside_another_or_when_no_other_is_left():
+    lineage = Lineage(5, ("a", "b"), 3, (ReplicaSet(3, ("a", "b"), 5),))
+
+    def awaited(removals=None, **copied_in):
+        reports = {node: Report(0, {}, {}, doubted=((term, term),)) for node, term in copied_in.items()}
+        return peering.trace(0, lineage, [], removals or {}, reports).awaited()
+
+    assert awaited(a=3) == awaited(a=5) == [["b"]]
+    assert awaited(a=2) == awaited(a=6) == [], "the set did not serve then"
+    assert awaited(a=5, b=0) == awaited(a=5, b=5) == awaited({"b": 6}, a=5) == []
+
+
+def test_a_removed_node_is_not_named_as_absent():
+    past = peering.trace(0, whole_on("abc"), [], {"b": 2}, {"a": Report(0, {}, {})})
+    assert peering.absent(past.lineage, Layout([Seat("a", "", 1)], 3)) == ["c"]

@@ -27,6 +27,7 @@ class Clients:
         self._site, self._world = site, site.world
         self._values = itertools.count(1)
         self._last_seen: dict[str, tuple[Value, bytes]] = {}
+        self._retried: list[Operation] = []
         self._answered: list[tuple[Operation, int]] = []
 
     def abandon(self, fences: set[int]) -> None:
@@ -35,6 +36,13 @@ class Clients:
             if fence in fences:
                 operation.outcome, operation.ended = "unknown", math.inf
         self._last_seen.clear()
+
+    def allow_for_loss(self, may_be_lost: Callable[[str], object]) -> None:
+        """With the attempt that was acknowledged gone, an earlier one may take effect, as another version."""
+        lost = [each for each in self._retried if may_be_lost(each.key)]
+        self._retried = [each for each in self._retried if not may_be_lost(each.key)]
+        self.history += [replace(each, ended=math.inf, outcome="unknown") for each in lost]
+        self._last_seen = {key: seen for key, seen in self._last_seen.items() if not may_be_lost(key)}
 
     def random_operation(self, key: str) -> None:
         chance = self._world.random.random()
@@ -95,6 +103,8 @@ class Clients:
                 self.open -= 1
                 self._end(operation, result)
                 self._answered.append((operation, fence))
+                if write and write.retry_after:
+                    self._retried.append(operation)
                 return
             if write and failure == Failure.RETRY:
                 again = replace(write, retry_after=min(write.retry_after or clock, clock))

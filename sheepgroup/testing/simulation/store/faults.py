@@ -1,6 +1,6 @@
 """What befalls a simulated cluster, and what its operator does to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from sheepgroup.client.store_rules import shard_of
@@ -153,9 +153,13 @@ class Faults:
             if self._harm != "fatal":
                 return False
             self._cluster.finish_operations()
-            self.losses.excuse(fatal)
+            self._excuse(fatal)
         self.losses.lose(nodes)
         return True
+
+    def _excuse(self, shards: Iterable[int]) -> None:
+        self.losses.excuse(shards)
+        self._cluster.clients.allow_for_loss(self.losses.excused)
 
     def _replace(self, host: Host) -> None:
         self._world.note("%s is gone for good", host.id)
@@ -201,7 +205,7 @@ class Faults:
             shown = cluster.health(host.id)
             # Of a node that is away, it cannot know that it has been restored.
             if not shown or shown.counts.get("lost") or self._restored:
-                self.losses.excuse(fatal)
+                self._excuse(fatal)
         self.losses.lose([host.id])
         cluster.new_term(cluster.without(host), (host.id,))
 
@@ -219,7 +223,7 @@ class Faults:
             each.crash()
             each.served_term, each.lost_term = min(each.served_term, fork), min(each.lost_term, fork)
         if shortened:
-            self.losses.excuse(range(self._site.shards))
+            self._excuse(range(self._site.shards))
             self.losses.lose([host.id])
         cluster.forced_starts += 1
         cluster.new_term(gathered)
@@ -267,6 +271,8 @@ class Faults:
                 return
             for key in filter(self._may_lack_bytes, without_bytes(cluster)):
                 cluster.clients.write(key)
+                cluster.finish_operations()
+                cluster.new_term(cluster.hosts)
             self._world.run(0.5)
         raise Violation(untidiness(cluster) or f"the store does not heal: {figures}")
 
