@@ -36,10 +36,10 @@ def zookeeper() -> None:
 
 def namespaces() -> None:
     """Network and mount namespaces, and the programs that shape them."""
+    root()  # First, since other users may not have these programs on their PATH.
     program("ip", "iproute2")
     program("nft", "nftables")
     program("unshare", "util-linux")
-    root()
     require(_may_unshare(), "needs namespaces: give the container CAP_SYS_ADMIN and CAP_NET_ADMIN")
 
 

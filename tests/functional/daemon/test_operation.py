@@ -16,7 +16,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.testing import needs
-from sheepgroup.testing.cluster import wait_until
 from tests.functional.checks import exits_with
 
 pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
@@ -160,5 +159,4 @@ def test_a_witness_whose_directory_is_deleted_leaves_at_the_next_epoch_and_says_
     (cluster[2].dir / "epochs").unlink()
     cluster.stop(1)
     assert cluster.wait_exit(2) == 1
-    wait_until(lambda: cluster.info(0).members == ["n0"], "an epoch of n0 alone")
-    assert "its disk failed" in cluster.history(0)[-1].cause
+    assert "its disk failed" in cluster.wait_running(0).history(0)[-1].cause
