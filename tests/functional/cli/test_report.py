@@ -49,8 +49,10 @@ def lay_out(idle, tmp_path):
             f"--user-data-dir={tmp_path / 'profile'}",
             *OFFLINE,
         ]
+        # It writes to the home folder despite --user-data-dir.
+        env = {"PATH": idle.env["PATH"], "HOME": str(tmp_path)}
         dom = subprocess.run(
-            [*browser, "--dump-dom", frame.as_uri()], capture_output=True, text=True, check=True
+            [*browser, "--dump-dom", frame.as_uri()], env=env, capture_output=True, text=True, check=True
         )
         return json.loads(html.unescape(re.search("<body>(.*)</body>", dom.stdout, re.DOTALL)[1]))
 
