@@ -243,6 +243,8 @@ class Tee:
         finally:
             while not self._parts.empty():
                 self._parts.get_nowait()
+            # gRPC's task that reads `parts` outlives a call that the other side has ended.
+            self._parts.put_nowait(b"")
 
     async def write(self, part: bytes) -> None:
         if not self._task.done():
