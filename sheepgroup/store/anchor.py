@@ -34,7 +34,8 @@ class Anchor:
     async def keep_fresh(self, failure: asyncio.Future[BaseException]) -> None:
         while True:
             await asyncio.sleep(_RENEW_EVERY_S)
-            file = await asyncio.to_thread(self._make)
+            # What room a full disk has left is for deletes.
+            file = await asyncio.to_thread(self._make) if self._disk.space.fits(0) else None
             # A failure may have left half a change, which must not be committed.
             if not failure.done():
                 self._adopt(file)
@@ -46,17 +47,16 @@ class Anchor:
         return f"{file.name} {file.stat().st_ctime_ns} {file.with_name(DATABASE).stat().st_ino}"
 
     def _make(self) -> Path | None:
-        """What room a full disk has left is for deletes."""
         file = self._disk.folder / f"anchor-{secrets.token_hex(8)}"
-        if self._disk.space.fits(0):
-            with unless_full(), file.open("xb") as opened:
-                os.fsync(opened.fileno())
-                sync_folder(file.parent)
-                return file
+        with unless_full(), file.open("xb") as opened:
+            os.fsync(opened.fileno())
+            sync_folder(file.parent)
+            return file
         return None
 
     def _adopt(self, file: Path | None) -> None:
-        if file:
+        # A `renew` may have come between, and cleared it away.
+        if file and file.exists():
             with suppress(Refused):
                 self._disk.relabel(replace(self._disk.shelf.label, anchor=self._describe(file)))
         for each in self._files():

@@ -11,6 +11,7 @@ from sheepgroup.client import AsyncClient
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.store_pb2 import ShardMap
+from sheepgroup.store.anchor import Anchor
 from sheepgroup.store.core import vouching
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call, Router
@@ -117,6 +118,7 @@ class StorageNode:
             self.router.close()
             self._sync()
             self.disk.give_up(epoch.term)
+            Anchor(self.disk).renew()
 
     def _heed_state(self, epoch: group.Epoch) -> None:
         running, fence = (

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from sheepgroup.store.messages import term_in
 from sheepgroup.store.shelf import Label
 
+_MAX_SPANS = 16
+
 
 def at_start(label: Label, node: str, served_term: int, marked_fence: int, copied: bool) -> Label:
     """`served_term` is the daemon's, and `marked_fence` the store's last, as noted outside the store."""
@@ -22,7 +24,11 @@ def at_start(label: Label, node: str, served_term: int, marked_fence: int, copie
         return label
     # A term after these shows in the epoch log as lost. The daemon's files may have been copied later.
     span = term_in(label.fence), max(term_in(label.fence), served_term)
-    return replace(label, doubted=tuple(dict.fromkeys((*label.doubted, span))))
+    spans = sorted({*label.doubted, span})
+    # A volume that is relabelled at each start looks copied each time. To doubt more terms is safe.
+    while len(spans) > _MAX_SPANS:
+        spans[:2] = [(spans[0][0], max(spans[0][1], spans[1][1]))]
+    return replace(label, doubted=tuple(spans))
 
 
 def first_term_to_read(label: Label, served_term: int) -> int:

@@ -3,11 +3,15 @@
 import asyncio
 import io
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from sheepgroup import errors
 from sheepgroup.client.store_rules import BLOCK_BYTES
+from sheepgroup.store.anchor import Anchor
+from sheepgroup.store.disk import Disk
+from sheepgroup.store.options import StoreOptions
 from sheepgroup.testing.cluster import wait_until
 from tests.functional.store.disks import contents, files, folder, put_all, read_all, recovered, sample, served
 
@@ -40,6 +44,8 @@ def test_what_only_an_absent_node_has_is_unavailable_until_it_is_given_up(make_c
     recovered(cluster.start(1), store)
     assert read_all(store) == kept, "the node that was given up brings nothing back"
     assert list(folder(cluster, 1).glob("removed-*/store.db"))
+    with closing(Disk(folder(cluster.kill(1), 1), StoreOptions())) as disk:
+        assert Anchor(disk).holds(), "a crash does not make its new store pass for a copy"
 
 
 def test_a_live_node_is_emptied_before_it_is_removed(make_cluster, connect):

@@ -6,12 +6,14 @@ import pytest
 
 from sheepgroup.store import anchor
 from sheepgroup.store.anchor import Anchor
+from sheepgroup.store.core import vouching
 from sheepgroup.store.disk import DATABASE, Disk
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.shelf import Label
 
 
-def opened(folder):
-    return closing(Disk(folder, StoreOptions(reserve_bytes=0)))
+def opened(folder, reserve_bytes=0):
+    return closing(Disk(folder, StoreOptions(reserve_bytes=reserve_bytes)))
 
 
 def holds(folder):
@@ -61,3 +63,28 @@ def test_a_running_store_outdates_its_backups(store, monkeypatch):
     assert holds(store)
     (store / DATABASE).write_bytes(backup)
     assert not holds(store)
+
+
+def test_a_store_that_is_down_to_its_reserve_is_still_anchored_at_a_start_or_stop(store, tmp_path):
+    with opened(moved := shutil.copytree(store, tmp_path / "moved"), reserve_bytes=1 << 62) as disk:
+        Anchor(disk).renew()
+    assert holds(moved)
+
+
+def test_a_renewal_may_overtake_one_that_is_under_way(store):
+    with opened(store) as disk:
+        slow = Anchor(disk)
+        file = slow._make()
+        Anchor(disk).renew()
+        slow._adopt(file)
+    assert holds(store)
+
+
+def test_a_store_that_looks_copied_at_each_start_keeps_a_short_label_and_all_its_doubts():
+    label, terms = Label("node"), range(2, 600, 2)
+    for term in terms:
+        label.fence = term
+        label = vouching.at_start(label, "node", term, term, copied=True)
+    assert len(label.doubted) <= 16
+    doubted = {term for first, last in label.doubted for term in range(first, last + 1)}
+    assert doubted.issuperset(terms) and terms[-1] - 1 not in doubted
