@@ -21,10 +21,15 @@ class Remains:
         self.entries: dict[int, Entry] = {}
         self.last_term = self.served_term = self.lost_term = 0
         self.end_is_known = False
-        floor = read_floor(data)
+        self.doubted: set[int] = set()
+        """Terms whose entries may be void proposals, replaced by a frame that is lost."""
+        floor, frame_end = read_floor(data), 0
         for offset, header in frames.search_headers(data):
+            if offset != frame_end:
+                self.doubted.update(range(self.served_term + 1, self.last_term + 1))
             for replaced in range(header.first_term, self.last_term + 1):
                 self.entries.pop(replaced, None)
+                self.doubted.discard(replaced)
             if body := frames.body_at(data, offset, header):
                 self.entries.update(enumerate(frames.decode_body(body), header.first_term))
             self.last_term = header.first_term + header.records - 1

@@ -72,7 +72,7 @@ def _check_alone(identity: Identity, remains: Remains, last_term: int) -> None:
             f"This node last ran with {names_of(others.values())}; mend its log from another node. "
             "If they are gone for good, --force goes on without them."
         )
-    if not remains.end_is_known or len(known) < len(terms):
+    if not remains.end_is_known or len(known) < len(terms) or not remains.doubted.isdisjoint(terms):
         raise WrongState(
             "The last record cannot be read, so nothing proves that this node ran alone. "
             "If it did, or the others are gone for good, add --force."

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from sheepgroup.disk import directory
 from sheepgroup.disk.mend import mend_log
@@ -100,6 +101,17 @@ def test_a_rebuild_of_a_log_whose_end_is_unknown_needs_force_and_passes_what_is_
         rebuild_log(node.folder, "me")
     last = rebuild_log(node.folder, "me", force=True, known_term=9, known_forced_starts=4).last
     assert last.term > 9 and last.forced_starts > 4
+
+
+def test_a_void_proposal_does_not_prove_that_the_node_ran_alone(node):
+    void, start = Entry(node.records[3]).record, node.path.stat().st_size
+    active = replace(void, members=(*void.members, Member("other", "n1", "", 1, "", "")))
+    with directory.open_node(node.folder, None) as (_, log):
+        log.commit(log.store(LogWrite(4, [Entry.of(active)], 3, 0)))
+        log.commit(log.store(mark_served(log, 4)))
+    node.zero(start, start + 10)
+    with pytest.raises(WrongState, match="--force"):
+        rebuild_log(node.folder, "me")
 
 
 @pytest.mark.parametrize("moves", [1, 2])
