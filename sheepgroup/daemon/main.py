@@ -36,6 +36,7 @@ from sheepgroup.rpc.server import make_server, stop_server
 
 logger = logging.getLogger(__name__)
 
+LOOPBACK = "127.0.0.1"
 STORE_START_S = 10.0
 """After this long, a storage node that has not attached is named as what the node waits for."""
 LAST_ANSWERS_S = 0.25
@@ -54,27 +55,38 @@ async def run_daemon(
         cluster_keys = keys.read_keys(key_file)
         credentials = Credentials.issue(cluster_keys)
         server, port = make_server(settings.listen, credentials)
+        servers, inner_port = [server], 0
+        if store:
+            # Keepalive is set for a whole server, and would cut off a storage node that is only paused.
+            inner_server, inner_port = make_server(join_address(LOOPBACK, 0), credentials, keepalive=False)
+            servers.append(inner_server)
         runner = _make_runner(configuration, identity, log, port, cluster_keys)
         attachment = StorageAttachment(runner, wanted=not settings.no_store)
         if settings.metrics:
             from sheepgroup.daemon.metrics import serve_metrics
 
             serve_metrics(settings.metrics, runner, attachment)
-        await add_services(server, runner, attachment, settings.driver)
+        await add_services(servers, runner, attachment, settings.driver)
         log_as(runner.node.context.member.name)
         await runner.driver.open()
         _log_start(runner, settings, key_file if made_key else None)
         # Unwound from last to first: the goodbye is said, the last calls end, and then the storage node.
         ends_last = await stack.enter_async_context(AsyncExitStack())
-        stack.push_async_callback(stop_server, server, LAST_ANSWERS_S)
+        stack.push_async_callback(
+            lambda: asyncio.gather(*(stop_server(each, LAST_ANSWERS_S) for each in servers))
+        )
         stack.push_async_callback(runner.close)
-        await server.start()
+        for each in servers:
+            await each.start()
         reloader = Reloader(runner, configuration, read_again)
         if settings.no_store:
             runner.enter("")
         elif store:
             runner.starting_until = time.monotonic() + STORE_START_S
-            await ends_last.enter_async_context(store.running(configuration, credentials, runner, attachment))
+            address = join_address(LOOPBACK, inner_port)
+            await ends_last.enter_async_context(
+                store.running(configuration, address, credentials, runner, attachment)
+            )
             reloader.log_stylers.append(store.set_log_style)
         await _run(runner, reloader)
 

@@ -1,6 +1,7 @@
-"""Puts the daemon's services on its server: Group, Admin, and the standard health and reflection."""
+"""Puts the daemon's services on its servers: Group, Admin, and the standard health and reflection."""
 
 import asyncio
+from collections.abc import Sequence
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,15 +20,17 @@ ADMIN = "sheepgroup.v1.Admin"
 
 
 async def add_services(
-    server: grpc.aio.Server, runner: Runner, attachment: StorageAttachment, driver_spec: str
+    servers: Sequence[grpc.aio.Server], runner: Runner, attachment: StorageAttachment, driver_spec: str
 ) -> None:
-    group_pb2_grpc.add_GroupServicer_to_server(GroupService(runner, attachment), server)
-    admin_pb2_grpc.add_AdminServicer_to_server(AdminService(runner, attachment, driver_spec), server)
+    group, admin = GroupService(runner, attachment), AdminService(runner, attachment, driver_spec)
     health = health_aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health, server)
-    reflection.enable_server_reflection(
-        (GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME), server
-    )
+    for server in servers:
+        group_pb2_grpc.add_GroupServicer_to_server(group, server)
+        admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
+        health_pb2_grpc.add_HealthServicer_to_server(health, server)
+        reflection.enable_server_reflection(
+            (GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME), server
+        )
     answers = health_pb2.HealthCheckResponse
     await health.set(ADMIN, answers.SERVING)
     updates: set[asyncio.Task[None]] = set()

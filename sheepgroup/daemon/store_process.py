@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from sheepgroup.daemon.runner import Runner
 
 EXIT_WAIT_S = 10.0
-_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MALLOC = "glibc.malloc.trim_threshold=16777216:glibc.malloc.mmap_threshold=4194304:glibc.malloc.arena_max=2"
 """Or each block of a large object is given back to the kernel, and faulted in again."""
 
@@ -50,15 +49,16 @@ class StoreProcess:
     async def running(
         self,
         configuration: Configuration,
+        daemon_address: str,
         credentials: Credentials,
         runner: "Runner",
         attachment: "StorageAttachment",
     ) -> AsyncIterator[None]:
         settings = configuration.settings
         listen_host, _ = split_address(settings.listen)
-        host, port = split_address(runner.node.context.member.address)
+        host, _ = split_address(runner.node.context.member.address)
         orders = Orders(
-            node=join_address(_LOOPBACKS.get(listen_host, listen_host), port),
+            node=daemon_address,
             credentials=credentials,
             listen=settings.store_listen or join_address(listen_host, 0),
             advertise=host,

@@ -19,8 +19,8 @@ Handler = Callable[..., Any]
 
 _MAX_ERROR_BYTES = 2400  # The text travels in a header, of 8 KiB at most, where a byte may take three.
 _MAX_QUEUED_CALLS = 16 * MAX_STREAMS_PER_CONNECTION
+_NO_KEEPALIVE = (("grpc.keepalive_time_ms", 2**31 - 1),)  # A server's default is two hours; this is never.
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or two daemons would share a port in silence.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.max_concurrent_streams", MAX_STREAMS_PER_CONNECTION),
@@ -32,10 +32,12 @@ _OPTIONS = (
 _calls: WeakSet[asyncio.Task[Any]] = WeakSet()
 
 
-def make_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server, int]:
+def make_server(
+    address: str, credentials: Credentials, *, keepalive: bool = True
+) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port."""
     host, port = split_address(address)
-    server = grpc.aio.server(options=_OPTIONS)
+    server = grpc.aio.server(options=(*_OPTIONS, *(KEEPALIVE_OPTIONS if keepalive else _NO_KEEPALIVE)))
     tls = grpc.ssl_server_credentials(
         [(credentials.private_key, credentials.certificate)],
         credentials.authorities,

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from sheepgroup.rpc import admin_pb2, admin_pb2_grpc
 from sheepgroup.rpc.channels import explain, open_channel
 from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import make_server, requires, stop_server
-from sheepgroup.testing.cluster_host import PATIENCE_S
+from sheepgroup.testing.cluster_host import PATIENCE_S, wait_until
 
 A_CLOSED_LOOP = """
 import asyncio, os
@@ -167,3 +168,34 @@ def test_a_daemon_that_is_paused_past_the_keepalive_keeps_its_storage_node(make_
     assert watch.wait(PATIENCE_S) == 1  # By now the storage node's keepalive would have run out too.
     os.kill(cluster[0].pid, signal.SIGCONT)
     assert cluster.wait_running().objects().put("still there", b"").version
+
+
+HASTY_SERVERS = """
+from sheepgroup.rpc import server
+waits = {"grpc.keepalive_time_ms": 100, "grpc.keepalive_timeout_ms": 2000, "grpc.http2.ping_timeout_ms": 2000}
+server.KEEPALIVE_OPTIONS = list((dict(server.KEEPALIVE_OPTIONS) | waits).items())
+"""
+
+
+def established_connections(pid):
+    process, sockets = Path(f"/proc/{pid}"), set()
+    for table in ("tcp", "tcp6"):
+        rows = map(str.split, (process / "net" / table).read_text().splitlines())
+        sockets |= {f"socket:[{row[9]}]" for row in rows if row[3] == "01"}
+    return sockets & set(map(os.readlink, (process / "fd").iterdir()))
+
+
+def test_a_storage_node_that_is_paused_past_the_keepalive_rejoins(make_cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HASTY_SERVERS)
+    cluster = make_cluster()
+    cluster[0].env = {"PYTHONPATH": str(tmp_path)}
+    watch = cluster.start(0).format().spawn("epoch", "watch")
+    watch.stdout.readline()
+    store = next(pid for pid in cluster.pids(0) if pid != cluster[0].pid)
+    os.kill(store, signal.SIGSTOP)
+    cluster.wait_log(0, "waits for its storage node")
+    os.kill(watch.pid, signal.SIGSTOP)
+    wait_until(lambda: not established_connections(watch.pid))  # Any other client is cut off by now.
+    os.kill(watch.pid, signal.SIGCONT)
+    os.kill(store, signal.SIGCONT)
+    assert cluster.wait_running().objects().put("back again", b"").version
