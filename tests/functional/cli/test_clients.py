@@ -160,12 +160,23 @@ def test_the_examples_in_the_manual_run(running):
     assert epoch.startswith("epoch 1 ") and token.startswith("token ") and note == "b'hello'"
 
 
+@pytest.mark.cluster(timeout_s=60)
 def test_a_crowd_of_requests_does_not_hold_up_the_lease(idle):
+    """It counts the renewals among the grants, since how long those take is up to the machine."""
+    leases = set()
+
+    async def take(client, number):
+        lock = await client.acquire(f"volume {number}")
+        leases.add(lock.valid_until)
+        return lock
+
     async def take_many():
-        async with idle.async_client() as client, client.lock("first"):
-            locks = await asyncio.gather(*(client.acquire(f"volume {number}") for number in range(6000)))
+        client = AsyncClient(idle[0].address, idle.credentials(), timeout=60)
+        async with client, client.lock("first"):
+            locks = await asyncio.gather(*(take(client, number) for number in range(6000)))
             assert all(lock.held for lock in locks)
             assert len({lock.name for lock in await client.list_locks()}) == 6001
+        assert len(leases) > 20
 
     idle.start(0).format()
     asyncio.run(take_many())
