@@ -2,7 +2,6 @@
 
 import os
 import random
-import select
 import signal
 import socket
 import subprocess
@@ -122,9 +121,11 @@ def process_stat(pid: int) -> list[bytes]:
 
 def is_alive(pid: int) -> bool:
     try:
-        return process_stat(pid)[0] != b"Z"
+        stat = process_stat(pid)
     except (FileNotFoundError, ProcessLookupError):
         return False
+    # A process shows as a zombie as soon as its first thread has ended.
+    return stat[0] != b"Z" or int(stat[17]) > 1
 
 
 def signal_all(pids: Iterable[int], number: signal.Signals) -> None:
@@ -135,16 +136,7 @@ def signal_all(pids: Iterable[int], number: signal.Signals) -> None:
 
 def kill_all(pids: Iterable[int]) -> None:
     """Kills processes so that none sees another die, and returns when their files are closed."""
-    handles = []
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            handles.append(os.pidfd_open(pid))
+    doomed = list(pids)
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for handle in handles:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(handle, number)
-    for handle in handles:
-        death = select.poll()
-        death.register(handle)
-        death.poll()
-        os.close(handle)
+        signal_all(doomed, number)
+    wait_until(lambda: not any(map(is_alive, doomed)), "killed processes to end")
