@@ -132,7 +132,6 @@ class FreeSpace:
 class Disk:
     def __init__(self, folder: Path, options: StoreOptions) -> None:
         self.folder = folder
-        self._marker = _marker_of(folder)
         self._probed_at = time.monotonic()
         self._replacing = threading.Lock()
         try:
@@ -186,7 +185,7 @@ class Disk:
     def enter(self, fence: int, term: int, lost_term: int) -> None:
         self.change(lambda: self.replica.enter(fence, term, lost_term))
         with unless_full():
-            _write_synced(self._marker, f"{self.shelf.label.node} {fence:020}\n".encode())
+            _write_synced(_marker_of(self.folder), f"{self.shelf.label.node} {fence:020}\n".encode())
 
     def marked_fence(self) -> int:
         """The last term in which this node's store took part. It is noted outside the store, so that an old

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
+from msgspec.structs import replace
+
 from sheepgroup.errors import Damaged, Unavailable
 from sheepgroup.rpc.store_pb2 import File
 from sheepgroup.store.disk import Disk
@@ -47,13 +49,9 @@ class Scrub:
                     await asyncio.sleep(every_s if after is None else 0)
 
     def _note(self, after: str | None) -> bool:
-        def save() -> None:
-            label = self._disk.shelf.label
-            label.scrubbed_through, label.scrubbed_ms = after or "", time.time_ns() // 1_000_000
-            self._disk.shelf.save_label()
-
+        label, now_ms = self._disk.shelf.label, time.time_ns() // 1_000_000
         try:
-            self._disk.change(save)
+            self._disk.relabel(replace(label, scrubbed_through=after or "", scrubbed_ms=now_ms))
         except Refused:
             return False
         return True
