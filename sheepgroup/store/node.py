@@ -148,7 +148,7 @@ class StorageNode:
                 self._spawn(self._links.pop(node_id).close())
         layout = Layout(seats_of(epoch), epoch.copies)
         places = {node_id: place for place, node_id in enumerate(self._members)}
-        primaries = [places[layout.primary(shard)] for shard in range(layout.shards)]
+        primaries = [places[node_id] for node_id in layout.primaries]
         self.map = ShardMap(
             fence=fence, cluster_id=epoch.cluster_id, nodes=self._members.values(), primaries=primaries
         )

@@ -21,11 +21,11 @@ class Seat(NamedTuple):
     weight: float
 
 
-@functools.lru_cache(maxsize=256)
-def _draws(node_id: str, shards: int) -> tuple[float, ...]:
-    """For each shard, a number that times the weight wins in proportion to the weight."""
-    numbers = struct.unpack(f">{shards}Q", hashlib.shake_128(node_id.encode()).digest(8 * shards))
-    return tuple(-1 / math.log(((number >> 12) + 0.5) / 2**52) for number in numbers)
+@functools.lru_cache(maxsize=1024)  # More than any driver has members, or each term would miss every time.
+def _scores(seat: Seat, shards: int) -> tuple[float, ...]:
+    """For each shard, a number that is the greatest of all seats' in proportion to the weight."""
+    numbers = struct.unpack(f">{shards}Q", hashlib.shake_128(seat.id.encode()).digest(8 * shards))
+    return tuple(seat.weight * (-1 / math.log(((number >> 12) + 0.5) / 2**52)) for number in numbers)
 
 
 class Layout:
@@ -38,27 +38,32 @@ class Layout:
         self.quorum = copies - copies // 2
         """The fewest replicas with which a shard is written or read."""
         self.present = frozenset(seat.id for seat in self.seats)
+        # Of equal scores the first wins.
+        self._bidders = sorted((seat for seat in self.seats if seat.weight), reverse=True)
+        self._scores = [_scores(seat, shards) for seat in self._bidders]
         self._replicas: dict[int, tuple[str, ...]] = {}
 
     def replicas(self, shard: int) -> tuple[str, ...]:
         """The shard's nodes, the primary first."""
         if (known := self._replicas.get(shard)) is not None:
             return known
-        scored = [
-            (seat.weight * _draws(seat.id, self.shards)[shard], seat) for seat in self.seats if seat.weight
-        ]
+        bids = [scores[shard] for scores in self._scores]
         by_zone: dict[tuple[str, str], str] = {}
-        for _, seat in sorted(scored, reverse=True):
+        for place in sorted(range(len(bids)), key=bids.__getitem__, reverse=True):
+            seat = self._bidders[place]
             by_zone.setdefault((seat.zone, "" if seat.zone else seat.id), seat.id)
             if len(by_zone) == self.copies:
                 break
         chosen = self._replicas[shard] = tuple(by_zone.values())
         return chosen
 
-    def primary(self, shard: int) -> str:
-        """A shard with no replica still has a primary, to say why it is unavailable."""
-        replicas = self.replicas(shard)
-        return replicas[0] if replicas else self.seats[0].id
+    @functools.cached_property
+    def primaries(self) -> list[str]:
+        """By shard. Each new term waits for these, so they are found without ranking the other replicas."""
+        if not self._bidders:
+            # A shard with no replica still has a primary, to say why it is unavailable.
+            return [self.seats[0].id] * self.shards
+        return [self._bidders[bids.index(max(bids))].id for bids in zip(*self._scores, strict=True)]
 
 
 def seats_of(epoch: "Epoch") -> tuple[Seat, ...]:

@@ -36,8 +36,8 @@ class Primary:
         self.members = [seat.id for seat in self.layout.seats]
         self.shards = {
             number: Shard(number, self.layout.replicas(number))
-            for number in range(self.layout.shards)
-            if self.layout.primary(number) == node
+            for number, primary in enumerate(self.layout.primaries)
+            if primary == node
         }
         self.reports: dict[str, Report] = {}
         self.full: set[str] = set()

@@ -127,7 +127,7 @@ class Router:
     def report_damage(self, shard: int) -> None:
         if self.duties:
             primary = self.duties.primary
-            primary.tasks.spawn(primary.insist(primary.layout.primary(shard), Suspect(shard)))
+            primary.tasks.spawn(primary.insist(primary.layout.primaries[shard], Suspect(shard)))
 
     def _send(self, node: str, request: Request[Any], respond: Respond) -> None:
         if node == self.node:

@@ -27,7 +27,7 @@ def change(cluster, members):
 
 
 def ask(cluster, start):
-    primary, answers = cluster.site.hosts[cluster.site.log[-1].layout.primary(0)], []
+    primary, answers = cluster.site.hosts[cluster.site.log[-1].layout.primaries[0]], []
     primary.guard(lambda: start(primary.router, primary.router.fence, answers.append))()
     cluster.world.run(2, lambda: answers)
     return answers[0]

@@ -1,4 +1,5 @@
 import hashlib
+import random
 from collections import Counter
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from sheepgroup.client.store_rules import SHARDS, shard_of
 from sheepgroup.rpc.group_pb2 import Epoch, Node
 from sheepgroup.store.placement import Layout, Seat, moved_share
+from sheepgroup_drivers.zookeeper.roster import MAX_MEMBERS
 
 
 def node_id(number):
@@ -55,3 +57,24 @@ def test_placement_is_part_of_the_disk_format():
         "bcd",
         "dae",
     ]
+
+
+def test_placement_by_zones_weights_and_equal_scores_is_part_of_the_disk_format():
+    chance, digest, least = random.Random(1), hashlib.sha256(), 5e-324  # The least weight makes ties.
+    zones, weights = ("", "", "east", "west"), (0, least, 0.5, 1, 1, 7)
+    for count in (1, 2, 3, 8, 40):
+        mixed = [Seat(node_id(n), chance.choice(zones), chance.choice(weights)) for n in range(count)]
+        for seats in (mixed, *([seat._replace(weight=same) for seat in mixed] for same in (least, 0))):
+            layout = Layout(seats, 3)
+            digest.update(repr([(layout.primaries[s], layout.replicas(s)) for s in range(SHARDS)]).encode())
+    assert digest.hexdigest()[:16] == "1986d0a90f4bbd8b"
+
+
+def test_each_node_of_the_largest_cluster_is_hashed_once_for_all_shards_and_terms(monkeypatch):
+    hashed, shake = [], hashlib.shake_128
+    monkeypatch.setattr(hashlib, "shake_128", lambda data: hashed.append(data) or shake(data))
+    seats = [Seat(f"one of many {n}", "", 1) for n in range(MAX_MEMBERS)]
+    for members in (seats, seats[1:]):
+        layout = Layout(members, 3)
+        assert layout.replicas(0) != layout.replicas(1)
+    assert len(hashed) == MAX_MEMBERS

@@ -39,7 +39,7 @@ def test_data_with_the_fewest_copies_is_recovered_first():
     cluster = filled(5, 5, 3, grace_s=0, recovery_bytes_per_s=64 << 10)
     cluster.new_term(cluster.hosts[:3])
     before, layout = copies_of(cluster), cluster.site.log[-1].layout
-    keys = [key for key in KEYS if layout.primary(shard_of(key, SHARDS)) == cluster.hosts[0].id]
+    keys = [key for key in KEYS if layout.primaries[shard_of(key, SHARDS)] == cluster.hosts[0].id]
     finished = {}
     while len(finished) < len(keys):
         cluster.world.run(1)

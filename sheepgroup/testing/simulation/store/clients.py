@@ -79,7 +79,7 @@ class Clients:
         if not maps:
             return next(iter(hosts.values())), 0
         known = self._world.random.choice(maps)
-        return hosts[known.layout.primary(shard_of(key, self._site.shards))], known.fence
+        return hosts[known.layout.primaries[shard_of(key, self._site.shards)]], known.fence
 
     def call(self, host: Host, fence: int, work: Callable[[Duties], Task], respond: Respond) -> None:
         self._site.call("client", host, lambda back: host.router.start(fence, work, back), respond)
