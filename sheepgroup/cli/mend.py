@@ -51,11 +51,16 @@ def _copy(folder: Path, from_dir: Path | None, source_is_latest: bool) -> Path |
 def _rebuild(folder: Path, force: bool) -> Path | None:
     from sheepgroup.client.group import user_at_host
     from sheepgroup.store.disk import marked_fence
+    from sheepgroup.store.messages import forced_starts_in, term_in
 
     # The store takes part in no term that it has seen, and may have seen more than the log still tells.
-    forced_starts, term = divmod(marked_fence(folder / STORE_FOLDER, read_identity(folder).id), 1 << 32)
+    fence = marked_fence(folder / STORE_FOLDER, read_identity(folder).id)
     done = rebuild_log(
-        folder, user_at_host(), force=force, known_term=term, known_forced_starts=forced_starts
+        folder,
+        user_at_host(),
+        force=force,
+        known_term=term_in(fence),
+        known_forced_starts=forced_starts_in(fence),
     )
     say_prose(
         f"{count(done.lost_records, 'record')} could not be read. The log now ends in a forced start of "

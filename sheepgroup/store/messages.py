@@ -16,6 +16,10 @@ def make_fence(forced_starts: int, term: int) -> int:
     return forced_starts << 32 | term
 
 
+def forced_starts_in(fence: int) -> int:
+    return fence >> 32
+
+
 def term_in(fence: int) -> int:
     return fence & 0xFFFFFFFF
 
