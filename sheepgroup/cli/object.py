@@ -1,6 +1,5 @@
 """`sheepgroup object`: put, get, list and delete."""
 
-import json
 import os
 import signal
 import sys
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_LEAST_TIMEOUT_S = 0.1
 _timeout_option = click.option(
     "--timeout", type=Seconds(), default=10, show_default=True, help="How long to try without progress."
 )
@@ -42,7 +42,7 @@ def _with_store(timeout: float, work: "Callable[[AsyncStoreClient], Awaitable[T]
 
     async def session() -> T:
         try:
-            async with AsyncStoreClient(address, timeout=max(timeout, 0.1)) as store:
+            async with AsyncStoreClient(address, timeout=max(timeout, _LEAST_TIMEOUT_S)) as store:
                 return await work(store)
         finally:
             ended.set()
@@ -217,27 +217,19 @@ def stat(key: str, timeout: float, as_json: bool) -> None:
 @node_option
 def list_(prefix: str, long: bool, after: str, limit: int | None, timeout: float, as_json: bool) -> None:
     """List the keys that start with PREFIX, one a line."""
+    from sheepgroup.client.store import StoreClient
 
     def line(info: "ObjectInfo") -> str:
         details = f"{info.size:>12}  {output.iso_time(info.time_ms)}  {info.version}  " if long else ""
         return f"{details}{printable(info.key)}\n"
 
-    async def show(store: "AsyncStoreClient") -> None:
-        shown, start = 0, after
-        while True:
-            page = await store.list_page(prefix, after=start, limit=(limit or sys.maxsize) - shown)
-            if not as_json:
-                click.echo("".join(map(line, page.objects)), nl=False)
-            elif page.objects:
-                items = ", ".join(json.dumps(_described(info)) for info in page.objects)
-                click.echo((", " if shown else "[") + items, nl=False)
-            shown += len(page.objects)
-            if not (start := page.next_after) or shown == limit:
-                break
+    with StoreClient(node_address(), timeout=max(timeout, _LEAST_TIMEOUT_S)) as store:
+        pages = store.pages(prefix, after=after, limit=limit or sys.maxsize)
         if as_json:
-            click.echo("]" if shown else "[]")
-
-    _with_store(timeout, show)
+            output.say_json_list(_described(info) for page in pages for info in page.objects)
+        else:
+            for page in pages:
+                click.echo("".join(map(line, page.objects)), nl=False)
 
 
 @object.command()

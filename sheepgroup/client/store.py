@@ -6,6 +6,7 @@ import io
 import math
 import os
 import random
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
@@ -293,18 +294,23 @@ class AsyncStoreClient:
         )
         return await self._ask(lambda store: store.List(request))
 
-    async def list(self, prefix: str = "") -> AsyncGenerator[ObjectInfo, None]:
-        """Every object whose key starts with the prefix, in the order of the keys' bytes."""
-        async for page in self.pages(prefix):
+    async def list(
+        self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize
+    ) -> AsyncGenerator[ObjectInfo, None]:
+        """Up to `limit` objects whose keys have the prefix and follow `after`, in the order of the bytes."""
+        async for page in self.pages(prefix, after=after, limit=limit):
             for info in page.objects:
                 yield info
 
-    async def pages(self, prefix: str = "") -> AsyncGenerator[wire.Page, None]:
+    async def pages(
+        self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize
+    ) -> AsyncGenerator[wire.Page, None]:
         """As `list`, a page at a time."""
-        after = ""
         while True:
-            yield (page := await self.list_page(prefix, after=after))
-            if not (after := page.next_after):
+            page = await self.list_page(prefix, after=after, limit=limit)
+            after, limit = page.next_after, limit - len(page.objects)
+            yield page
+            if not (after and limit):
                 return
 
     async def locate(self, key: str) -> wire.Location:
@@ -352,6 +358,6 @@ class StoreClient(Blocking[AsyncStoreClient]):
     health = blocking(AsyncStoreClient.health)
     check = blocking(AsyncStoreClient.check)
 
-    def list(self, prefix: str = "") -> Iterator[ObjectInfo]:
+    def list(self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize) -> Iterator[ObjectInfo]:
         # By the page, since each trip to the event loop's thread costs as much as a dozen keys.
-        return (info for page in self.pages(prefix) for info in page.objects)
+        return (info for page in self.pages(prefix, after=after, limit=limit) for info in page.objects)

@@ -16,7 +16,7 @@ from sheepgroup import errors
 from sheepgroup.client.runner import run
 from sheepgroup.client.store import ABSENT, Conflict, StoreClient
 from sheepgroup.client.store_routes import Routes
-from sheepgroup.client.store_rules import BLOCK_BYTES, MAX_SMALL_BYTES
+from sheepgroup.client.store_rules import BLOCK_BYTES, MAX_PAGE_OBJECTS, MAX_SMALL_BYTES
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.rpc.credentials import Credentials, Role
@@ -282,6 +282,17 @@ def test_the_commands_put_get_list_and_delete(shared, tmp_path):
     shared.run("object", "delete", listed["key"], "--if-version", listed["version"])
     assert "no object" in shared.run("object", "get", listed["key"], tmp_path / "part", status=4).stderr
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("part", data[5:15])]
+
+
+def test_a_listing_starts_after_a_key_and_stops_at_its_limit_across_pages(shared):
+    keys = [f"paged/{number:04}" for number in range(MAX_PAGE_OBJECTS + 20)]
+    put_all(shared.objects(), dict.fromkeys(keys, b""))
+    for limit in (1, MAX_PAGE_OBJECTS, MAX_PAGE_OBJECTS + 5, 2**70):
+        wanted, words = keys[4:][:limit], ("object", "list", "paged/", "--after", keys[3], "--limit", limit)
+        assert [info.key for info in shared.objects().list("paged/", after=keys[3], limit=limit)] == wanted
+        assert [info["key"] for info in shared.json(*words)] == wanted
+    assert shared.run(*words).stdout.split() == wanted
+    assert shared.json("object", "list", "paged/", "--after", keys[-1]) == []
 
 
 def test_bad_input_to_the_commands_gets_one_sentence(shared, tmp_path):
