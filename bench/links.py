@@ -31,7 +31,7 @@ class Subject:
     pass_message: Callable[[int, float], object]
     """Takes a size and a timeout, and returns when the message has arrived, or raises `queue.Empty`."""
     mtu: Callable[[], int]
-    """The IP packet size that the first node shows towards the third."""
+    """The largest IP packet size that either of the first two nodes shows towards the third."""
 
 
 Start = Callable[[Bench, Network], AbstractContextManager[Subject]]
@@ -52,11 +52,12 @@ def knet(bench: Bench, network: Network) -> Iterator[Subject]:
             client.notify(bytes(size))
             arrival.result(timeout_s)
 
+        def mtu() -> int:
+            return max(link.mtu for n in (0, 1) for link in cluster.client(n).links() if link.peer == "n2")
+
         with cluster.client(2).watch(notes=True) as events:
             next(events)
-            yield Subject(
-                pass_message, lambda: next(link.mtu for link in client.links() if link.peer == "n2")
-            )
+            yield Subject(pass_message, mtu)
         assert cluster.info().term == term, "The fault cost an epoch"
 
 
@@ -69,7 +70,7 @@ def corosync(bench: Bench, network: Network) -> Iterator[Subject]:
             ring[0].send(size)
             ring[2].wait("delivered", timeout_s)
 
-        yield Subject(pass_message, lambda: ring[0].mtu(2) + COROSYNC_HEADERS)
+        yield Subject(pass_message, lambda: max(ring[n].mtu(2) for n in (0, 1)) + COROSYNC_HEADERS)
 
 
 def subjects(bench: Bench) -> list[Start]:

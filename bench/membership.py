@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 
 from bench.harness import Bench, awaited_ms, case, ms_since, run_async, timed_ms
+from sheepgroup.disk.directory import read_log
 from sheepgroup.rpc.group_pb2 import Event
 from sheepgroup.testing.cluster import Cluster, names
 from sheepgroup.testing.cluster_host import PATIENCE_S, process_stat, signal_all
 
 FAULTS = {"SIGKILL": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "silence": signal.SIGSTOP}
 ROUNDS = {"SIGKILL": 12, "SIGTERM": 12, "silence": 6}
+KILL_TO_DISK = "SIGKILL to the new epoch on disk"
 TARGETS_MS = {
     "local": {"SIGKILL": 25, "SIGTERM": 25},
     "zookeeper": {"SIGKILL": 250, "SIGTERM": 30, "silence": 3500},
@@ -26,6 +28,13 @@ TARGETS_MS = {
 def pause_at_random() -> None:
     """Lets the last change die down, and puts the fault anywhere between two heartbeats."""
     time.sleep(random.uniform(0.3, 1.3))
+
+
+def watch_closely(condition: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, f"Waited in vain for {what}"
+        time.sleep(0.0005)
 
 
 async def ms_to_epoch(
@@ -91,6 +100,30 @@ def failover(bench: Bench) -> None:
             target = TARGETS_MS.get(driver, {}).get(fault)
             bench.record(f"{fault} to a new membership", driver, samples, "ms", target=target)
         bench.record("process start to serving", driver, starts, "ms", target=1000)
+
+
+def ms_to_disk(cluster: Cluster, victim: int) -> float:
+    """A log shows a term as served only after every member has synced its record."""
+    pids, term = cluster.pids(victim), cluster.info().term
+    folders = [cluster[number].dir for number in cluster.up if number != victim]
+    pause_at_random()
+    began = time.monotonic()
+    signal_all(pids, signal.SIGKILL)
+    watch_closely(lambda: all(read_log(folder).served_term > term for folder in folders), "a new epoch")
+    return ms_since(began)
+
+
+@case
+def failover_on_disk(bench: Bench) -> None:
+    """A kill, timed as Sheepdog's is: by watching the survivors' files, with no client to tell."""
+    for driver in bench.drivers():
+        with bench.cluster(driver) as cluster:
+            cluster.start(0, 1, 2).format()
+            samples = []
+            for turn in range(bench.size(ROUNDS["SIGKILL"])):
+                samples.append(ms_to_disk(cluster, turn % 3))
+                cluster.kill(turn % 3).start(turn % 3).wait_running()
+        bench.record(KILL_TO_DISK, driver, samples, "ms")
 
 
 @case

@@ -8,12 +8,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from bench.harness import Bench, case, ms_since
-from bench.membership import FAULTS, ROUNDS, pause_at_random
-from sheepgroup.testing.cluster_host import PATIENCE_S, Ports, Processes, wait_until
+from bench.membership import FAULTS, KILL_TO_DISK, pause_at_random, watch_closely
+from sheepgroup.testing.cluster_host import Ports, Processes, wait_until
 
 SETTING = "SHEEPDOG_PROGRAMS"
 LOCKS = Path("/tmp/sheepdog_locks")
 """Every `sheep` on the local driver empties this folder when it starts."""
+ROUNDS = {"SIGKILL": 60, "SIGTERM": 12}
+"""Its times after a kill range over 40 ms, so a steady median takes many rounds."""
 
 
 def ms_to_lose(programs: Path, folder: Path, victim: int, fault: str) -> float:
@@ -24,10 +26,8 @@ def ms_to_lose(programs: Path, folder: Path, victim: int, fault: str) -> float:
         return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
 
     def wait_for_epoch(numbers: list[int], epoch: int) -> None:
-        deadline = time.monotonic() + PATIENCE_S
-        while not all((folder / f"{number}/epoch/{epoch:08}").exists() for number in numbers):
-            assert time.monotonic() < deadline, f"Sheepdog wrote no epoch {epoch}"
-            time.sleep(0.0005)
+        files = [folder / f"{number}/epoch/{epoch:08}" for number in numbers]
+        watch_closely(lambda: all(map(Path.exists, files)), f"Sheepdog's epoch {epoch}")
 
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, LOCKS, ignore_errors=True)
@@ -60,9 +60,11 @@ def peer_sheepdog(bench: Bench) -> None:
         return
     if not bench.has(not LOCKS.exists(), "Sheepdog", f"another may be using {LOCKS}; if not, remove it"):
         return
-    for fault in ("SIGKILL", "SIGTERM"):
+    for fault, rounds in ROUNDS.items():
         samples = []
-        for turn in range(bench.size(ROUNDS[fault])):
+        for turn in range(bench.size(rounds)):
             with bench.folder() as folder:
                 samples.append(ms_to_lose(programs.absolute(), folder, turn % 3, fault))
         bench.record(f"{fault} to a new membership", "Sheepdog", samples, "ms", peer=True)
+        if fault == "SIGKILL":
+            bench.record(KILL_TO_DISK, "Sheepdog", samples, "ms", peer=True)

@@ -111,9 +111,15 @@ def store_interfaces(bench: Bench) -> None:
             (tree / os.urandom(8).hex()).write_bytes(os.urandom(int(2 ** random.uniform(6, 15))))
         store, megabytes = cluster.start(0, 1, 2).format(copies=3).objects(), large.stat().st_size / 1e6
 
-        def row(what: str, subject: str, worth: float, unit: str, action: Callable[[], object]) -> None:
-            samples = timed_ms(action, bench.size(500) if (subject, worth) == ("blocking", 1) else ROUNDS)
-            bench.record(what, subject, [1000 * worth / ms for ms in samples], unit)
+        def row(
+            what: str,
+            subject: str,
+            worth: float,
+            unit: str,
+            action: Callable[[], object],
+            rounds: int = ROUNDS,
+        ) -> None:
+            bench.record(what, subject, [1000 * worth / ms for ms in timed_ms(action, rounds)], unit)
 
         def command(*arguments: object) -> Callable[[], object]:
             return lambda: cluster.run("object", *arguments)
@@ -122,9 +128,16 @@ def store_interfaces(bench: Bench) -> None:
             with large.open("rb") as source:
                 store.put_from("large", source)
 
-        row("4 KiB puts, one at a time", "blocking", 1, "puts/s", lambda: store.put("small", SMALL))
+        row(
+            "4 KiB puts, one at a time",
+            "blocking",
+            1,
+            "puts/s",
+            lambda: store.put("small", SMALL),
+            bench.size(500),
+        )
         row("4 KiB puts, one at a time", "command", 1, "puts/s", command("put", "small", small))
-        row("4 KiB gets, one at a time", "blocking", 1, "gets/s", lambda: store.get("small"))
+        row("4 KiB gets, one at a time", "blocking", 1, "gets/s", lambda: store.get("small"), bench.size(500))
         row("4 KiB gets, one at a time", "command", 1, "gets/s", command("get", "small", small))
         row("large put", "blocking", megabytes, "MB/s", put_large)
         row("large put", "command", megabytes, "MB/s", command("put", "large", large))
