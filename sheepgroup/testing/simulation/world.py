@@ -73,6 +73,9 @@ def run_batch(schedule: Callable[[World], None], quick: int) -> None:
     if seed := os.environ.get("SHEEPGROUP_SEED"):
         run_seed(schedule, int(seed))
         return
-    first, _, end = os.environ.get("SHEEPGROUP_SEEDS", f"0:{quick}").partition(":")
+    seeds = os.environ.get("SHEEPGROUP_SEEDS", f"0:{quick}")
+    first, _, end = seeds.partition(":")
+    if not (first.isdecimal() and end.isdecimal() and int(first) < int(end)):
+        raise ValueError(f"SHEEPGROUP_SEEDS must be FIRST:END, with FIRST below END, not {seeds!r}.")
     for number in range(int(first), int(end)):
         run_seed(schedule, number)
