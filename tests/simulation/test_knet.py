@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sheepgroup.testing.conformance.rules import ContractBroken
-from sheepgroup.testing.simulation.knet.network import ModelNetwork
+from sheepgroup.testing.simulation.knet.network import PacketNetwork
 from sheepgroup.testing.simulation.knet.schedule import contract_schedule, one_bad_node_schedule
 from sheepgroup.testing.simulation.knet.under_group import group_schedule
 from sheepgroup.testing.simulation.world import Violation, World, run_batch
@@ -42,7 +42,7 @@ def any_half_is_a_quorum(patch):
 
 def any_half_is_a_quorum_and_only_the_group_is_checked(patch):
     any_half_is_a_quorum(patch)
-    patch.setattr(ModelNetwork, "check_decision", lambda self, roster: None)
+    patch.setattr(PacketNetwork, "check_decision", lambda self, roster: None)
 
 
 def delivery_before_all_hold_it(patch):

@@ -3,22 +3,22 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from sheepgroup.testing.simulation.knet.network import Cut, ModelNetwork
+from sheepgroup.testing.simulation.knet.network import Cut, PacketNetwork
 
 
 def block(
-    network: ModelNetwork, senders: Iterable[str], receivers: Iterable[str], cut: Cut = Cut.DROP
+    network: PacketNetwork, senders: Iterable[str], receivers: Iterable[str], cut: Cut = Cut.DROP
 ) -> None:
     network.cuts.update(dict.fromkeys(itertools.product(senders, receivers), cut))
 
 
-def partition(network: ModelNetwork, *sides: Sequence[str], cut: Cut = Cut.DROP) -> None:
+def partition(network: PacketNetwork, *sides: Sequence[str], cut: Cut = Cut.DROP) -> None:
     """No side hears another. An address that is on no side still talks to all."""
     for senders, receivers in itertools.permutations(sides, 2):
         block(network, senders, receivers, cut)
 
 
-def disturb(network: ModelNetwork, addresses: Sequence[str], timeout_s: float) -> None:
+def disturb(network: PacketNetwork, addresses: Sequence[str], timeout_s: float) -> None:
     """One fault of any shape, which lasts until the network is healed."""
     world = network.world
     chance = world.random
@@ -56,7 +56,7 @@ def disturb(network: ModelNetwork, addresses: Sequence[str], timeout_s: float) -
 
 
 def _flap(
-    network: ModelNetwork, left: list[str], right: list[str], cut: Cut, period_s: float, times: int
+    network: PacketNetwork, left: list[str], right: list[str], cut: Cut, period_s: float, times: int
 ) -> None:
     healings = network.healings
 

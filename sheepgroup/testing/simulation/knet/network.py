@@ -45,7 +45,7 @@ class Endpoint:
 
     def __init__(
         self,
-        network: "ModelNetwork",
+        network: "PacketNetwork",
         name: str,
         address: str,
         tell: Callable[..., None],
@@ -101,7 +101,7 @@ class Endpoint:
             self.network.post(self, self.network.endpoints[peer], known.session, packet)
 
 
-class ModelNetwork:
+class PacketNetwork:
     def __init__(self, world: World) -> None:
         self.world = world
         self.endpoints: dict[PeerId, Endpoint] = {}

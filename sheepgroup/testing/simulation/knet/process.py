@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sheepgroup.driver import Event, Incarnation, Report
-from sheepgroup.testing.simulation.knet.network import Endpoint, ModelNetwork
+from sheepgroup.testing.simulation.knet.network import Endpoint, PacketNetwork
 from sheepgroup_drivers.knet.core import Core
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
 from sheepgroup_drivers.knet.messages import Beat, Hello, Packet, PeerId, Roster
@@ -14,7 +14,7 @@ from sheepgroup_drivers.knet.timing import NEVER, Timing
 class KnetProcess:
     def __init__(
         self,
-        network: ModelNetwork,
+        network: PacketNetwork,
         name: str,
         address: str,
         contacts: Sequence[str],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sheepgroup.driver import Event, Evicted, Incarnation, Message, View
 from sheepgroup.testing.conformance.rules import Chapter, Stay, check
-from sheepgroup.testing.simulation.knet.network import ModelNetwork
+from sheepgroup.testing.simulation.knet.network import PacketNetwork
 from sheepgroup.testing.simulation.knet.process import KnetProcess
 from sheepgroup.testing.simulation.world import Violation, World
 from sheepgroup_drivers.knet.timing import Timing
@@ -117,7 +117,7 @@ class Rig:
     def __init__(self, world: World, size: int, timing: Timing) -> None:
         self.world = world
         self.timing = timing
-        self.network = ModelNetwork(world)
+        self.network = PacketNetwork(world)
         self.machines = [Machine(self, f"n{number}") for number in range(size)]
         self.addresses = [machine.address for machine in self.machines]
         self.contacts = self.addresses

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sheepgroup.testing.simulation.group.host import Machine, Process
 from sheepgroup.testing.simulation.group.schedule import schedule
 from sheepgroup.testing.simulation.knet.faults import disturb, partition
-from sheepgroup.testing.simulation.knet.network import ModelNetwork
+from sheepgroup.testing.simulation.knet.network import PacketNetwork
 from sheepgroup.testing.simulation.knet.process import KnetProcess
 from sheepgroup.testing.simulation.knet.schedule import TIMEOUT_S, few_beats
 from sheepgroup.testing.simulation.world import World
@@ -17,7 +17,7 @@ def _address(machine: Machine) -> str:
 
 
 class KnetPort(KnetProcess):
-    def __init__(self, network: ModelNetwork, process: Process, timing: Timing) -> None:
+    def __init__(self, network: PacketNetwork, process: Process, timing: Timing) -> None:
         contacts = [_address(machine) for machine in process.site.machines]
         super().__init__(network, process.name, _address(process.machine), contacts, timing, process.deliver)
         self._process = process
@@ -35,7 +35,7 @@ class KnetPort(KnetProcess):
 
 class KnetNetwork:
     def __init__(self, world: World) -> None:
-        self._model = ModelNetwork(world)
+        self._model = PacketNetwork(world)
         self._model.delay_s = world.random.choice((0.0003, 0.003, 0.02))
         self._model.closed_ports_refuse = world.random.random() < 0.7
         self._ticks = few_beats(world).ticks_per_timeout
