@@ -33,6 +33,8 @@ _OVERDUE_S = 0.25
 """After this long without an answer, the client looks whether the node is still a member."""
 _ASK_S = 2.0
 _ASKED_AT_ONCE = 3
+_DAEMONS_KEPT = 32
+"""Connections to all daemons and all storage nodes would exceed the usual limit of 1,024 descriptors."""
 
 
 class Again(Unavailable):
@@ -194,6 +196,8 @@ class Routes:
 
     async def _refresh(self) -> SheepgroupError | None:
         known = [node.address for node in self.map.nodes if node.address not in self.seeds]
+        if len(idle := list(self._connections.keys() & known)) > _DAEMONS_KEPT:
+            await self._forget(idle, Again(CLOSED))
         try:
             found = await _first_answer(
                 (

@@ -120,7 +120,7 @@ def wait_for_removed_nodes(patch):
         (ignore_zones, 150, Violation),
         (promise_that_nothing_is_lost, 57, NotLinearizable),
         (accept_old_terms, 93, NotLinearizable),
-        (show_unfinished_writes, 307, NotLinearizable),
+        (show_unfinished_writes, 1115, NotLinearizable),
     ],
 )
 def test_the_checkers_catch_a_planted_fault(plant, first_seed, verdict, monkeypatch):

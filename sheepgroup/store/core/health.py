@@ -74,9 +74,7 @@ def _troubles(primary: Primary) -> list[str]:
 
 async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures:
     shards = primary.shards.values()
-    level = all(shard.view and shard.view.level for shard in shards)
-    query = Query(tuple(primary.shards))
-    answers = await primary.tasks.poll(dict.fromkeys([primary.node] if level else primary.reports, query))
+    answers = await primary.tasks.poll(dict.fromkeys(_worth_asking(primary), Query(tuple(primary.shards))))
     reports = [answer for answer in answers.values() if not isinstance(answer, Refusal)]
     counts = Counter(repaired=recovery.repaired)
     waits_for, grace_left_s = {}, 0.0
@@ -95,6 +93,15 @@ async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures
             waits_for.update({node: primary.name(node) for node in unheard or away})
     seconds_left = recovery.seconds_for(sum(shard.bytes_left for shard in shards if not shard.deferred))
     return Figures(dict(counts), _troubles(primary), waits_for, grace_left_s, seconds_left)
+
+
+def _worth_asking(primary: Primary) -> list[str]:
+    """Who may have the fullest copy of a shard. Every primary asks at once, so none may ask every member."""
+    nodes = {primary.node}
+    for shard in primary.shards.values():
+        if not (shard.view and shard.view.level):
+            nodes.update(shard.replicas, peering.holders(shard.lineage), shard.strays)
+    return [node for node in primary.reports if node in nodes]
 
 
 def _states(primary: Primary, shard: Shard, without: str) -> Iterable[str]:

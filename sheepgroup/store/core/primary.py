@@ -1,6 +1,6 @@
 """One node's shards in one term, and the peering that opens them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -25,6 +25,8 @@ from sheepgroup.store.options import StoreOptions
 PATIENCE_S = 1.0
 """How long peering waits for nodes that it may not need, and a request for peering."""
 _LONG_HISTORY = 100
+_IDS_IN_A_RECORD = 20_000
+"""About 1 MiB at most. A node refuses a request of more than 4 MiB, however often it is sent."""
 
 T = TypeVar("T")
 
@@ -148,6 +150,8 @@ class Primary:
         return self._history[len(self._history) - (self.term.number - 1 - lineage.at) :]
 
     async def _decide(self, shards: list[Shard], reports: dict[str, Report]) -> None:
+        # No shard is decided without its replicas, whose lineages may spare reading the whole epoch log.
+        shards = [shard for shard in shards if all(node in reports for node in shard.replicas)]
         lineages = {shard: peering.newest_lineage(shard.number, reports.values()) for shard in shards}
         # Shards that have long been unavailable take long to trace, and must not hold up the others.
         for long_ago in (False, True):
@@ -163,7 +167,7 @@ class Primary:
         for shard, lineage in lineages.items():
             since = self._since(lineage)
             past = shard.past = peering.trace(shard.number, lineage, since, removals, reports)
-            needed = (*shard.replicas, *peering.holders(past.lineage))
+            needed = peering.holders(past.lineage)
             if len(since) > _LONG_HISTORY:
                 await self.tasks.sleep(0)
             if any(node in self.layout.present and node not in reports for node in needed):
@@ -174,7 +178,8 @@ class Primary:
             else:
                 ready.append((shard, self._plan(shard, past, reports)))
         self.opened.fire()
-        self._activate(ready)
+        for part in _by_record(ready):
+            self._activate(part)
 
     async def _learn_names(self, lineage: Lineage) -> None:
         for each in lineage.sets:
@@ -241,7 +246,7 @@ class Primary:
             self.opened.fire()
             self.work.fire()
 
-        for node in self.members if ready else ():
+        for node in self.members:
             self.tasks.spawn(record_on(node))
 
     def _open(self, shard: Shard, view: View) -> None:
@@ -253,3 +258,16 @@ class Primary:
             grace_s = self.options.grace_s
             shard.due = now + min(grace_s, lineage.absent_since_ms / 1000 + grace_s - now)
             shard.deferred = shard.due > now
+
+
+def _by_record(ready: list[tuple[Shard, View]]) -> Iterator[list[tuple[Shard, View]]]:
+    """The shards, in groups whose lineages fit in one request."""
+    part, ids = [], 0
+    for shard, view in ready:
+        part.append((shard, view))
+        ids += len(shard.lineage.last) + sum(len(each.nodes) for each in shard.lineage.sets)
+        if ids >= _IDS_IN_A_RECORD:
+            yield part
+            part, ids = [], 0
+    if part:
+        yield part

@@ -1,0 +1,141 @@
+"""What one node sends and reads, and what a client keeps open, at the stated limits."""
+
+import asyncio
+from types import SimpleNamespace
+
+from sheepgroup.client import store_routes
+from sheepgroup.client.store_rules import SHARDS
+from sheepgroup.limits import MAX_COPIES, MAX_RPC_BYTES, MAX_WEIGHT
+from sheepgroup.rpc.admin_pb2 import ClusterInfo
+from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Epoch, Node
+from sheepgroup.rpc.store_pb2 import ShardMap
+from sheepgroup.store.core.peering import Term
+from sheepgroup.store.core.primary import PATIENCE_S
+from sheepgroup.store.core.router import Router
+from sheepgroup.store.messages import (
+    REQUESTS,
+    Done,
+    Inspect,
+    Lineage,
+    Query,
+    Record,
+    ReplicaSet,
+    Report,
+    Tally,
+)
+from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.placement import Layout, Seat
+from sheepgroup_drivers.zookeeper.roster import MAX_MEMBERS
+
+IDS = [f"{number:032x}" for number in range(MAX_MEMBERS)]
+EMPTY = Report(0, {}, {})
+
+
+def entered(layout, term):
+    """The router of the first shard's primary."""
+    router = Router(layout.primaries[0], StoreOptions())
+    router.enter(Term(term, 0, layout, {node: node for node in IDS}), 0)
+    return router
+
+
+def calls(router, now=0):
+    router.run(now)
+    found = [*router.sends, *((router.node, call) for call in router.disk)]
+    router.sends, router.disk = [], []
+    return found
+
+
+def peer(router, report_of):
+    """Answers the queries and records, and returns the records for each node."""
+    records = {}
+    while found := [each for each in calls(router) if isinstance(each[1].request, Query | Record)]:
+        for node, (request, respond) in found:
+            if isinstance(request, Record):
+                records.setdefault(node, []).append(request)
+            respond(report_of(node) if isinstance(request, Query) else Done())
+    return records
+
+
+def test_lineages_that_outgrow_one_request_are_recorded_in_several():
+    members, absent = IDS[:MAX_COPIES], IDS[-8:]
+    layout = Layout([Seat(node, "", MAX_WEIGHT if node == IDS[0] else 1) for node in members], MAX_COPIES)
+    sets = tuple(ReplicaSet(term, (*members[:-1], node), term) for term, node in enumerate(absent, 1))
+    lineage = Lineage(len(sets), sets[-1].nodes, 1, sets)
+    report = Report(0, dict.fromkeys(range(SHARDS), lineage), dict.fromkeys(range(SHARDS), Tally(1, 0, 1)))
+    router = entered(layout, lineage.at + 1)
+    records = peer(router, lambda _: report)
+    sizes = [len(REQUESTS.encode(record)) for record in records[IDS[1]]]
+    assert max(sizes) < MAX_RPC_BYTES < sum(sizes)
+    for node in members:
+        assert sorted(shard for record in records[node] for shard in record.lineages) == [*range(SHARDS)]
+    assert all(shard.view for shard in router.duties.primary.shards.values())
+    router.close()
+
+
+def test_health_during_recovery_asks_only_the_nodes_that_have_the_shard():
+    layout = Layout([Seat(node, "", 1) for node in IDS], 3, shards=1)
+    replicas = layout.replicas(0)
+    earlier = tuple(node for node in IDS if node not in replicas)[:3]
+    lineages = {0: Lineage(1, earlier, 1, (ReplicaSet(1, earlier, 1),))}
+
+    def report_of(node):
+        return Report(0, lineages, {0: Tally(rows=7)} if node in earlier else {})
+
+    router, answers = entered(layout, 2), []
+    peer(router, report_of)
+    router.receive(router.fence, Inspect(), answers.append)
+    queries = dict(calls(router))
+    assert queries.keys() == {*replicas, *earlier}
+    for node, call in queries.items():
+        call.respond(report_of(node))
+    router.run(0)
+    assert (answers[0].counts["recovering"], answers[0].counts["objects"]) == (1, 7)
+    router.close()
+
+
+def test_a_new_node_whose_peers_answer_late_does_not_read_the_whole_epoch_log():
+    layout = Layout([Seat(node, "", 1) for node in IDS[:3]], 3, shards=1)
+    router = entered(layout, 100_000)
+    queries = dict(calls(router))
+    queries.pop(router.node).respond(EMPTY)
+    calls(router, PATIENCE_S)
+    assert router.chores == []
+    lineage = Lineage(99_999, tuple(queries), 99_999, (ReplicaSet(99_999, tuple(queries), 99_999),))
+    for call in queries.values():
+        call.respond(Report(0, {0: lineage}, {}))
+    peer(router, None)
+    assert router.duties.primary.shards[0].view and router.chores == []
+    router.close()
+
+
+def test_a_client_that_waits_long_keeps_few_connections_to_daemons(monkeypatch):
+    """With one to each storage node as well, they would exceed the usual limit of 1,024 descriptors."""
+    nodes = [Node(address=f"daemon {node}", store_address=f"store {node}") for node in IDS]
+    info = ClusterInfo(status=STATUS_RUNNING, node=nodes[0], last=Epoch(members=nodes[:1]))
+    shard_map, connected = ShardMap(fence=1, nodes=nodes, primaries=[0]), set()
+
+    class Connection:
+        def __init__(self, address, _credentials):
+            self.address = address
+            connected.add(address)
+
+        def stub(self, _kind):
+            return SimpleNamespace(Info=lambda _: info, Map=lambda _, timeout: asyncio.sleep(0, shard_map))
+
+        async def answer(self, reply, _timeout):
+            return reply
+
+        async def close(self):
+            connected.remove(self.address)
+
+    async def wait_long():
+        routes = store_routes.Routes([nodes[0].address], object(), 1)
+        for _ in range(100):
+            await routes.refresh()
+            assert nodes[0].address in connected
+            assert sum(address.startswith("daemon") for address in connected) < 64
+        await routes.close()
+
+    monkeypatch.setattr(store_routes, "Connection", Connection)
+    asyncio.run(wait_long())
+    assert not connected
