@@ -284,15 +284,15 @@ def test_the_commands_put_get_list_and_delete(shared, tmp_path):
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("part", data[5:15])]
 
 
-def test_a_listing_starts_after_a_key_and_stops_at_its_limit_across_pages(shared):
-    keys = [f"paged/{number:04}" for number in range(MAX_PAGE_OBJECTS + 20)]
-    put_all(shared.objects(), dict.fromkeys(keys, b""))
+def test_a_listing_starts_after_a_key_and_stops_at_its_limit_across_pages(shared, store):
+    keys = [f"limited/{number:04}" for number in range(MAX_PAGE_OBJECTS + 20)]
+    put_all(store, dict.fromkeys(keys, b""))
     for limit in (1, MAX_PAGE_OBJECTS, MAX_PAGE_OBJECTS + 5, 2**70):
-        wanted, words = keys[4:][:limit], ("object", "list", "paged/", "--after", keys[3], "--limit", limit)
-        assert [info.key for info in shared.objects().list("paged/", after=keys[3], limit=limit)] == wanted
+        wanted, words = keys[4:][:limit], ("object", "list", "limited/", "--after", keys[3], "--limit", limit)
+        assert [info.key for info in store.list("limited/", after=keys[3], limit=limit)] == wanted
         assert [info["key"] for info in shared.json(*words)] == wanted
     assert shared.run(*words).stdout.split() == wanted
-    assert shared.json("object", "list", "paged/", "--after", keys[-1]) == []
+    assert shared.json("object", "list", "limited/", "--after", keys[-1]) == []
 
 
 def test_bad_input_to_the_commands_gets_one_sentence(shared, tmp_path):
