@@ -1,16 +1,24 @@
 """Who proposes, and what. Each function says what one member owes the group once all have been heard."""
 
-from sheepgroup.driver import Incarnation
+from itertools import islice
+
+from msgspec.structs import replace
+
+from sheepgroup.driver import MAX_PAYLOAD_BYTES, Incarnation
 from sheepgroup.group import drafting
 from sheepgroup.group.checks import check_history
 from sheepgroup.group.gather import Gathering, History
 from sheepgroup.group.log import Log, first_lacking
-from sheepgroup.group.messages import Backlog, Describe, Duty, Proposal
+from sheepgroup.group.messages import MESSAGES, Backlog, Describe, Duty, Proposal
 from sheepgroup.group.records import Entry, Start
 from sheepgroup.group.state import GroupState
 
 HISTORY_BYTES = 256 << 10
 """How much history travels in one message. A joiner that lacks more catches up before it is admitted."""
+BACKLOGS_AT_ONCE = 16
+"""The other joiners get theirs when these have come back, so that a crowd does not hold up the chair."""
+DETAILED_RECORD_BYTES = 1 << 20
+"""A larger record gives up the details of its changes. Without them, that of 640 nodes fits a message."""
 
 
 def chair(state: GroupState) -> Incarnation | None:
@@ -39,14 +47,17 @@ def warm_duties(state: GroupState, log: Log, time_ms: int, *, admit_joiners: boo
     if refusals := [refusal for refusal in checks if refusal]:
         return [*refusals]
     joiners = [member for member in joiners if state.seats[member].member.id not in state.removals]
-    near, far, history = _sort_by_need(state, joiners, log, state.active.record.term)
-    duties: list[Duty] = [
-        _backlog(member, term, log, state.active.record.term) for member, term in far.items()
-    ]
-    if must_renew(state) or (near and admit_joiners):
-        members = [member for member in state.seats if member in state.warm] + near
-        duties.append(_proposal(state, state.active, members, history, Start.NONE, time_ms))
-    return duties
+    last_term = state.active.record.term
+    for room in (HISTORY_BYTES, 0):
+        near, far, history = _sort_by_need(state, joiners, log, last_term, room)
+        proposals = []
+        if must_renew(state) or (near and admit_joiners):
+            members = [member for member in state.seats if member in state.warm] + near
+            proposals.append(_proposal(state, state.active, members, history, Start.NONE, time_ms))
+        if all(map(_fits, proposals)):
+            break
+    next_served = islice(far.items(), BACKLOGS_AT_ONCE)
+    return [*(_backlog(member, term, log, last_term) for member, term in next_served), *proposals]
 
 
 def cold_duties(
@@ -70,9 +81,12 @@ def _start(state: GroupState, history: History, log: Log, time_ms: int) -> Propo
     last = history.last.record
     # Strangers are only left out here. They are refused once the cluster runs.
     followers = [m for m, seat in state.seats.items() if not check_history(m, seat.tip, log, last)]
-    members, _, lacked = _sort_by_need(state, followers, log, last.term)
     start = Start.GATHERED if history.complete else Start.FORCED
-    return _proposal(state, history.last, members, lacked, start, time_ms)
+    for room in (HISTORY_BYTES, 0):
+        members, _, lacked = _sort_by_need(state, followers, log, last.term, room)
+        if _fits(proposal := _proposal(state, history.last, members, lacked, start, time_ms)):
+            break
+    return proposal
 
 
 def _proposal(
@@ -83,18 +97,24 @@ def _proposal(
     start: Start,
     time_ms: int,
 ) -> Proposal:
-    return Proposal(
-        state.round, members, history, Entry.of(drafting.next_record(state, parent, members, start, time_ms))
-    )
+    record = drafting.next_record(state, parent, members, start, time_ms)
+    entry = Entry.of(record)
+    if len(entry.raw) > DETAILED_RECORD_BYTES:
+        entry = Entry.of(replace(record, changes=tuple(replace(c, detail="") for c in record.changes)))
+    return Proposal(state.round, members, history, entry)
+
+
+def _fits(proposal: Proposal) -> bool:
+    """One that does not is made again, with no room for history."""
+    return len(MESSAGES.encode(proposal)) <= MAX_PAYLOAD_BYTES
 
 
 def _sort_by_need(
-    state: GroupState, members: list[Incarnation], log: Log, last_term: int
+    state: GroupState, members: list[Incarnation], log: Log, last_term: int, room: int
 ) -> tuple[list[Incarnation], dict[Incarnation, int], list[Entry]]:
     """Whom a proposal can bring up to date, the first term that each other one lacks, and that history."""
     needs = {member: first_lacking(state.seats[member].tip, log, last_term) for member in members}
     history: list[Entry] = []
-    room = HISTORY_BYTES
     for term in range(last_term, min(needs.values(), default=last_term + 1) - 1, -1):
         if room <= 0:
             break
@@ -109,7 +129,9 @@ def _sort_by_need(
 def _backlog(member: Incarnation, first_term: int, log: Log, last_term: int) -> Backlog:
     entries: list[Entry] = []
     room = HISTORY_BYTES
-    while room > 0 and first_term + len(entries) <= last_term:
-        entries.append(log.entry(first_term + len(entries)))
-        room -= len(entries[-1].raw)
+    for entry in map(log.entry, range(first_term, last_term + 1)):
+        room -= len(entry.raw)
+        if entries and room < 0:
+            break
+        entries.append(entry)
     return Backlog(member, first_term, entries)

@@ -49,7 +49,7 @@ class Initiative:
         self._lease_ends: dict[bytes, float] = {}
         self._admit_at = -math.inf
         self._review_at = math.inf
-        self._watched_progress = -1
+        self._watched_progress = (-1, -1)
         self._overdue_at = math.inf
         self._half_overdue = False
 
@@ -165,11 +165,11 @@ class Initiative:
 
     def _watch_awaited(self, state: GroupState, now: float) -> None:
         """Waits in two halves, so that a pause of this node's own cannot use up the others' time."""
-        half_s = self._context.timeout_s / 2
+        half_s, progress = self._context.timeout_s / 2, (state.progress, self._stay.welcome_parts)
         if not state.awaited:
             self._overdue_at = math.inf
-        elif state.progress != self._watched_progress:
-            self._watched_progress, self._overdue_at, self._half_overdue = state.progress, now + half_s, False
+        elif progress != self._watched_progress:
+            self._watched_progress, self._overdue_at, self._half_overdue = progress, now + half_s, False
         elif now >= self._overdue_at:
             assert self._stay.view
             watcher = next(

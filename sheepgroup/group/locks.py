@@ -1,5 +1,7 @@
 """The table of locks, which every member keeps alike by applying the same messages."""
 
+from functools import cached_property
+
 from msgspec import Struct, field
 
 from sheepgroup.driver import Incarnation
@@ -34,7 +36,7 @@ class Lock(Struct, array_like=True):
         return not self.holders or (claim.shared and next(iter(self.holders.values())).shared)
 
 
-class LockTable(Struct, array_like=True):
+class LockTable(Struct, array_like=True, dict=True):
     locks: dict[str, Lock] = {}
     owners: dict[Incarnation, float] = {}
     """The length of the lease of each member that has asked for a lock."""
@@ -50,6 +52,16 @@ class LockTable(Struct, array_like=True):
     @property
     def longest_lease_s(self) -> float:
         return max((*self.owners.values(), *self.leases.values()), default=0.0)
+
+    @cached_property
+    def _left_behind(self) -> dict[bytes, list[Claim]]:
+        """What each of `leases` holds, in the table's order, so that its end needs no pass over the table."""
+        held: dict[bytes, list[Claim]] = {}
+        for lock in self.locks.values():
+            for claim in lock.holders.values():
+                if claim.owner in self.leases:
+                    held.setdefault(claim.owner, []).append(claim)
+        return held
 
     def begin_term(self, record: Record, time_ms: int) -> None:
         self.next_token = (record.forced_starts << TERM_BITS | record.term) << COUNT_BITS
@@ -86,6 +98,7 @@ class LockTable(Struct, array_like=True):
         gone = {owner: self.owners.pop(owner) for owner in left if owner in self.owners}
         if not gone:
             return
+        vars(self).pop("_left_behind", None)
         for lock in self.locks.values():
             lock.waiters = {key: claim for key, claim in lock.waiters.items() if claim.owner not in gone}
             self.leases |= {
@@ -94,12 +107,12 @@ class LockTable(Struct, array_like=True):
         self._grant_all(time_ms)
 
     def lease_over(self, owner: bytes, time_ms: int) -> None:
+        for claim in self._left_behind.pop(owner, ()):
+            self.release(claim.name, claim.id, time_ms)
         self.leases.pop(owner, None)
         if owner == self.earlier_run:
             self.earlier_run = b""
-        for lock in self.locks.values():
-            lock.holders = {key: claim for key, claim in lock.holders.items() if claim.owner != owner}
-        self._grant_all(time_ms)
+            self._grant_all(time_ms)
 
     def obstacle(self, claim: Claim) -> str:
         """Why a claim is not moving, if the list of holders and waiters does not show it."""
@@ -116,16 +129,17 @@ class LockTable(Struct, array_like=True):
             self._grant(name, time_ms)
 
     def _grant(self, name: str, time_ms: int) -> None:
-        lock = self.locks[name]
+        lock, earlier_grants = self.locks[name], len(self.granted)
         # Only the first waiter is ever served, so readers cannot starve a writer.
-        while lock.waiters and self.tokens_left and not self.earlier_run:
-            claim = next(iter(lock.waiters.values()))
-            if not lock.admits(claim):
+        for claim in lock.waiters.values():
+            if not self.tokens_left or self.earlier_run or not lock.admits(claim):
                 break
-            lock.holders[claim.id] = lock.waiters.pop(claim.id)
+            lock.holders[claim.id] = claim
             claim.token, claim.since_ms = self.next_token, time_ms
             self.next_token += 1
             self.tokens_left -= 1
             self.granted.append(claim)
+        for claim in self.granted[earlier_grants:]:
+            del lock.waiters[claim.id]
         if not lock.holders and not lock.waiters:
             del self.locks[name]

@@ -121,9 +121,10 @@ def lineage_at(lineage: Lineage, term: int) -> Lineage:
     return tuple(branch for branch in lineage if branch.term <= term)
 
 
-def list_names(names: Iterable[str]) -> str:
+def list_names(names: Iterable[str], total: int = 0) -> str:
+    """With a `total`, the first `NAMES_IN_A_LINE` of the names will do."""
     ordered = sorted(names, key=lambda name: (len(name), name))
-    rest = len(ordered) - NAMES_IN_A_LINE
+    rest = (total or len(ordered)) - NAMES_IN_A_LINE
     return ", ".join(ordered[:NAMES_IN_A_LINE]) + (f" and {rest} more" if rest > 0 else "")
 
 

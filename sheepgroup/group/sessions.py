@@ -11,7 +11,7 @@ from sheepgroup.driver import Incarnation
 from sheepgroup.group.effects import Effect, LockNews, TellSession
 from sheepgroup.group.locks import Claim, LockTable
 from sheepgroup.group.messages import Acquire, Release
-from sheepgroup.group.records import list_names
+from sheepgroup.group.records import NAMES_IN_A_LINE, list_names
 from sheepgroup.limits import MAX_LOCK_REQUESTS_PER_NODE
 
 
@@ -163,7 +163,10 @@ def _why_waiting(request: _Request, table: LockTable) -> str:
     lock = table.locks.get(request.name)
     why = f"The lock {request.name!r} was not free in time"
     if lock and lock.holders:
-        holders = list_names(f"{c.process or 'a client'} through {c.node}" for c in lock.holders.values())
+        first = itertools.islice(lock.holders.values(), NAMES_IN_A_LINE)
+        holders = list_names(
+            (f"{c.process or 'a client'} through {c.node}" for c in first), len(lock.holders)
+        )
         obstacle = table.obstacle(next(iter(lock.holders.values())))
         return f"{why}: it is held by {holders}" + (f"; {obstacle}." if obstacle else ".")
     obstacle = table.obstacle(lock.waiters[request.claim]) if lock and request.claim in lock.waiters else ""

@@ -59,6 +59,8 @@ class Stay:
         self.state: GroupState | None = None
         self.dismissal: Dismissal | None = None
         self.duties_in_flight = 0
+        self.welcome_parts = 0
+        """Counts those with more to come. Whoever waits behind a long Welcome is not late."""
         self.changed = True
         """Whether duties must be looked for again. Notes and locks leave it alone, so they stay cheap."""
         self._context = context
@@ -181,6 +183,8 @@ class Stay:
                     self._context.journal.then(
                         now, self._adopter(message.first_term, message.entries, settled=True)
                     )
+            case Welcome(last=False):
+                self.welcome_parts += 1
             case Describe():
                 state.describe(message)
             case Order():

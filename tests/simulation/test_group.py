@@ -16,6 +16,9 @@ def schedule_with_any_limits(world):
             patch.setattr(duties, "HISTORY_BYTES", 1)
             patch.setattr(stay, "WELCOME_PART_BYTES", 400)
             patch.setattr(locks, "COUNT_BITS", 1)
+        if world.seed % 8 == 7:
+            patch.setattr(duties, "MAX_PAYLOAD_BYTES", 0)  # No proposal has room for history.
+            patch.setattr(duties, "BACKLOGS_AT_ONCE", 1)
         schedule(world)
 
 
