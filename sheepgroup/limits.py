@@ -5,6 +5,7 @@ import math
 from sheepgroup.errors import InvalidInput
 
 MAX_NAME_BYTES = 255
+MAX_HOST_BYTES = 253
 MAX_NOTE_BYTES = 1 << 20
 MAX_RPC_BYTES = 4 << 20
 MAX_COPIES = 31

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from sheepgroup.daemon.translate import epoch_message
 from sheepgroup.errors import LimitReached
@@ -13,12 +14,14 @@ from sheepgroup.rpc.group_pb2 import STATUS_SHUTDOWN, Event, Events
 
 BATCH_BYTES = 256 << 10
 _EVENT_OVERHEAD_BYTES = 512
+_SHARED_EPOCHS = 16
+"""More than a batch holds of a large cluster's, so all subscribers share one translation of each."""
 
 
 class Subscriber:
-    def __init__(self, log: Log, from_term: int, notes: bool) -> None:
+    def __init__(self, read_epoch: Callable[[int], tuple[Event, int]], from_term: int, notes: bool) -> None:
         self.wants_notes = notes
-        self._log = log
+        self._read_epoch = read_epoch
         self._next_term = from_term
         self._queue: deque[tuple[Event | int, int]] = deque()
         """Events and their sizes. A term stands for the epochs up to it, to be read from the log."""
@@ -55,9 +58,9 @@ class Subscriber:
         while self._queue and room > 0:
             item, size = self._queue[0]
             if isinstance(item, int) and (term := self._next_term or item) <= item:
-                entry = self._log.entry(term)
-                batch.append(Event(epoch=epoch_message(entry)))
-                room -= len(entry.raw) + _EVENT_OVERHEAD_BYTES
+                epoch, epoch_bytes = self._read_epoch(term)
+                batch.append(epoch)
+                room -= epoch_bytes
                 self._next_term = term + 1
                 continue
             self._queue.popleft()
@@ -76,12 +79,13 @@ class Feed:
         self._log = log
         self._served_term = log.served_term
         self._state = Event()
+        self._read_epoch = lru_cache(maxsize=_SHARED_EPOCHS)(self._epoch_and_size)
 
     @contextmanager
     def subscribe(self, from_term: int, notes: bool) -> Iterator[Subscriber]:
         if len(self.subscribers) >= MAX_SUBSCRIBERS:
             raise LimitReached(f"This node has {MAX_SUBSCRIBERS} subscribers, which is the limit.")
-        subscriber = Subscriber(self._log, from_term, notes)
+        subscriber = Subscriber(self._read_epoch, from_term, notes)
         if self._served_term:
             subscriber.put(self._served_term, 0)
         subscriber.put(self._state, 0)
@@ -109,3 +113,7 @@ class Feed:
             size = sum(map(len, payloads)) + 16 * len(payloads) + _EVENT_OVERHEAD_BYTES
             for subscriber in listeners:
                 subscriber.put(event, size)
+
+    def _epoch_and_size(self, served_term: int) -> tuple[Event, int]:
+        entry = self._log.entry(served_term)
+        return Event(epoch=epoch_message(entry)), len(entry.raw) + _EVENT_OVERHEAD_BYTES

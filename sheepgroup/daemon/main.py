@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import shlex
 import signal
 import socket
@@ -48,6 +49,9 @@ async def run_daemon(
 ) -> None:
     settings = configuration.settings
     set_log_style(settings.log_format, settings.log_level)
+    # Each client takes a descriptor, and the usual soft limit is below the stated number of clients.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     key_file = Path(settings.key_file) if settings.key_file else keys.key_path()
     async with AsyncExitStack() as stack:
         identity, log = stack.enter_context(open_node(Path(settings.dir), settings.name))

@@ -4,6 +4,7 @@ import re
 import socket
 
 from sheepgroup.errors import InvalidInput
+from sheepgroup.limits import MAX_HOST_BYTES, check_name
 
 DEFAULT_ADDRESS = "127.0.0.1:7000"
 
@@ -18,7 +19,9 @@ def split_address(address: str) -> tuple[str, int]:
         raise InvalidInput(
             f"The address {address!r} is not HOST:PORT, such as {DEFAULT_ADDRESS} or [::1]:7000."
         )
-    return match[1] or match[2], int(match[3])
+    host = match[1] or match[2]
+    check_name("host", host.removesuffix("."), may_be_empty=True, max_bytes=MAX_HOST_BYTES)
+    return host, int(match[3])
 
 
 def join_address(host: str, port: int) -> str:

@@ -1,6 +1,7 @@
 """Corners of the group layer that only some order of events reaches."""
 
 import asyncio
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -114,3 +115,13 @@ def test_a_client_that_closes_its_side_still_gets_every_reply(cluster):
 
     for _ in range(10):
         assert run(replies()) == list(range(50))
+
+
+def test_a_daemon_takes_all_the_descriptors_that_it_may_since_each_client_needs_one(cluster):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard - 1), hard))
+    try:
+        cluster.start(0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert resource.prlimit(cluster[0].pid, resource.RLIMIT_NOFILE) == (hard, hard)
