@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import shlex
 import signal
 import socket
@@ -33,7 +32,7 @@ from sheepgroup.logs import log_as, set_log_style
 from sheepgroup.rpc import keys
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
-from sheepgroup.rpc.server import make_server, stop_server
+from sheepgroup.rpc.server import allow_many_clients, make_server, stop_server
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +48,7 @@ async def run_daemon(
 ) -> None:
     settings = configuration.settings
     set_log_style(settings.log_format, settings.log_level)
-    # Each client takes a descriptor, and the usual soft limit is below the stated number of clients.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_clients()
     key_file = Path(settings.key_file) if settings.key_file else keys.key_path()
     async with AsyncExitStack() as stack:
         identity, log = stack.enter_context(open_node(Path(settings.dir), settings.name))

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import resource
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
@@ -30,6 +31,12 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", _MAX_QUEUED_CALLS),
 )
 _calls: WeakSet[asyncio.Task[Any]] = WeakSet()
+
+
+def allow_many_clients() -> None:
+    """Each takes a descriptor, and the usual soft limit is below the stated number of clients."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def make_server(

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import ipaddress
 import logging
-import resource
 import signal
 import sys
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -18,7 +17,7 @@ from sheepgroup.errors import SheepgroupError, Unavailable, WrongState
 from sheepgroup.logs import follow_log_styles, log_as, set_log_style, start_logging
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.address import join_address, split_address
-from sheepgroup.rpc.server import make_server, stop_server
+from sheepgroup.rpc.server import allow_many_clients, make_server, stop_server
 from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
 from sheepgroup.store.anchor import Anchor
 from sheepgroup.store.core import vouching
@@ -41,8 +40,7 @@ def main(folder: Path) -> int:
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_clients()
     try:
         asyncio.new_event_loop().run_until_complete(_serve(folder, orders))
     except SheepgroupError as error:
