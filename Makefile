@@ -37,7 +37,7 @@ stubs: $(READY)
 		$(patsubst proto/%,sheepgroup/rpc/%,$(wildcard proto/*.proto))
 
 lock:
-	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+	uv pip compile --quiet --universal --upgrade --python-version 3.15 --extra dev --no-header --no-annotate \
 		pyproject.toml -o requirements.lock
 
 $(READY): requirements.lock

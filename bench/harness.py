@@ -16,14 +16,13 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from bench.report import Figure
 from sheepgroup.client import runner
 from sheepgroup.testing import zookeeper
 from sheepgroup.testing.cluster import DRIVERS, Cluster
 
-T = TypeVar("T")
 Case = Callable[["Bench"], None]
 
 CASES: dict[str, Case] = {}
@@ -114,7 +113,7 @@ class Bench:
         print(f"  {what}, {subject}: {figure.median:.4g} {unit}", file=sys.stderr, flush=True)
 
 
-def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_async[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Uses the blocking clients' event loop. Given a second one, gRPC would wake both for each event."""
     return runner.run(coroutine)
 

@@ -43,7 +43,7 @@ class Figure:
             return None
         return self.median >= self.target if self.more_is_better else self.median <= self.target
 
-    def ratios(self, figures: Sequence["Figure"]) -> dict[str, float]:
+    def ratios(self, figures: Sequence[Figure]) -> dict[str, float]:
         """How many times better this is than each peer that was measured doing the same, best peer first."""
         ratios = {
             other.subject: self.median / other.median if self.more_is_better else other.median / self.median
@@ -89,7 +89,7 @@ def as_table(figures: Sequence[Figure]) -> str:
         rows += [[what if figure is alike[0] else "", *_cells(figure, figures)] for figure in alike]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths, strict=False))} |" for row in rows)
 
 
 def _cells(figure: Figure, figures: Sequence[Figure]) -> list[str]:

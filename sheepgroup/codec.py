@@ -1,18 +1,16 @@
 """MessagePack for typed values: the one encoding between daemons and on disk."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgpack
 import msgspec
-
-T = TypeVar("T")
 
 
 class DecodeError(ValueError):
     """The bytes are not a value of the expected type."""
 
 
-class Codec(Generic[T]):
+class Codec[T]:
     """Encodes and decodes one type, which may be a union of tagged structs: `Codec[A | B](A | B)`."""
 
     def __init__(self, value_type: Any) -> None:

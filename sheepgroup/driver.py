@@ -21,6 +21,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, ClassVar
+lazy from importlib.metadata import entry_points
 
 from msgspec import Struct
 
@@ -206,8 +207,6 @@ class Driver(ABC):
 
 def find_driver(spec: str) -> tuple[str, type[Driver], str]:
     """The name, class and target of `NAME:TARGET`. Only the chosen driver is imported."""
-    from importlib.metadata import entry_points
-
     installed = entry_points(group="sheepgroup.drivers")
     name, _, target = spec.partition(":")
     if name not in installed.names or not target:

@@ -15,6 +15,7 @@ from sheepgroup.errors import Unavailable
 from sheepgroup.limits import MAX_COPIES
 from sheepgroup.rpc.admin_pb2 import Absentee, ClusterInfo, Recovery
 from sheepgroup.rpc.keys import key_path
+lazy from sheepgroup.cli.roll_call import ask_each
 
 _COLORS = {"running": "green", "waiting": "red", "isolated": "red"}
 _INFO_TIMEOUT_S = 5
@@ -206,8 +207,6 @@ def recover(force: bool, as_json: bool) -> None:
     elif force:
         _say_forced(recovery)
     else:
-        from sheepgroup.cli.roll_call import ask_each
-
         _say_dry_run(recovery, ask_each(recovery.left_out, client.credentials).values())
 
 

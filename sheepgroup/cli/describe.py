@@ -3,26 +3,22 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from sheepgroup.cli.output import listed
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2
+lazy from sheepgroup.client import Client
+lazy from sheepgroup.group.records import Member
+lazy from sheepgroup.rpc.admin_pb2 import ClusterInfo
 
-if TYPE_CHECKING:
-    from sheepgroup.client import Client
-    from sheepgroup.group.records import Member
-    from sheepgroup.rpc.admin_pb2 import ClusterInfo
-
-AnyNode: TypeAlias = "group_pb2.Node | Member"
+type AnyNode = group_pb2.Node | Member
 """A node from the wire or from a directory; the two have the same fields."""
 
-N = TypeVar("N", bound=AnyNode)
 
 _RECENT_RECORDS = 50
 
 
-def status_word(status: "group_pb2.Status.ValueType") -> str:
+def status_word(status: group_pb2.Status.ValueType) -> str:
     return group_pb2.Status.Name(status).removeprefix("STATUS_").lower()
 
 
@@ -32,7 +28,7 @@ def name_order(name: str) -> tuple[str, str]:
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 
-def by_name(nodes: Iterable[N]) -> list[N]:
+def by_name[N: AnyNode](nodes: Iterable[N]) -> list[N]:
     return sorted(nodes, key=lambda node: name_order(node.name))
 
 
@@ -55,7 +51,7 @@ def nodes_json(nodes: Iterable[AnyNode]) -> list[dict[str, object]]:
     return [node_json(node) for node in by_name(nodes)]
 
 
-def left_lately(client: "Client", info: "ClusterInfo") -> str:
+def left_lately(client: Client, info: ClusterInfo) -> str:
     """Who has left a running cluster and is not back. The current epoch alone would say that all is well."""
     if info.status != group_pb2.STATUS_RUNNING:
         return ""

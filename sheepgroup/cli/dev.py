@@ -22,6 +22,9 @@ from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable
 from sheepgroup.rpc import group_pb2
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, check_free, join_address, split_address
 from sheepgroup.rpc.keys import ensure_keys, key_path, read_keys
+lazy from sheepgroup.client import Client
+lazy from sheepgroup.disk.directory import read_identity
+lazy from sheepgroup.rpc.credentials import Credentials
 
 _MAX_NODES = 32
 _START_TIMEOUT_S = 120
@@ -112,9 +115,6 @@ def _start(home: Path, name: str, address: str) -> _Node:
 
 def _bring_up(nodes: list[_Node]) -> bool:
     """Formats a new cluster, and waits until all nodes serve. False if a signal came first."""
-    from sheepgroup.client import Client
-    from sheepgroup.rpc.credentials import Credentials
-
     credentials = Credentials.issue(read_keys(key_path()))
     deadline, reason = time.monotonic() + _START_TIMEOUT_S, "No node has answered."
     with ExitStack() as stack:
@@ -169,9 +169,6 @@ def _stay(nodes: list[_Node]) -> int:
 
 def _stop(nodes: list[_Node]) -> None:
     """Stops the cluster as one, so that it makes no new epoch; a node that does not hear gets a signal."""
-    from sheepgroup.client import Client
-    from sheepgroup.disk.directory import read_identity
-
     alive = [node for node in nodes if node.process.poll() is None]
     for node in alive[:1]:
         with suppress(SheepgroupError), Client(node.address, timeout=2) as client:

@@ -24,6 +24,8 @@ from sheepgroup.cli.output import (
 from sheepgroup.cli.survey import Directory, survey
 from sheepgroup.cli.verify import verify_directories, verify_node
 from sheepgroup.errors import SheepgroupError, Unavailable
+lazy from sheepgroup.cli.difference import Difference
+lazy from sheepgroup.cli.report import Chart, render
 
 _SHOWN_ON_A_TERMINAL = 20
 _NUMBER = click.IntRange(min=1)
@@ -153,8 +155,6 @@ def show(number: int, folders: list[Path], as_json: bool) -> None:
 @json_option
 def diff(a: int, b: int, folders: list[Path], as_json: bool) -> None:
     """Compare two epochs, and say what share of the data moves."""
-    from sheepgroup.cli.difference import Difference
-
     history = _open(folders)
     difference = Difference(history.epoch(a).records[-1], history.epoch(b).records[-1])
     if as_json:
@@ -219,8 +219,6 @@ def verify(folders: list[Path], as_json: bool) -> int:
 @_from_node_or_directories
 def report(file: Path, last: int, folders: list[Path]) -> None:
     """Draw the history as one self-contained HTML page."""
-    from sheepgroup.cli.report import Chart, render
-
     if folders:
         found = survey([Directory(folder) for folder in folders])
         charts = [

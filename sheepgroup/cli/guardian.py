@@ -55,7 +55,7 @@ def kill_descendants() -> None:
                 time.sleep(0.002)
 
 
-def _start(command: list[str], token: int, group: int) -> "subprocess.Popen[bytes]":
+def _start(command: list[str], token: int, group: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         command,
         env=os.environ | {"SHEEPGROUP_LOCK_TOKEN": str(token)},

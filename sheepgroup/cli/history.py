@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sheepgroup.cli.describe import AnyNode, nodes_json, status_word
 from sheepgroup.cli.output import count, iso_time, say_to_stderr
@@ -17,9 +16,7 @@ from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.group.records import Entry, Record, Start
 from sheepgroup.rpc import group_pb2
-
-if TYPE_CHECKING:
-    from sheepgroup.client import Client
+lazy from sheepgroup.client import Client
 
 Activation = Record | group_pb2.Epoch
 """One record of the log, as it is stored or as a watch tells it. The two have the same fields."""
@@ -125,7 +122,7 @@ class History(ABC):
 
 
 class NodeHistory(History):
-    def __init__(self, client: "Client") -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
         with client.watch() as events:
             self.last_term = next(event.state.term for event in events if event.HasField("state"))

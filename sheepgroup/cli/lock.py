@@ -8,6 +8,7 @@ from sheepgroup.cli.describe import name_order
 from sheepgroup.cli.options import Noun, Seconds, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import duration, say_json, say_prose, say_table, say_to_stderr
 from sheepgroup.rpc.admin_pb2 import Lock
+lazy from sheepgroup.cli.guarded import GuardedCommand
 
 
 @click.group(cls=Noun)
@@ -30,8 +31,6 @@ def run(name: str, command: tuple[str, ...], shared: bool, wait: float | None) -
     SIGTERM, and SIGKILL before anyone else is granted it; the status is then 1. Processes that the command
     leaves behind are killed before the lock is given back.
     """
-    from sheepgroup.cli.guarded import GuardedCommand
-
     return asyncio.run(GuardedCommand(command).run(node_address(), name, shared=shared, wait=wait))
 
 

@@ -63,7 +63,7 @@ def _run() -> int:
         return _fail(str(error), error.exit_status)
     except OSError as error:
         return _fail(f"Cannot use {error.filename or 'the input or output'}: {error.strerror or error}.", 1)
-    except (click.Abort, KeyboardInterrupt):
+    except click.Abort, KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status if isinstance(status, int) else 0
 

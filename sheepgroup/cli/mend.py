@@ -11,6 +11,9 @@ from sheepgroup.disk.directory import STORE_FOLDER, read_identity
 from sheepgroup.disk.mend import mend_log
 from sheepgroup.disk.rebuild import rebuild_log
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING
+lazy from sheepgroup.client.group import user_at_host
+lazy from sheepgroup.store.disk import marked_fence
+lazy from sheepgroup.store.messages import forced_starts_in, term_in
 
 
 @click.command()
@@ -49,10 +52,6 @@ def _copy(folder: Path, from_dir: Path | None, source_is_latest: bool) -> Path |
 
 
 def _rebuild(folder: Path, force: bool) -> Path | None:
-    from sheepgroup.client.group import user_at_host
-    from sheepgroup.store.disk import marked_fence
-    from sheepgroup.store.messages import forced_starts_in, term_in
-
     # The store takes part in no term that it has seen, and may have seen more than the log still tells.
     fence = marked_fence(folder / STORE_FOLDER, read_identity(folder).id)
     done = rebuild_log(

@@ -9,6 +9,8 @@ from sheepgroup.cli.options import PATH, Noun, connect, json_option, node_option
 from sheepgroup.cli.output import say_json, say_prose, say_table, say_to_stderr, size
 from sheepgroup.rpc.admin_pb2 import ClusterInfo, Links
 from sheepgroup.rpc.group_pb2 import Node
+lazy from sheepgroup.cli.roll_call import ask_each
+lazy from sheepgroup.disk.directory import reset_node
 
 
 @click.group(cls=Noun, elsewhere={"remove": "sheepgroup.cli.removal:remove"})
@@ -21,8 +23,6 @@ def node() -> None:
 @json_option
 def list_nodes(as_json: bool) -> None:
     """Show each node's state, zone, version and disk use."""
-    from sheepgroup.cli.roll_call import ask_each
-
     client = connect()
     found = client.info()
     known = (
@@ -132,8 +132,6 @@ def reset(folder: Path, as_json: bool) -> None:
 
     Nothing is deleted: the old contents move to a folder inside it.
     """
-    from sheepgroup.disk.directory import reset_node
-
     aside = reset_node(folder)
     if as_json:
         say_json({"kept_in": str(aside) if aside else None})

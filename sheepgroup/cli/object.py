@@ -6,7 +6,8 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, Any
+lazy import asyncio
 
 import click
 
@@ -15,13 +16,10 @@ from sheepgroup.cli.options import Noun, Seconds, json_option, node_address, nod
 from sheepgroup.cli.progress import progress_bar
 from sheepgroup.errors import InvalidInput, NotFound, SheepgroupError, Unavailable
 from sheepgroup.logs import printable
-
-if TYPE_CHECKING:
-    from sheepgroup.client.store import AsyncStoreClient
-    from sheepgroup.client.store_folders import Copied
-    from sheepgroup.rpc.store_pb2 import ObjectInfo
-
-T = TypeVar("T")
+lazy from sheepgroup.client.runner import run
+lazy from sheepgroup.client.store import AsyncStoreClient, StoreClient
+lazy from sheepgroup.client.store_folders import Copied, get_folder, put_folder, replacing
+lazy from sheepgroup.rpc.store_pb2 import ObjectInfo
 
 _LEAST_TIMEOUT_S = 0.1
 _timeout_option = click.option(
@@ -32,12 +30,7 @@ _if_version_option = click.option(
 )
 
 
-def _with_store(timeout: float, work: "Callable[[AsyncStoreClient], Awaitable[T]]") -> T:
-    import asyncio
-
-    from sheepgroup.client.runner import run
-    from sheepgroup.client.store import AsyncStoreClient
-
+def _with_store[T](timeout: float, work: Callable[[AsyncStoreClient], Awaitable[T]]) -> T:
     address, ended = node_address(), asyncio.Event()
 
     async def session() -> T:
@@ -62,7 +55,7 @@ def _with_store(timeout: float, work: "Callable[[AsyncStoreClient], Awaitable[T]
         os._exit(128 + stopping[0])
 
 
-def _described(info: "ObjectInfo") -> dict[str, Any]:
+def _described(info: ObjectInfo) -> dict[str, Any]:
     time = output.iso_time(info.time_ms)
     return {
         "key": info.key,
@@ -73,7 +66,7 @@ def _described(info: "ObjectInfo") -> dict[str, Any]:
     }
 
 
-def _report_folder(verb: str, copied: "Copied", as_json: bool) -> None:
+def _report_folder(verb: str, copied: Copied, as_json: bool) -> None:
     if as_json:
         output.say_json({"objects": copied.objects, "bytes": copied.size, "skipped": copied.skipped})
     else:
@@ -108,8 +101,6 @@ def put(
     as_json: bool,
 ) -> None:
     """Store FILE under KEY. A FILE of - is standard input."""
-    from sheepgroup.client.store_folders import put_folder
-
     if recursive + if_absent + (if_version is not None) > 1:
         raise InvalidInput("--recursive, --if-version and --if-absent exclude each other.")
     if recursive:
@@ -130,8 +121,6 @@ def put(
 
 @contextmanager
 def _destination(file: str) -> Iterator[IO[bytes]]:
-    from sheepgroup.client.store_folders import replacing
-
     if file == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -171,8 +160,6 @@ def get(
     as_json: bool,
 ) -> None:
     """Fetch KEY into FILE, which appears whole or not at all. The default, -, is standard output."""
-    from sheepgroup.client.store_folders import get_folder
-
     if file == "-" and (recursive or as_json):
         raise InvalidInput(f"With {'--recursive' if recursive else '--json'}, name where the data should go.")
     if recursive and (offset or length is not None or stale):
@@ -182,7 +169,7 @@ def get(
             copied = _with_store(timeout, lambda store: get_folder(store, key, Path(file), update))
         return _report_folder("Fetched", copied, as_json)
 
-    async def fetch(store: "AsyncStoreClient") -> "ObjectInfo":
+    async def fetch(store: AsyncStoreClient) -> ObjectInfo:
         with _destination(file) as sink:
             return await store.get_into(key, sink, offset=offset, length=length, stale=stale, progress=update)
 
@@ -217,9 +204,8 @@ def stat(key: str, timeout: float, as_json: bool) -> None:
 @node_option
 def list_(prefix: str, long: bool, after: str, limit: int | None, timeout: float, as_json: bool) -> None:
     """List the keys that start with PREFIX, one a line."""
-    from sheepgroup.client.store import StoreClient
 
-    def line(info: "ObjectInfo") -> str:
+    def line(info: ObjectInfo) -> str:
         details = f"{info.size:>12}  {output.iso_time(info.time_ms)}  {info.version}  " if long else ""
         return f"{details}{printable(info.key)}\n"
 

@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from sheepgroup.rpc.address import DEFAULT_ADDRESS
-
-if TYPE_CHECKING:
-    from sheepgroup.client import Client
+lazy from sheepgroup.client import Client
 
 USERS_ENVIRONMENT = dict(os.environ)
 """As it was before `main` added to it."""
@@ -74,7 +72,7 @@ class Moment(click.ParamType):  # type: ignore[type-arg]
         try:
             age = _read_duration(value)
             moment = datetime.fromisoformat(value) if age is None else datetime.now(UTC) - age
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             self.fail(
                 f"{value!r} is neither a time such as 2027-01-02T09:00Z nor an age such as 2h.", param, ctx
             )
@@ -87,10 +85,8 @@ def node_address() -> str | None:
     return address
 
 
-def connect(timeout: float = 10) -> "Client":
+def connect(timeout: float = 10) -> Client:
     """A client of the chosen node, which is closed when the command ends."""
-    from sheepgroup.client import Client
-
     return click.get_current_context().with_resource(Client(node_address(), timeout=timeout))
 
 

@@ -10,6 +10,10 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import click
+lazy import msgspec
+lazy from rich.console import Console
+lazy from rich.table import Table
+lazy from rich.text import Text
 
 from sheepgroup.logs import printable
 
@@ -62,11 +66,10 @@ def say_json(value: object) -> None:
 
 def say_json_list(values: Iterable[object]) -> None:
     """As `say_json`, without holding a long list in memory."""
-    import msgspec  # It encodes several times as fast as `json`, but escapes only what JSON must.
-
     rest, separator = iter(values), ""
     sys.stdout.write("[")
     while batch := list(islice(rest, _JSON_VALUES_AT_ONCE)):
+        # msgspec encodes several times as fast as `json`, but escapes only what JSON must.
         text = msgspec.json.format(msgspec.json.encode(batch), indent=0).decode()[1:-1]
         if not text.isascii() or "\x7f" in text:
             text = re.sub("[^ -~]+", lambda run: json.dumps(run[0])[1:-1], text)
@@ -91,14 +94,10 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         return
     cells.insert(0, list(headings))
     widths = [min(max(map(len, column)), _MAX_PADDED_WIDTH) for column in zip(*cells, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths, strict=False)).rstrip() for row in cells))
 
 
 def _say_fitted(headings: Sequence[str], cells: list[list[str]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     table = Table(box=None, pad_edge=False, header_style="" if os.environ.get("NO_COLOR") else "bold")
     for heading in headings:
         table.add_column(heading, overflow="fold")

@@ -4,6 +4,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+lazy from rich import progress
+lazy from rich.console import Console
+
 from sheepgroup.logs import printable
 
 Update = Callable[..., None]
@@ -15,9 +18,6 @@ def progress_bar(title: str, *, in_bytes: bool = True, wanted: bool = True) -> I
     if not (wanted and sys.stderr.isatty()):
         yield lambda *_: None
         return
-    from rich import progress
-    from rich.console import Console
-
     amounts = (
         progress.DownloadColumn(binary_units=True),
         progress.TransferSpeedColumn(),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import click
 
@@ -11,20 +10,18 @@ from sheepgroup.cli.options import connect, json_option, node_option
 from sheepgroup.cli.storage import follow, open_store, stores_data
 from sheepgroup.errors import InvalidInput, Unavailable, WrongState
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Epoch, Node
-
-if TYPE_CHECKING:
-    from sheepgroup.client import Client
-    from sheepgroup.client.store import StoreClient
-    from sheepgroup.rpc.store_pb2 import StoreHealth
+lazy from sheepgroup.client import Client
+lazy from sheepgroup.client.store import StoreClient
+lazy from sheepgroup.rpc.store_pb2 import StoreHealth
 
 
-def _epochs(client: "Client") -> Iterator[Epoch]:
+def _epochs(client: Client) -> Iterator[Epoch]:
     with client.epoch_batches() as batches:
         for batch in batches:
             yield from batch.epochs
 
 
-def _find(client: "Client", last: Epoch, name: str) -> Node:
+def _find(client: Client, last: Epoch, name: str) -> Node:
     """A member, or else a node of the past that has not been given up. Names may have been used twice."""
     if member := next((node for node in last.members if name in (node.name, node.id)), None):
         return member
@@ -45,12 +42,12 @@ def _find(client: "Client", last: Epoch, name: str) -> Node:
     return found.popitem()[1]
 
 
-def _decided(store: "StoreClient", node: Node) -> "StoreHealth":
+def _decided(store: StoreClient, node: Node) -> StoreHealth:
     follow(store, "Peering", lambda health: health.peering, 30)
     return store.health(node.id)
 
 
-def _loss(node: Node, health: "StoreHealth | None") -> str:
+def _loss(node: Node, health: StoreHealth | None) -> str:
     if not health or not health.lost:
         return f"Nothing is lost with {node.name}: no shard depends on it alone."
     served = health.shards - health.unavailable
@@ -63,7 +60,7 @@ def _loss(node: Node, health: "StoreHealth | None") -> str:
     return f"Data in {where}{guess} has no other copy, and is lost with {node.name}."
 
 
-def _empty(client: "Client", store: "StoreClient", node: Node, last: Epoch, force: bool) -> None:
+def _empty(client: Client, store: StoreClient, node: Node, last: Epoch, force: bool) -> None:
     health = _decided(store, node)
     # Shards that wait for a member wait for data that it has lost, and only giving it up ends that.
     giving_up = force and any(each.id == node.id for each in health.waits_for)
@@ -82,7 +79,7 @@ def _empty(client: "Client", store: "StoreClient", node: Node, last: Epoch, forc
         )
     told: set[str] = set()
 
-    def left(health: "StoreHealth") -> int:
+    def left(health: StoreHealth) -> int:
         if health.unavailable and not giving_up:
             raise Unavailable(
                 f"{node.name} cannot be emptied while data is unavailable. {health.troubles[0]}"

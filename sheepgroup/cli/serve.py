@@ -7,10 +7,15 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+lazy import asyncio
 
 import click
 
 from sheepgroup.logs import set_log_style, start_logging
+lazy from sheepgroup.daemon.main import run_daemon
+lazy from sheepgroup.daemon.settings import configure
+lazy from sheepgroup.daemon.store_process import StoreProcess
+lazy from sheepgroup.disk.directory import STORE_FOLDER
 
 
 def _setting(flag: str, **details: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -52,16 +57,8 @@ def serve(config: Path | None, **given: object) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     gc.disable()  # Until the node runs.
     start_logging("serve")
-    import asyncio
-
-    from sheepgroup.daemon.settings import configure
-    from sheepgroup.daemon.store_process import StoreProcess
-    from sheepgroup.disk.directory import STORE_FOLDER
-
     configuration = configure(given, config, set_log_style)
     settings = configuration.settings
     own_store = not (settings.no_store or settings.attach)
     with StoreProcess(Path(settings.dir, STORE_FOLDER)) if own_store else nullcontext() as store:
-        from sheepgroup.daemon.main import run_daemon
-
         asyncio.run(run_daemon(configuration, lambda: configure(given, config), store))

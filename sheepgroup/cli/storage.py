@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy import asyncio
 
 import click
 
@@ -12,12 +13,11 @@ from sheepgroup.cli.options import connect, json_option, node_option
 from sheepgroup.cli.progress import progress_bar
 from sheepgroup.errors import SheepgroupError, TimedOut, Unavailable
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Epoch
-
-if TYPE_CHECKING:
-    from sheepgroup.client import Client
-    from sheepgroup.client.store import StoreClient
-    from sheepgroup.rpc.admin_pb2 import ClusterInfo
-    from sheepgroup.rpc.store_pb2 import StoreHealth
+lazy from sheepgroup.client import Client
+lazy from sheepgroup.client.runner import run
+lazy from sheepgroup.client.store import StoreClient
+lazy from sheepgroup.rpc.admin_pb2 import ClusterInfo
+lazy from sheepgroup.rpc.store_pb2 import StoreHealth
 
 _POLL_S = 0.1
 _GLANCE_S = 0.5
@@ -34,9 +34,7 @@ _COUNTS = (
 )
 
 
-def open_store(client: "Client", timeout: float = 10) -> "StoreClient":
-    from sheepgroup.client.store import StoreClient
-
+def open_store(client: Client, timeout: float = 10) -> StoreClient:
     return StoreClient(client.address, client.credentials, timeout=timeout)
 
 
@@ -44,7 +42,7 @@ def stores_data(epoch: Epoch) -> bool:
     return any(node.store_address for node in epoch.members)
 
 
-def _plain(health: "StoreHealth") -> dict[str, Any]:
+def _plain(health: StoreHealth) -> dict[str, Any]:
     return {name: getattr(health, name) for name in _COUNTS} | {
         "seconds_left": round(health.seconds_left, 1),
         "grace_left_s": round(health.grace_left_s, 1),
@@ -53,18 +51,14 @@ def _plain(health: "StoreHealth") -> dict[str, Any]:
     }
 
 
-def storage_health(client: "Client", info: "ClusterInfo") -> dict[str, Any] | None:
+def storage_health(client: Client, info: ClusterInfo) -> dict[str, Any] | None:
     """None if the cluster stores nothing, or its storage nodes do not answer at once."""
-    import asyncio
-
-    from sheepgroup.client.runner import run
-
     if info.status != STATUS_RUNNING or not stores_data(info.last):
         return None
     with open_store(client, _GLANCE_S) as store:
         try:
             return _plain(run(asyncio.wait_for(store.inner.health(), 2 * _GLANCE_S)))
-        except (SheepgroupError, TimeoutError):
+        except SheepgroupError, TimeoutError:
             return None
 
 
@@ -97,14 +91,14 @@ def describe_health(health: dict[str, Any]) -> list[tuple[str, str]]:
     return rows + [("trouble", trouble) for trouble in health["troubles"]]
 
 
-def _unfinished(health: "StoreHealth") -> int:
+def _unfinished(health: StoreHealth) -> int:
     return health.peering + health.unavailable + health.recovering + health.deferred
 
 
 def follow(
-    store: "StoreClient",
+    store: StoreClient,
     title: str,
-    left: "Callable[[StoreHealth], int]",
+    left: Callable[[StoreHealth], int],
     timeout_s: float,
     without: str = "",
 ) -> None:
@@ -128,7 +122,7 @@ def follow(
             time.sleep(_POLL_S)
 
 
-def wait_recovered(client: "Client", timeout_s: float) -> None:
+def wait_recovered(client: Client, timeout_s: float) -> None:
     """Returns when every shard is served, and no data is left to move."""
     if stores_data(client.info().last):
         with open_store(client, min(max(timeout_s, 1), 10)) as store:

@@ -26,7 +26,7 @@ class Directory(DirectoryHistory):
         )
         self.name = next((member.name for member in recorded if member), self.identity.first_name)
 
-    def shared_terms(self, other: "Directory") -> int:
+    def shared_terms(self, other: Directory) -> int:
         """How many served records the two have in common. A hash vouches for all before it."""
         terms = range(1, min(self.last_term, other.last_term) + 1)
         return bisect_left(terms, True, key=lambda t: hash_at(self.log, t) != hash_at(other.log, t))

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sheepgroup.cli.describe import AnyNode, names, nodes_json
 from sheepgroup.cli.output import count, listed, say, say_prose, say_table
 from sheepgroup.cli.survey import Directory, Survey, survey
 from sheepgroup.errors import Damaged
 from sheepgroup.group.gather import History
-
-if TYPE_CHECKING:
-    from sheepgroup.client import Client
+lazy from sheepgroup.client import Client
 
 _COLUMNS = ("dir", "name", "epoch", "term", "state")
 
@@ -48,7 +45,7 @@ class Verdict:
             say_table([column.upper() for column in _COLUMNS], rows)
 
 
-def verify_node(client: "Client") -> Verdict:
+def verify_node(client: Client) -> Verdict:
     """The node checks each checksum as it reads, so the chain is what remains."""
     found = client.info()
     verdict = Verdict(missing=[absentee.node for absentee in found.missing], epoch=found.last.epoch)

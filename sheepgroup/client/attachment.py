@@ -3,15 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from typing import TYPE_CHECKING
 
 from sheepgroup.client.connection import Connection, Outbox
 from sheepgroup.errors import SheepgroupError, Unavailable
 from sheepgroup.rpc import group_pb2
 from sheepgroup.rpc.group_pb2 import StorageReport
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
+lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
 Reporter = Callable[[], StorageReport]
 
@@ -58,7 +55,7 @@ async def _failure_of(replies: AsyncIterator[object]) -> SheepgroupError | None:
 
 @asynccontextmanager
 async def attached(
-    connection: Connection, group: "GroupAsyncStub", store_address: str, report: Reporter
+    connection: Connection, group: GroupAsyncStub, store_address: str, report: Reporter
 ) -> AsyncIterator[AsyncAttachment]:
     first = StorageReport(store_address=store_address)
     first.MergeFrom(await asyncio.to_thread(report))

@@ -5,9 +5,10 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import grpc
+lazy from cryptography import x509
 
 from sheepgroup.errors import Denied, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, split_address
@@ -19,8 +20,6 @@ CLOSED = "The client was closed."
 
 _YEAR_OF_NO_EXPIRY = 9999
 _EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
-
-T = TypeVar("T")
 
 
 class Connection:
@@ -52,7 +51,7 @@ class Connection:
             raise WrongState("A client belongs to the event loop that first used it; make one for each loop.")
         return self._opened[0]
 
-    def stub(self, kind: Callable[[grpc.aio.Channel], T]) -> T:
+    def stub[T](self, kind: Callable[[grpc.aio.Channel], T]) -> T:
         channel = self.channel
         stub: T = self._stubs.get(kind) or self._stubs.setdefault(kind, kind(channel))
         return stub
@@ -82,8 +81,6 @@ class Connection:
         """A node that refuses an exported certificate just hangs up, so the reason is looked for here."""
         if error.code() != grpc.StatusCode.UNAVAILABLE:
             return None
-        from cryptography import x509
-
         details = error.details() or ""
         try:
             certificate = x509.load_pem_x509_certificate(self.credentials.certificate)
@@ -100,16 +97,16 @@ class Connection:
             )
         return None
 
-    async def answer(self, call: Awaitable[T], timeout: float | None = None) -> T:
+    async def answer[T](self, call: Awaitable[T], timeout: float | None = None) -> T:
         async with self.within(self.timeout if timeout is None else timeout):
             return await call
 
-    async def replies(
+    async def replies[T](
         self,
-        call: "grpc.aio.UnaryStreamCall[Any, T] | grpc.aio.StreamStreamCall[Any, T]",
+        call: grpc.aio.UnaryStreamCall[Any, T] | grpc.aio.StreamStreamCall[Any, T],
         *,
         may_idle: bool = False,
-    ) -> AsyncGenerator[T, None]:
+    ) -> AsyncGenerator[T]:
         """A stream's replies. Each has the deadline, or with `may_idle` only the first."""
         seconds: float | None = self.timeout
         try:
@@ -125,7 +122,7 @@ class Connection:
             call.cancel()
 
 
-class Outbox(Generic[T]):
+class Outbox[T]:
     """The requests of a stream, to which many tasks may add without waiting."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from sheepgroup import limits
 from sheepgroup.client.attachment import AsyncAttachment, Reporter, attached
@@ -21,10 +21,8 @@ from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.admin_pb2_grpc import AdminStub
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.group_pb2_grpc import GroupStub
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
-    from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
+lazy from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
+lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
 BLOCK_LOCK = "sheepgroup.block"
 
@@ -54,11 +52,11 @@ class AsyncClient:
         self._session: LockSession | None = None
 
     @property
-    def _group(self) -> "GroupAsyncStub":
+    def _group(self) -> GroupAsyncStub:
         return self._connection.stub(GroupStub)
 
     @property
-    def _admin(self) -> "AdminAsyncStub":
+    def _admin(self) -> AdminAsyncStub:
         return self._connection.stub(AdminStub)
 
     async def close(self) -> None:
@@ -139,25 +137,21 @@ class AsyncClient:
         """Records of the epoch log, oldest first: one for each activation, restarts included."""
         return [epoch async for batch in self.epoch_batches(first_term, last_term) for epoch in batch.epochs]
 
-    async def epoch_batches(
-        self, first_term: int = 0, last_term: int = 0
-    ) -> AsyncGenerator[group.Epochs, None]:
+    async def epoch_batches(self, first_term: int = 0, last_term: int = 0) -> AsyncGenerator[group.Epochs]:
         """As `epochs`, without holding a long log in memory."""
         call = self._group.ReadEpochs(group.ReadEpochsRequest(first_term=first_term, last_term=last_term))
         async with aclosing(self._connection.replies(call)) as batches:
             async for batch in batches:
                 yield batch
 
-    async def copy_log(
-        self, first_term: int = 0, last_term: int = 0
-    ) -> AsyncGenerator[admin.StoredRecords, None]:
+    async def copy_log(self, first_term: int = 0, last_term: int = 0) -> AsyncGenerator[admin.StoredRecords]:
         """As `epoch_batches`, with the records as they are stored, which costs the node much less."""
         call = self._admin.CopyLog(group.ReadEpochsRequest(first_term=first_term, last_term=last_term))
         async with aclosing(self._connection.replies(call)) as batches:
             async for batch in batches:
                 yield batch
 
-    async def watch(self, from_term: int = 0, *, notes: bool = False) -> AsyncGenerator[group.Event, None]:
+    async def watch(self, from_term: int = 0, *, notes: bool = False) -> AsyncGenerator[group.Event]:
         """States, epochs and, if asked, messages, in one order. None after the first event is missed."""
         call = self._group.Watch(group.WatchRequest(from_term=from_term, notes=notes))
         async with aclosing(self._connection.replies(call, may_idle=True)) as batches:
@@ -257,7 +251,7 @@ class AsyncClient:
 def user_at_host() -> str:
     try:
         user = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # A container may run under a user that has no name.
+    except KeyError, OSError:  # A container may run under a user that has no name.
         user = str(os.getuid())
     return limits.fit_text(f"{user}@{socket.gethostname()}")
 

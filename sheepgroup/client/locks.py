@@ -6,14 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from sheepgroup.client.connection import CLOSED, Connection, Outbox
 from sheepgroup.errors import InvalidInput, LimitReached, SheepgroupError, TimedOut, Unavailable
 from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
+lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
 _RENEWALS_PER_LEASE = 8
 _REQUESTS_PER_RENEWAL = 64
@@ -34,7 +31,7 @@ class LockLost(Unavailable):
 class AsyncLock:
     """A granted lock. When `lost` is set, stop using it before `valid_until`, and release it."""
 
-    def __init__(self, session: "LockSession", request_id: int, name: str) -> None:
+    def __init__(self, session: LockSession, request_id: int, name: str) -> None:
         self.name = name
         self.token = 0
         self.lost = asyncio.Event()
@@ -86,7 +83,7 @@ class AsyncLock:
 class LockSession:
     """One Locks stream, shared by a client's locks."""
 
-    def __init__(self, connection: Connection, group: "GroupAsyncStub") -> None:
+    def __init__(self, connection: Connection, group: GroupAsyncStub) -> None:
         self.valid_until = 0.0
         self._connection = connection
         self._closed = False

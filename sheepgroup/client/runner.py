@@ -6,13 +6,9 @@ import functools
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Self
 
 from sheepgroup.errors import TimedOut
-
-A = TypeVar("A")
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _starting = threading.Lock()
 
@@ -24,13 +20,13 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+def _submit[T](coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     with _starting:
         loop = _start_loop()
     return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
+def run[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Waits for the result. An interrupt, such as Ctrl-C, cancels the coroutine."""
     future = _submit(coroutine)
     try:
@@ -40,7 +36,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 @contextmanager
-def entered(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+def entered[T](manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
     value = run(manager.__aenter__())
     try:
         yield value
@@ -51,10 +47,10 @@ def entered(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
         run(manager.__aexit__(None, None, None))
 
 
-class Stream(Generic[T]):
+class Stream[T]:
     """An iterator whose call has begun: its first item has arrived. Close it, or read it to its end."""
 
-    def __init__(self, items: AsyncGenerator[T, None]) -> None:
+    def __init__(self, items: AsyncGenerator[T]) -> None:
         self._items = items
         self._reader: asyncio.Task[Any] | None = None
         self._next: concurrent.futures.Future[T] | None = _submit(self._read())
@@ -72,7 +68,7 @@ class Stream(Generic[T]):
             item = future.result(timeout)
         except TimeoutError:
             raise TimedOut(f"Nothing arrived within {timeout:g} s.") from None
-        except (StopAsyncIteration, concurrent.futures.CancelledError):
+        except StopAsyncIteration, concurrent.futures.CancelledError:
             raise StopIteration from None
         self._next = None
         return item
@@ -97,14 +93,14 @@ class Stream(Generic[T]):
         self.close()
 
 
-class Blocking(Generic[A]):
+class Blocking[A]:
     """The blocking face of an asyncio object. Give it methods with `blocking` and `streaming`."""
 
     def __init__(self, inner: A) -> None:
         self.inner = inner
 
 
-def blocking(
+def blocking[A, **P, T](
     method: Callable[Concatenate[A, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Blocking[A], P], T]:
     @functools.wraps(method)
@@ -114,8 +110,8 @@ def blocking(
     return call
 
 
-def streaming(
-    method: Callable[Concatenate[A, P], AsyncGenerator[T, None]],
+def streaming[A, **P, T](
+    method: Callable[Concatenate[A, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate[Blocking[A], P], Stream[T]]:
     @functools.wraps(method)
     def call(self: Blocking[A], /, *args: P.args, **kwargs: P.kwargs) -> Stream[T]:

@@ -4,15 +4,12 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from sheepgroup.client.connection import Connection, Outbox
 from sheepgroup.errors import SheepgroupError, Unavailable
 from sheepgroup.limits import check_note
 from sheepgroup.rpc.group_pb2 import Notes
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
+lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
 _BATCH_BYTES = 256 << 10
 _FRAMING_BYTES = 4
@@ -22,7 +19,7 @@ _BATCHES_IN_FLIGHT = 4
 class AsyncSender:
     """Messages keep their order. After a failure, only the first `delivered` are known to have arrived."""
 
-    def __init__(self, connection: Connection, group: "GroupAsyncStub") -> None:
+    def __init__(self, connection: Connection, group: GroupAsyncStub) -> None:
         self.delivered = 0
         self._connection = connection
         self._loop = asyncio.get_running_loop()

@@ -9,7 +9,7 @@ import random
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
-from typing import IO, TYPE_CHECKING, Any, Self, TypeVar
+from typing import IO, Any, Self
 
 import grpc
 from zlib_ng.zlib_ng import crc32
@@ -23,11 +23,7 @@ from sheepgroup.client.store_streams import Progress, Range, Sink, Source
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.store_pb2 import ObjectInfo
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
-
-T = TypeVar("T")
+lazy from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
 
 ABSENT = ""
 """As `if_version`: the object must not exist."""
@@ -270,8 +266,8 @@ class AsyncStoreClient:
         )
         return _checked(newest)
 
-    async def _ask(
-        self, call: "Callable[[StoreAsyncStub], Awaitable[T]]", key: str = "", patience_s: float | None = None
+    async def _ask[T](
+        self, call: Callable[[StoreAsyncStub], Awaitable[T]], key: str = "", patience_s: float | None = None
     ) -> T:
         """Calls the key's primary, or any node."""
 
@@ -296,7 +292,7 @@ class AsyncStoreClient:
 
     async def list(
         self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize
-    ) -> AsyncGenerator[ObjectInfo, None]:
+    ) -> AsyncGenerator[ObjectInfo]:
         """Up to `limit` objects whose keys have the prefix and follow `after`, in the order of the bytes."""
         async for page in self.pages(prefix, after=after, limit=limit):
             for info in page.objects:
@@ -304,7 +300,7 @@ class AsyncStoreClient:
 
     async def pages(
         self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize
-    ) -> AsyncGenerator[wire.Page, None]:
+    ) -> AsyncGenerator[wire.Page]:
         """As `list`, a page at a time."""
         while True:
             page = await self.list_page(prefix, after=after, limit=limit)

@@ -2,17 +2,14 @@
 
 import asyncio
 from collections import deque
-from typing import Generic, TypeVar
 
 from sheepgroup.client.store_rules import MAX_BATCH_BYTES, MAX_BATCH_REQUESTS
-
-T = TypeVar("T")
 
 _LEAST_HOLD_S = 0.05
 _MOST_HOLD_S = 1.0
 
 
-class Batches(Generic[T]):
+class Batches[T]:
     def __init__(self) -> None:
         self._items: deque[tuple[T, int]] = deque()
         self._size = 0

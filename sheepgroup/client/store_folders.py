@@ -8,15 +8,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from sheepgroup.client.store import AsyncStoreClient
 from sheepgroup.client.store_rules import MAX_SMALL_BYTES, check_key
 from sheepgroup.client.store_streams import Progress
 from sheepgroup.errors import InvalidInput, NotFound
 from sheepgroup.rpc.store_pb2 import ObjectInfo
-
-T = TypeVar("T")
 
 _AT_ONCE = 96
 _LARGE_AT_ONCE = 2
@@ -55,7 +53,7 @@ class _Transfer:
         self.copied.objects += 1
         self.copied.size += info.size
 
-    async def each(self, items: AsyncIterator[T], work: Callable[[T], Awaitable[None]]) -> Copied:
+    async def each[T](self, items: AsyncIterator[T], work: Callable[[T], Awaitable[None]]) -> Copied:
         turn = asyncio.Lock()
 
         async def worker() -> None:

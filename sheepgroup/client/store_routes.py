@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -22,12 +22,8 @@ from sheepgroup.rpc.admin_pb2_grpc import AdminStub
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.store_pb2_grpc import StoreStub
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
-    from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
-
-T = TypeVar("T")
+lazy from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
+lazy from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
 
 _OVERDUE_S = 0.25
 """After this long without an answer, the client looks whether the node is still a member."""
@@ -44,7 +40,7 @@ class Again(Unavailable):
 class Lane:
     """One Do stream. A failure ends it, and fails all that is on it."""
 
-    def __init__(self, connection: Connection, store: "StoreAsyncStub") -> None:
+    def __init__(self, connection: Connection, store: StoreAsyncStub) -> None:
         self.clock = b""
         self.failure: SheepgroupError | None = None
         self.pending: dict[int, tuple[asyncio.Future[wire.Reply], float, float]] = {}
@@ -112,7 +108,7 @@ def _explain(error: grpc.aio.AioRpcError, address: str) -> SheepgroupError:
     return Again(str(explained)) if cut_off or isinstance(explained, Unavailable) else explained
 
 
-async def _first_answer(attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
+async def _first_answer[T](attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
     """If all fail, raises the first one's failure."""
     tasks = [asyncio.create_task(attempt) for attempt in attempts]
     try:
@@ -158,7 +154,7 @@ class Routes:
             self._connections[address] = Connection(address, self.credentials)
         return self._connections[address]
 
-    def store(self, address: str) -> "StoreAsyncStub":
+    def store(self, address: str) -> StoreAsyncStub:
         return self._connection(address).stub(StoreStub)
 
     def primary(self, key: str) -> str:
@@ -171,7 +167,7 @@ class Routes:
         for connection in [self._connections.pop(address) for address in addresses]:
             await connection.close()
 
-    async def retrying(self, attempt: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
+    async def retrying[T](self, attempt: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
         """Tries with a fresh map each time. Without a deadline, the time runs from the first failure."""
         for failures in itertools.count():
             try:
@@ -247,7 +243,7 @@ class Routes:
             raise Unavailable(f"The storage node at {address} belongs to another cluster now.")
         return found
 
-    async def watched(self, address: str, call: Awaitable[T], patience_s: float | None = None) -> T:
+    async def watched[T](self, address: str, call: Awaitable[T], patience_s: float | None = None) -> T:
         """Awaits a call to a storage node, unless that node stops being a member, or takes too long."""
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task

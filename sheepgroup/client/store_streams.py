@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from typing import IO, TypeVarTuple
+from typing import IO
 
 from zlib_ng.zlib_ng import crc32
 
@@ -12,7 +12,6 @@ from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import InvalidInput, Unavailable
 from sheepgroup.rpc.store_pb2 import ObjectInfo, UploadPart
 
-Arguments = TypeVarTuple("Arguments")
 Progress = Callable[[int, int], None]
 """Is told the bytes that are done, and those there are in all, or 0 if that is not known."""
 
@@ -25,7 +24,7 @@ class Errand:
     def __init__(self) -> None:
         self._running: asyncio.Future[None] | None = None
 
-    async def start(self, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+    async def start[*Arguments](self, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         await self.finish()
         self._running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
 
@@ -78,7 +77,7 @@ class Source:
                 self._file.seek(self._resume_at)
         return self._first
 
-    async def parts(self, key: str) -> AsyncGenerator[UploadPart, None]:
+    async def parts(self, key: str) -> AsyncGenerator[UploadPart]:
         """From the start, each time that it is called."""
         if self._read_on:
             if self._resume_at is None:

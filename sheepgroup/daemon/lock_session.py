@@ -121,5 +121,5 @@ class LockSession:
             case news:
                 self._refuse(told.request, _REFUSALS[news], told.reason)
 
-    def _refuse(self, request_id: int, why: "LockReply.Refused.Why.ValueType", reason: str) -> None:
+    def _refuse(self, request_id: int, why: LockReply.Refused.Why.ValueType, reason: str) -> None:
         self._replies.put_nowait(LockReply(refused=LockReply.Refused(id=request_id, why=why, reason=reason)))

@@ -33,6 +33,7 @@ from sheepgroup.rpc import keys
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.server import allow_many_clients, make_server, stop_server
+lazy from sheepgroup.daemon.metrics import serve_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +65,6 @@ async def run_daemon(
         runner = _make_runner(configuration, identity, log, port, cluster_keys)
         attachment = StorageAttachment(runner, wanted=not settings.no_store)
         if settings.metrics:
-            from sheepgroup.daemon.metrics import serve_metrics
-
             serve_metrics(settings.metrics, runner, attachment)
         await add_services(servers, runner, attachment, settings.driver)
         log_as(runner.node.context.member.name)

@@ -28,7 +28,7 @@ FIRST_JOIN_S = 1.0
 
 
 class Runner:
-    def __init__(self, node: Node, log: EpochLog, make_driver: Callable[["Runner"], Driver]) -> None:
+    def __init__(self, node: Node, log: EpochLog, make_driver: Callable[[Runner], Driver]) -> None:
         self.node = node
         self.log = log
         self.feed = Feed(log)

@@ -8,7 +8,8 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
+lazy from importlib.metadata import entry_points
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,8 +22,6 @@ from sheepgroup.store.options import StoreOptions
 
 MAX_FILE_BYTES = 1 << 20
 RELOADABLE = {"zone", "weight", "log_format", "log_level"}
-
-S = TypeVar("S", bound=Struct)
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -104,7 +103,7 @@ def _read(file: Path) -> dict[str, Any]:
     return stored
 
 
-def _convert(values: dict[str, Any], kind: type[S], where: str, prefix: str) -> S:
+def _convert[S: Struct](values: dict[str, Any], kind: type[S], where: str, prefix: str) -> S:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
@@ -127,8 +126,6 @@ def _keys(kind: type[Struct]) -> list[str]:
 
 def _check_tables(names: Iterable[str], where: str) -> None:
     """One file may serve several drivers, so the tables of those not chosen are let be."""
-    from importlib.metadata import entry_points
-
     for name in names:
         known = ["store", *entry_points(group="sheepgroup.drivers").names]
         if name not in known:
@@ -159,7 +156,7 @@ def _check(settings: Settings) -> None:
             split_address(join_address(settings.advertise, 0))
             if ":" in settings.advertise:
                 ipaddress.IPv6Address(settings.advertise)
-        except (InvalidInput, ValueError):
+        except InvalidInput, ValueError:
             raise InvalidInput(
                 f"--advertise takes a host without a port, not {settings.advertise!r}."
             ) from None

@@ -11,7 +11,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import msgspec
 
@@ -20,10 +20,8 @@ from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.store.orders import Orders
-
-if TYPE_CHECKING:
-    from sheepgroup.daemon.attachment import StorageAttachment
-    from sheepgroup.daemon.runner import Runner
+lazy from sheepgroup.daemon.attachment import StorageAttachment
+lazy from sheepgroup.daemon.runner import Runner
 
 EXIT_WAIT_S = 10.0
 _MALLOC = "glibc.malloc.trim_threshold=16777216:glibc.malloc.mmap_threshold=4194304:glibc.malloc.arena_max=2"
@@ -51,8 +49,8 @@ class StoreProcess:
         configuration: Configuration,
         daemon_address: str,
         credentials: Credentials,
-        runner: "Runner",
-        attachment: "StorageAttachment",
+        runner: Runner,
+        attachment: StorageAttachment,
     ) -> AsyncIterator[None]:
         settings = configuration.settings
         listen_host, _ = split_address(settings.listen)
@@ -86,7 +84,7 @@ class StoreProcess:
             self._process.stdin.write(line + b"\n")
 
 
-async def _watch(ended: asyncio.Task[int], runner: "Runner", attachment: "StorageAttachment") -> None:
+async def _watch(ended: asyncio.Task[int], runner: Runner, attachment: StorageAttachment) -> None:
     status = await asyncio.shield(ended)
     # Ctrl-C reaches both processes, and either may act on it first.
     if runner.node.stopping or (status in (0, -signal.SIGINT, -signal.SIGTERM) and not attachment.failure):

@@ -20,7 +20,7 @@ def node_message(member: Member) -> group_pb2.Node:
     )
 
 
-def status_value(status: StrEnum) -> "group_pb2.Status.ValueType":
+def status_value(status: StrEnum) -> group_pb2.Status.ValueType:
     return group_pb2.Status.Value(f"STATUS_{status.name}")
 
 

@@ -105,7 +105,7 @@ class Entry(Struct, frozen=True, array_like=True, dict=True):
     raw: bytes
 
     @classmethod
-    def of(cls, record: Record) -> "Entry":
+    def of(cls, record: Record) -> Entry:
         return cls(_RECORDS.encode(record))
 
     @cached_property

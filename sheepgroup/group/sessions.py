@@ -19,7 +19,7 @@ class _Session(Struct, eq=False):
     id: int
     lease_until: float = -math.inf
     """The client believes its locks good until then, at the latest."""
-    requests: dict[int, "_Request"] = {}
+    requests: dict[int, _Request] = {}
 
 
 class _Request(Struct, eq=False):

@@ -6,7 +6,7 @@ import warnings
 from sheepgroup.rpc import admin_pb2 as sheepgroup_dot_rpc_dot_admin__pb2
 from sheepgroup.rpc import group_pb2 as sheepgroup_dot_rpc_dot_group__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -26,7 +26,7 @@ if _version_not_supported:
     )
 
 
-class AdminStub(object):
+class AdminStub:
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -82,7 +82,7 @@ class AdminStub(object):
                 _registered_method=True)
 
 
-class AdminServicer(object):
+class AdminServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Info(self, request, context):
@@ -208,7 +208,7 @@ def add_AdminServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Admin(object):
+class Admin:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+lazy from cryptography import x509
+lazy from cryptography.hazmat.primitives import hashes, serialization
+lazy from cryptography.hazmat.primitives.asymmetric import ec
+lazy from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
 from sheepgroup.errors import Denied
 from sheepgroup.rpc.keys import derive, key_path, read_keys
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
 SERVER_NAME = "sheepgroup"
 """The name in every node's certificate: nodes change address, and trust comes from the key."""
@@ -60,9 +62,6 @@ class Credentials:
     def issue(
         cls, keys: tuple[bytes, ...], role: Role = Role.NODE, valid_for: timedelta | None = None
     ) -> Self:
-        from cryptography.hazmat.primitives import serialization
-        from cryptography.hazmat.primitives.asymmetric import ec
-
         authorities = {
             f"Sheepgroup {derive(key, 'authority name')[:8].hex()}": ec.derive_private_key(
                 # 31 bytes are always below the order of the curve.
@@ -84,14 +83,11 @@ class Credentials:
 
 def _certify(
     subject: str,
-    subject_key: "EllipticCurvePrivateKey",
+    subject_key: EllipticCurvePrivateKey,
     issuer: str,
-    issuer_key: "EllipticCurvePrivateKey",
+    issuer_key: EllipticCurvePrivateKey,
     expiry: datetime,
 ) -> bytes:
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-
     builder = (
         x509.CertificateBuilder()
         .subject_name(x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, subject)]))

@@ -5,7 +5,7 @@ import warnings
 
 from sheepgroup.rpc import group_pb2 as sheepgroup_dot_rpc_dot_group__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class GroupStub(object):
+class GroupStub:
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -71,7 +71,7 @@ class GroupStub(object):
                 _registered_method=True)
 
 
-class GroupServicer(object):
+class GroupServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Attach(self, request_iterator, context):
@@ -174,7 +174,7 @@ def add_GroupServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Group(object):
+class Group:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

@@ -5,7 +5,7 @@ import warnings
 
 from sheepgroup.rpc import store_pb2 as sheepgroup_dot_rpc_dot_store__pb2
 
-GRPC_GENERATED_VERSION = '1.76.0'
+GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class StoreStub(object):
+class StoreStub:
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -81,7 +81,7 @@ class StoreStub(object):
                 _registered_method=True)
 
 
-class StoreServicer(object):
+class StoreServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Map(self, request, context):
@@ -209,7 +209,7 @@ def add_StoreServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Store(object):
+class Store:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
@@ -456,7 +456,7 @@ class Store(object):
             _registered_method=True)
 
 
-class StorePeerStub(object):
+class StorePeerStub:
     """Between storage nodes, and no public contract. Role: node.
     """
 
@@ -478,7 +478,7 @@ class StorePeerStub(object):
                 _registered_method=True)
 
 
-class StorePeerServicer(object):
+class StorePeerServicer:
     """Between storage nodes, and no public contract. Role: node.
     """
 
@@ -516,7 +516,7 @@ def add_StorePeerServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class StorePeer(object):
+class StorePeer:
     """Between storage nodes, and no public contract. Role: node.
     """
 

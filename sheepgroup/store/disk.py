@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sheepgroup.errors import Damaged, SheepgroupError, WrongState
 from sheepgroup.folders import sync_folder
@@ -40,7 +40,6 @@ PRAGMA journal_size_limit = 16777216;
 PRAGMA temp_store = MEMORY;
 """
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -210,7 +209,7 @@ class Disk:
 
         self.change(save)
 
-    def change(self, work: Callable[[], T]) -> T:
+    def change[T](self, work: Callable[[], T]) -> T:
         """Does the work in one synced transaction. Raises `Refused` if there is no room even for that."""
         for last_try in (False, True):
             staged = dict(self.replica.staged)

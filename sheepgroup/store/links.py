@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -17,9 +16,7 @@ from sheepgroup.rpc.store_pb2 import Envelope
 from sheepgroup.rpc.store_pb2_grpc import StorePeerStub, StoreStub
 from sheepgroup.store.core.tasks import Respond
 from sheepgroup.store.messages import ANSWERS, Failure, Refusal
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub, StorePeerAsyncStub
+lazy from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub, StorePeerAsyncStub
 
 _STAGE = "/sheepgroup.v1.StorePeer/Stage"
 _Call = grpc.aio.StreamStreamCall[Envelope, Envelope]

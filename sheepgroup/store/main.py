@@ -46,7 +46,7 @@ def main(folder: Path) -> int:
     except SheepgroupError as error:
         log.error("%s", error)
         return error.exit_status
-    except (asyncio.CancelledError, KeyboardInterrupt):
+    except asyncio.CancelledError, KeyboardInterrupt:
         pass
     return 0
 

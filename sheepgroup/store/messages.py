@@ -1,15 +1,13 @@
 """What storage nodes keep, and what they ask of one another."""
 
 from enum import IntEnum
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
 from sheepgroup.codec import Codec
 
 STAMP_BYTES = 12
-
-A = TypeVar("A", covariant=True)
 
 
 def make_fence(forced_starts: int, term: int) -> int:
@@ -93,7 +91,7 @@ class Tally(Struct, array_like=True, gc=False):
     collected: bytes = b""
     """The greatest stamp of a tombstone that this very copy has dropped."""
 
-    def matches(self, other: "Tally") -> bool:
+    def matches(self, other: Tally) -> bool:
         return (self.rows, self.hollow, self.digest) == (other.rows, other.hollow, other.digest)
 
 
@@ -115,7 +113,7 @@ class Message(Struct, array_like=True, frozen=True, gc=False, tag=True):
     pass
 
 
-class Request(Message, Generic[A], frozen=True):
+class Request[A](Message, frozen=True):
     """Is answered with an `A`, or with a `Refusal`."""
 
 

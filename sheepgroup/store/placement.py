@@ -5,12 +5,10 @@ import hashlib
 import math
 import struct
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sheepgroup.client.store_rules import SHARDS
-
-if TYPE_CHECKING:
-    from sheepgroup.rpc.group_pb2 import Epoch
+lazy from sheepgroup.rpc.group_pb2 import Epoch
 
 
 class Seat(NamedTuple):
@@ -66,11 +64,11 @@ class Layout:
         return [self._bidders[bids.index(max(bids))].id for bids in zip(*self._scores, strict=True)]
 
 
-def seats_of(epoch: "Epoch") -> tuple[Seat, ...]:
+def seats_of(epoch: Epoch) -> tuple[Seat, ...]:
     return tuple(Seat(node.id, node.zone, node.weight) for node in epoch.members if node.store_address)
 
 
-def moved_share(before: "Epoch", after: "Epoch") -> float:
+def moved_share(before: Epoch, after: Epoch) -> float:
     """The share of the copies in `after`, from 0 to 1, that are on a node which had none in `before`."""
     old, new = Layout(seats_of(before), before.copies), Layout(seats_of(after), after.copies)
     copies = [node not in old.replicas(shard) for shard in range(SHARDS) for node in new.replicas(shard)]

@@ -6,7 +6,7 @@ import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from sheepgroup import errors
 from sheepgroup.client import store_rules as rules
@@ -21,8 +21,6 @@ from sheepgroup.store.core.router import Duties
 from sheepgroup.store.messages import ANSWERS, REQUESTS, STAMP_BYTES, Failure, Found, Lookup, Message, Refusal
 from sheepgroup.store.node import StorageNode
 from sheepgroup.store.transfers import Tee, uploaded_blocks
-
-T = TypeVar("T")
 
 _STREAM_IN_FLIGHT = 256
 _NODE_IN_FLIGHT = 768
@@ -112,7 +110,7 @@ class StoreService:
             raise errors.Unavailable(self._not_serving())
         return node.router.duties
 
-    async def _run(self, work: Callable[[Duties], Coroutine[Any, None, T]]) -> T:
+    async def _run[T](self, work: Callable[[Duties], Coroutine[Any, None, T]]) -> T:
         await self._duties()
         answer: asyncio.Future[T | Refusal] = asyncio.get_running_loop().create_future()
         self._node.router.start(self._node.router.fence, work, answer.set_result)

@@ -125,7 +125,7 @@ class Transfers:
 
     async def blocks(
         self, file: File, first: int = 0, end: int | None = None, *, even_if_bad: bool = False
-    ) -> AsyncGenerator[Block, None]:
+    ) -> AsyncGenerator[Block]:
         """Verified blocks. A copy that turns out to be bad is marked for repair."""
         replica = self._disk.replica
         if not (even_if_bad or replica.has_file(file.name, file.size, file.crc32)):
@@ -152,7 +152,7 @@ class Transfers:
                 self._disk_changed()
             raise Damaged(f"The copy on {self._disk.space.name} is damaged: {damage}.") from None
 
-    async def chunks(self, request: DownloadRequest) -> AsyncGenerator[Chunk, None]:
+    async def chunks(self, request: DownloadRequest) -> AsyncGenerator[Chunk]:
         file, offset = request.file, request.offset
         end = min(offset + request.length, file.size) if request.HasField("length") else file.size
         if offset >= end:
@@ -195,7 +195,7 @@ class Transfers:
             del self._pulls[pull.file]
             self._hurried.discard(pull.file)
 
-    async def _download(self, link: Link, pull: Pull) -> AsyncGenerator[Block, None]:
+    async def _download(self, link: Link, pull: Pull) -> AsyncGenerator[Block]:
         if link.closed.is_set():
             raise Unavailable("It has left the cluster.")
         call = link.store.Download(

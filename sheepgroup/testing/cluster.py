@@ -261,7 +261,7 @@ class Cluster:
         self,
         *args: object,
         node: int | None = None,
-        env: Mapping[str, str] = {},
+        env: Mapping[str, str] = frozendict(),
         program: Sequence[object] = SHEEPGROUP,
         **options: Any,
     ) -> subprocess.Popen[Any]:

@@ -10,17 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sheepgroup.errors import Unavailable
 
 PATIENCE_S = 60.0
 """How long a condition may take. It is long because only a failing test waits it out."""
 
-T = TypeVar("T")
 
-
-def wait_until(
+def wait_until[T](
     condition: Callable[[], T | None], what: str | Callable[[], str] = "", timeout_s: float = PATIENCE_S
 ) -> T:
     """Polls until `condition` returns something true, and returns that. `Unavailable` counts as not yet."""
@@ -122,7 +120,7 @@ def process_stat(pid: int) -> list[bytes]:
 def is_alive(pid: int) -> bool:
     try:
         stat = process_stat(pid)
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return False
     # A process shows as a zombie as soon as its first thread has ended.
     return stat[0] != b"Z" or int(stat[17]) > 1

@@ -16,10 +16,9 @@ import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-if TYPE_CHECKING:
-    from sheepgroup.testing.cluster import Cluster
+lazy from sheepgroup.testing.cluster import Cluster
 
 MAX_LINKS = 8
 SWITCH_MTU = 65_535
@@ -49,7 +48,7 @@ class Namespace:
 class Host(Namespace):
     """Link N is its interface ethN. Rules add up until `heal`."""
 
-    def __init__(self, network: "Network", number: int, resources: ExitStack) -> None:
+    def __init__(self, network: Network, number: int, resources: ExitStack) -> None:
         super().__init__(resources)
         self.network = network
         self.number = number
@@ -153,7 +152,7 @@ class Network:
     def __getitem__(self, number: int) -> Host:
         return self.hosts[number]
 
-    def seat(self, cluster: "Cluster") -> None:
+    def seat(self, cluster: Cluster) -> None:
         """Puts each node of a cluster that has not started on the host with its number."""
         for host in self.hosts:
             node = cluster[host.number]

@@ -46,7 +46,7 @@ class ZooKeeperServer:
     def __init__(
         self,
         folder: Path,
-        settings: Mapping[str, object] = {},
+        settings: Mapping[str, object] = frozendict(),
         java_options: tuple[str, ...] = QUICK_START,
     ) -> None:
         self.folder = folder
@@ -156,7 +156,7 @@ class _EnsembleServer(ZooKeeperServer):
 class ZooKeeperEnsemble:
     """Three servers that elect a leader among them."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, object] = {}) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, object] = frozendict()) -> None:
         self.servers: list[ZooKeeperServer] = [
             _EnsembleServer(folder / f"server{number}", settings) for number in (1, 2, 3)
         ]

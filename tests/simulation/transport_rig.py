@@ -25,7 +25,7 @@ def host(node, link=0, ipv6=False):
 class Talker(SimulatedTransport):
     def __init__(self, network, number, priorities=(0,), mtu=0, keys=(KEY,), ipv6=False):
         self.hosts = [host(number, link, ipv6) for link in range(len(priorities))]
-        self.options = KnetOptions(mtu, tuple(map(LinkOptions, self.hosts, priorities)))
+        self.options = KnetOptions(mtu, tuple(map(LinkOptions, self.hosts, priorities, strict=False)))
         address = f"[{self.hosts[0]}]:7000" if ipv6 else f"{self.hosts[0]}:7000"
         super().__init__(network, f"n{number}", address, self._check, self.options, keys)
         self.events = []

@@ -45,7 +45,7 @@ class Fellow(Struct):
 
 
 class Watch:
-    def __init__(self, now: float, circle: Circle, beat_s: float, earlier: "Watch | None") -> None:
+    def __init__(self, now: float, circle: Circle, beat_s: float, earlier: Watch | None) -> None:
         # A pause just short of the timeout may begin just before a beat is due.
         self._grace_s = 1.25 * beat_s
         self._size = len(circle.members)

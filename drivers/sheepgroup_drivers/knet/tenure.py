@@ -42,7 +42,7 @@ class Tenure:
         admission: Admission,
         timing: Timing,
         vouched_at: float,
-        earlier: "Tenure | None",
+        earlier: Tenure | None,
     ) -> None:
         pace = Timing(min(member.timeout_s for member in circle.members), timing.ticks_per_timeout)
         beat_s = pace.beat_s(len(circle.members))

@@ -50,7 +50,7 @@ class Record(NamedTuple):
         return fields + zlib.crc32(fields).to_bytes(4)
 
     @staticmethod
-    def unpack(data: bytes) -> "Record | None":
+    def unpack(data: bytes) -> Record | None:
         """None for what a power cut left in place of a record."""
         fields = data[: _FIELDS.size]
         if zlib.crc32(fields).to_bytes(4) != data[_FIELDS.size :]:
@@ -58,7 +58,7 @@ class Record(NamedTuple):
         return Record(*_FIELDS.unpack(fields))
 
     @staticmethod
-    def batch(author: Incarnation, span: Span) -> "Record":
+    def batch(author: Incarnation, span: Span) -> Record:
         return Record(Kind.BATCH, author, body=_SPAN.pack(*span))
 
     def span(self) -> Span:

@@ -36,7 +36,7 @@ class Ring:
         self.timeout_s, self._key_count = _FACTS.unpack_from(memory, _WORDS_BYTES)
 
     @staticmethod
-    def create(path: Path, owner: Incarnation, timeout_s: float, keys: Sequence[bytes]) -> "Ring":
+    def create(path: Path, owner: Incarnation, timeout_s: float, keys: Sequence[bytes]) -> Ring:
         file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE_FILE)
         try:
             # Reserved now, since a full file system would later show as SIGBUS.
@@ -48,7 +48,7 @@ class Ring:
             os.close(file)
 
     @staticmethod
-    def map(path: Path, owner: Incarnation) -> "Ring | None":
+    def map(path: Path, owner: Incarnation) -> Ring | None:
         try:
             with path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size != _FILE_BYTES:

@@ -57,7 +57,7 @@ class Target(Struct, frozen=True):
     path: str
 
     @classmethod
-    def parse(cls, target: str) -> "Target":
+    def parse(cls, target: str) -> Target:
         servers, _, path = target.partition("/")
         for server in servers.split(","):
             match = _SERVER.fullmatch(server)

@@ -26,7 +26,7 @@ class Census(Struct, frozen=True):
     leaving: set[Incarnation]
 
     @classmethod
-    def presumed(cls, roster: Roster) -> "Census":
+    def presumed(cls, roster: Roster) -> Census:
         """What a census would most likely find. If it would not, the change fails as well."""
         return cls(roster, roster.version, set(roster.members), set(roster.members), set())
 

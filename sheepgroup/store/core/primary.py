@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.core import peering
@@ -28,8 +27,6 @@ _LONG_HISTORY = 100
 _IDS_IN_A_RECORD = 20_000
 """About 1 MiB at most. A node refuses a request of more than 4 MiB, however often it is sent."""
 
-T = TypeVar("T")
-
 
 class Primary:
     def __init__(self, node: str, term: Term, tasks: Tasks, options: StoreOptions) -> None:
@@ -54,7 +51,7 @@ class Primary:
         """The terms before this one, as far back as was needed."""
         self._answered = Signal(tasks)
 
-    def inherit(self, earlier: "Primary") -> None:
+    def inherit(self, earlier: Primary) -> None:
         """Keeps what was read from the epoch log, which does not change, if it may be needed again."""
         self.names = earlier.names | self.names
         if earlier.term.number == self.term.number - 1 and not all(s.view for s in earlier.shards.values()):
@@ -123,7 +120,7 @@ class Primary:
             if len(reports) == len(self.reports):
                 await self._answered.wait()
 
-    async def insist(self, node: str, request: Request[T]) -> T:
+    async def insist[T](self, node: str, request: Request[T]) -> T:
         pause_s = 0.01
         while isinstance(answer := await self.tasks.post(node, request), Refusal):
             await self.tasks.sleep(pause_s)

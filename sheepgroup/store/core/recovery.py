@@ -21,7 +21,7 @@ from sheepgroup.store.messages import (
     Stamps,
 )
 
-LISTING = object()
+LISTING = sentinel("LISTING")
 """A turn that is held to list, since copies must not be released under a listing."""
 
 _WORKERS = 4

@@ -4,24 +4,23 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Request
 
-T = TypeVar("T")
 Respond = Callable[[Any], None]
 Send = Callable[[str, Request[Any], Respond], None]
 
 TERM_ENDED = Refusal(Failure.RETRY, "The members of the cluster changed.")
 
 
-class Promise(Generic[T]):
+class Promise[T]:
     """A value that comes later. Only the first `keep` counts."""
 
     __slots__ = ("_ready", "_waiters", "kept", "value")
     value: T
 
-    def __init__(self, tasks: "Tasks") -> None:
+    def __init__(self, tasks: Tasks) -> None:
         self._ready = tasks._ready
         self._waiters: list[Task] = []
         self.kept = False
@@ -31,7 +30,7 @@ class Promise(Generic[T]):
             self.kept, self.value = True, value
             self._ready.extend(self._waiters)
 
-    def __await__(self) -> Generator["Promise[T]", None, T]:
+    def __await__(self) -> Generator[Promise[T], None, T]:
         if not self.kept:
             yield self
         return self.value
@@ -43,7 +42,7 @@ Task = Coroutine[Any, None, Any]
 class Signal:
     """Tells those who wait that something has changed, so that they look again."""
 
-    def __init__(self, tasks: "Tasks") -> None:
+    def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._waiting: list[Promise[None]] = []
 
@@ -113,25 +112,25 @@ class Tasks:
     def sleep(self, seconds: float) -> Promise[None]:
         return self.alarm(self.now + seconds)
 
-    async def poll(self, requests: Mapping[str, Request[T]]) -> dict[str, T | Refusal]:
+    async def poll[T](self, requests: Mapping[str, Request[T]]) -> dict[str, T | Refusal]:
         """Asks each node, and waits for every answer."""
         return await self._gather({node: self.post(node, request) for node, request in requests.items()})
 
-    async def ask_each(self, nodes: Iterable[str], request: Request[T]) -> dict[str, T]:
+    async def ask_each[T](self, nodes: Iterable[str], request: Request[T]) -> dict[str, T]:
         return granted(await self._gather({node: self.post(node, request) for node in nodes}))
 
-    async def ask(self, node: str, request: Request[T]) -> T:
+    async def ask[T](self, node: str, request: Request[T]) -> T:
         answer = await self.post(node, request)
         if isinstance(answer, Refusal):
             raise Refused(answer.failure, answer.reason)
         return answer
 
-    def post(self, node: str, request: Request[T]) -> Promise[T | Refusal]:
+    def post[T](self, node: str, request: Request[T]) -> Promise[T | Refusal]:
         promise: Promise[T | Refusal] = Promise(self)
         self._send(node, request, promise.keep)
         return promise
 
-    async def join(self, tasks: Iterable[Coroutine[Any, None, T]]) -> list[T | Refusal]:
+    async def join[T](self, tasks: Iterable[Coroutine[Any, None, T]]) -> list[T | Refusal]:
         promises = []
         for task in tasks:
             promises.append(Promise[T | Refusal](self))
@@ -139,10 +138,10 @@ class Tasks:
         return [await promise for promise in promises]
 
     @staticmethod
-    async def _gather(promises: dict[str, Promise[T]]) -> dict[str, T]:
+    async def _gather[T](promises: dict[str, Promise[T]]) -> dict[str, T]:
         return {node: promise.value if promise.kept else await promise for node, promise in promises.items()}
 
-    async def holding(self, name: object, work: Callable[[], Coroutine[Any, None, T]]) -> T:
+    async def holding[T](self, name: object, work: Callable[[], Coroutine[Any, None, T]]) -> T:
         """Does the work when all that came earlier under this name is done."""
         if (queue := self._queues.get(name)) is None:
             queue = self._queues[name] = deque()

@@ -18,7 +18,7 @@ STUBBORN = "trap '' TERM; (setsid sleep 600 & echo $!); echo $$; exec sleep 600"
 def alive(pid):
     try:
         return process_stat(pid)[0] != b"Z"
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return False
 
 

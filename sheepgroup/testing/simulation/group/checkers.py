@@ -29,7 +29,7 @@ class Fact:
     names: list[str]
     stored_by: set[bytes] = field(default_factory=set)
     """The incarnations that were asked to acknowledge it."""
-    branch: "Fact | None" = None
+    branch: Fact | None = None
     """The format or forced start that it descends from; set once it is known to have been active."""
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class Fact:
         return f"term {self.term} ({', '.join(sorted(self.names))})"
 
     @staticmethod
-    def of(raw: bytes) -> "Fact":
+    def of(raw: bytes) -> Fact:
         term, epoch, parent, _, _, members, _, start, *_ = msgpack.unpackb(raw)
         placement = sorted((node_id, zone, weight) for node_id, _, zone, weight, *_ in members)
         return Fact(raw, term, epoch, parent, start, placement, [member[1] for member in members])

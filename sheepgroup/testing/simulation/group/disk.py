@@ -86,8 +86,8 @@ class Directory:
     """The checkers' own account of the records that were served from this directory."""
 
     @staticmethod
-    def blank(chance: Random) -> "Directory":
+    def blank(chance: Random) -> Directory:
         return Directory(chance.randbytes(16).hex(), SimulatedFile(chance))
 
-    def copy(self, chance: Random) -> "Directory":
+    def copy(self, chance: Random) -> Directory:
         return Directory(self.node_id, SimulatedFile(chance, self.file.durable), self.served.copy())

@@ -50,9 +50,9 @@ class Port(Protocol):
 
 
 class Network(Protocol):
-    def attach(self, process: "Process") -> Port: ...
+    def attach(self, process: Process) -> Port: ...
 
-    def partition(self, sides: Mapping["Machine", int]) -> None:
+    def partition(self, sides: Mapping[Machine, int]) -> None:
         """Only machines on the same side reach each other. Those not named are on side 0."""
 
     def misbehave(self) -> None:
@@ -78,12 +78,12 @@ class Site:
         """How many more effects any node carries out before `on_fuse` is called with its process."""
         self.on_fuse: Callable[[Process], None] = Process.crash
 
-    def add_machine(self, timeout_s: float = 1.0) -> "Machine":
+    def add_machine(self, timeout_s: float = 1.0) -> Machine:
         self.machines.append(machine := Machine(self, len(self.machines), timeout_s))
         return machine
 
     @property
-    def processes(self) -> list["Process"]:
+    def processes(self) -> list[Process]:
         return [machine.process for machine in self.machines if machine.process]
 
 

@@ -26,9 +26,9 @@ class _Group:
     running: bool = False
     standing_at: int = 0
     """How far the member had read that said whether it is running."""
-    members: dict[Incarnation, "_Seat"] = field(default_factory=dict)
+    members: dict[Incarnation, _Seat] = field(default_factory=dict)
     stream: list[Event] = field(default_factory=list)
-    caught_up: list["_Seat"] = field(default_factory=list)
+    caught_up: list[_Seat] = field(default_factory=list)
     """Those to wake when the stream grows."""
 
 
@@ -69,7 +69,7 @@ class ModelNetwork:
         self._sides: Mapping[Machine, int] = {}
         self._review_at = math.inf
 
-    def attach(self, process: Process) -> "ModelPort":
+    def attach(self, process: Process) -> ModelPort:
         return ModelPort(self, process)
 
     def partition(self, sides: Mapping[Machine, int]) -> None:

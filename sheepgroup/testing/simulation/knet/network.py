@@ -45,7 +45,7 @@ class Endpoint:
 
     def __init__(
         self,
-        network: "PacketNetwork",
+        network: PacketNetwork,
         name: str,
         address: str,
         tell: Callable[..., None],

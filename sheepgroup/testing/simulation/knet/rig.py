@@ -16,7 +16,7 @@ _LARGE_BYTES = 3000
 class Machine:
     """The oldest member of each view says who votes; a group runs once it has held every machine."""
 
-    def __init__(self, rig: "Rig", name: str) -> None:
+    def __init__(self, rig: Rig, name: str) -> None:
         self.rig = rig
         self.name = name
         self.address = f"{name}:7000"

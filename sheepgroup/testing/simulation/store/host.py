@@ -26,17 +26,17 @@ class Site:
     options: StoreOptions
     shards: int
     log: list[Term] = field(default_factory=list)
-    hosts: dict[str, "Host"] = field(default_factory=dict)
+    hosts: dict[str, Host] = field(default_factory=dict)
     trouble: float = 0.0
     """The chance that a message is lost or late."""
     cut_off: set[str] = field(default_factory=set)
-    last_to_save: "Host | None" = None
+    last_to_save: Host | None = None
 
     def delay(self) -> float:
         chance = self.world.random.random
         return chance() * (0.5 if chance() < self.trouble else 0.004)
 
-    def call(self, sender: str, target: "Host", deliver: Callable[[Respond], None], respond: Respond) -> None:
+    def call(self, sender: str, target: Host, deliver: Callable[[Respond], None], respond: Respond) -> None:
         """Answers once. A call that is reported broken may yet arrive, and calls overtake each other."""
         world, answered = self.world, False
 
@@ -221,7 +221,7 @@ class Host:
     def _woken(self) -> None:
         self._wake_at = None
 
-    def _send(self, target: "Host", fence: int, request: Request[Any], respond: Respond) -> None:
+    def _send(self, target: Host, fence: int, request: Request[Any], respond: Respond) -> None:
         self.site.call(
             self.id, target, lambda back: target.router.receive(fence, request, back), self.guard(respond)
         )
