@@ -1,1 +1,1 @@
-"""The simulator, the driver conformance kit and the pytest cluster fixture."""
+"""The driver conformance kit and the pytest cluster fixture."""

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from sheepgroup.group import duties, locks, stay
-from sheepgroup.testing.simulation.group.schedule import schedule
-from sheepgroup.testing.simulation.world import World, run_batch
+from simulators.group.schedule import schedule
+from simulators.world import World, run_batch
 
 
 def schedule_with_any_limits(world):

@@ -3,8 +3,8 @@ from dataclasses import asdict
 
 import pytest
 
-from sheepgroup.testing.simulation.group.crowd import cold_start_and_loss
-from sheepgroup.testing.simulation.world import World
+from simulators.group.crowd import cold_start_and_loss
+from simulators.world import World
 
 SMALL = 50
 LARGE = 1000 if "SHEEPGROUP_SEEDS" in os.environ else 200

@@ -5,9 +5,9 @@ from collections import Counter
 from sheepgroup.driver import Departure, Evicted, View
 from sheepgroup.testing.conformance import rules
 from sheepgroup.testing.conformance.journal import Lease, fingerprint
-from sheepgroup.testing.simulation.group.model import ModelNetwork, ModelPort
-from sheepgroup.testing.simulation.group.schedule import schedule
-from sheepgroup.testing.simulation.world import World
+from simulators.group.model import ModelNetwork, ModelPort
+from simulators.group.schedule import schedule
+from simulators.world import World
 
 
 class RecordedPort(ModelPort):

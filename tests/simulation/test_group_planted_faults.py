@@ -13,8 +13,8 @@ from sheepgroup.group.messages import Ack
 from sheepgroup.group.records import Start
 from sheepgroup.group.state import GroupState
 from sheepgroup.group.stay import Stay
-from sheepgroup.testing.simulation.group.schedule import schedule
-from sheepgroup.testing.simulation.world import ScheduleFailed, Violation, World, run_seed
+from simulators.group.schedule import schedule
+from simulators.world import ScheduleFailed, Violation, World, run_seed
 
 SEEDS = 5000
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from sheepgroup.testing.conformance.rules import ContractBroken
-from sheepgroup.testing.simulation.knet.network import PacketNetwork
-from sheepgroup.testing.simulation.knet.schedule import contract_schedule, one_bad_node_schedule
-from sheepgroup.testing.simulation.knet.under_group import group_schedule
-from sheepgroup.testing.simulation.world import Violation, World, run_batch
 from sheepgroup_drivers.knet import ballots, lease, quorum, send_queue, sequencer, stream
+from simulators.knet.network import PacketNetwork
+from simulators.knet.schedule import contract_schedule, one_bad_node_schedule
+from simulators.knet.under_group import group_schedule
+from simulators.world import Violation, World, run_batch
 
 
 def schedule_with_any_windows(world):

@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from sheepgroup.driver import Departure
-from sheepgroup.testing.simulation.knet.faults import block, partition
-from sheepgroup.testing.simulation.knet.network import Cut
-from sheepgroup.testing.simulation.knet.rig import Machine, Rig
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.timing import Timing
+from simulators.knet.faults import block, partition
+from simulators.knet.network import Cut
+from simulators.knet.rig import Machine, Rig
+from simulators.world import World
 
 TIMEOUT_S = 3.0
 

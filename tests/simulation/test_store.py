@@ -12,8 +12,8 @@ from sheepgroup.store.messages import Lookup, Save
 from sheepgroup.store.placement import Layout
 from sheepgroup.store.replica import Replica
 from sheepgroup.testing.linearizability import NotLinearizable
-from sheepgroup.testing.simulation.store.schedule import schedule
-from sheepgroup.testing.simulation.world import Violation, World, run_batch
+from simulators.store.schedule import schedule
+from simulators.world import Violation, World, run_batch
 
 
 @pytest.mark.soak

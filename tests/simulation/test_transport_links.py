@@ -7,10 +7,10 @@ from math import inf
 import msgspec
 import pytest
 
-from sheepgroup.testing.simulation.network import DatagramNetwork, Path
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import PeerUp, Reset
+from simulators.network import DatagramNetwork, Path
+from simulators.world import World
 from tests.simulation.transport_rig import Talker, longest_stall_s, pair
 
 JUMBO = partial(Path, mtu=9000)

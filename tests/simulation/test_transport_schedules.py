@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
-from sheepgroup.testing.simulation.network import DatagramNetwork
-from sheepgroup.testing.simulation.world import ScheduleFailed, Violation, run_batch, run_seed
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import Reset
 from sheepgroup_drivers.knet.transport.outbox import Outbox
 from sheepgroup_drivers.knet.transport.seal import ReplayWindow
+from simulators.network import DatagramNetwork
+from simulators.world import ScheduleFailed, Violation, run_batch, run_seed
 from tests.simulation.transport_rig import Talker
 
 SIZES = (8, 100, 100, 1400, 8 << 10, 8 << 10, 128 << 10)

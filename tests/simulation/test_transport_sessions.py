@@ -6,11 +6,11 @@ from math import inf
 
 import pytest
 
-from sheepgroup.testing.simulation.network import KEY, DatagramNetwork
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import PeerUp, Replaced, Reset, Unreachable
 from sheepgroup_drivers.knet.transport.notices import MAX_NOTICES
+from simulators.network import KEY, DatagramNetwork
+from simulators.world import World
 from tests.simulation.transport_rig import NOISE, Talker, longest_stall_s, pair
 
 RECORDER = ("10.9.9.9", 7000)

@@ -1,6 +1,6 @@
 import pytest
 
-from sheepgroup.testing.simulation.world import run_batch
+from simulators.world import run_batch
 
 
 @pytest.mark.parametrize("seeds", ["5000:1000", "7:7", "1000", "all"])

@@ -4,10 +4,10 @@ import random
 import struct
 from collections import Counter, defaultdict
 
-from sheepgroup.testing.simulation.network import KEY, DatagramNetwork, Path, SimulatedTransport
-from sheepgroup.testing.simulation.world import Violation
 from sheepgroup_drivers.knet.transport.events import Datagram, PeerUp, Received, Reset
 from sheepgroup_drivers.knet.transport.options import KnetOptions, LinkOptions
+from simulators.network import KEY, DatagramNetwork, Path, SimulatedTransport
+from simulators.world import Violation
 
 LABEL = struct.Struct("!II")
 NOISE = random.Random(0).randbytes((2 << 20) + 256)

@@ -7,7 +7,7 @@ from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Branch, Entry, Record, Start
 from sheepgroup.rpc.group_pb2 import STATUS_SHUTDOWN, Event, State
-from sheepgroup.testing.simulation.group.disk import Directory
+from simulators.group.disk import Directory
 
 
 def test_an_epoch_is_translated_once_for_all_subscribers(monkeypatch):

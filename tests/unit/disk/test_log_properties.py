@@ -9,7 +9,7 @@ from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.errors import Damaged
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry
-from sheepgroup.testing.simulation.group.disk import Interrupted, SimulatedFile
+from simulators.group.disk import Interrupted, SimulatedFile
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

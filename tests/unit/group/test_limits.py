@@ -19,7 +19,7 @@ from sheepgroup.group.node import Node
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
 from sheepgroup.group.sessions import Sessions
 from sheepgroup.group.state import GroupState
-from sheepgroup.testing.simulation.group.disk import Directory
+from simulators.group.disk import Directory
 
 LONGEST_LINEAGE = tuple(Branch(1, f"{number:032x}") for number in range(MAX_FORCED_STARTS + 1))
 

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sheepgroup.codec import DecodeError
-from sheepgroup.testing.simulation.knet.process import KnetProcess
-from sheepgroup.testing.simulation.knet.schedule import contract_schedule
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.driver import PACKETS
 from sheepgroup_drivers.knet.messages import MAX_EXPELS, MAX_MEMBERS, AnyPacket, Beat, Condition
 from sheepgroup_drivers.knet.transport.wire import MAX_DATAGRAM_BYTES
+from simulators.knet.process import KnetProcess
+from simulators.knet.schedule import contract_schedule
+from simulators.world import World
 
 
 def test_every_kind_of_packet_that_schedules_send_survives_the_wire(monkeypatch):

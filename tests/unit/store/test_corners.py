@@ -8,10 +8,10 @@ import pytest
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Lookup, Refusal
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.testing.simulation.store.checks import untidiness
-from sheepgroup.testing.simulation.store.cluster import Cluster
-from sheepgroup.testing.simulation.store.host import Site
-from sheepgroup.testing.simulation.world import World
+from simulators.store.checks import untidiness
+from simulators.store.cluster import Cluster
+from simulators.store.host import Site
+from simulators.world import World
 
 
 def started(hosts, copies):

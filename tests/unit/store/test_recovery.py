@@ -2,10 +2,10 @@
 
 from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.testing.simulation.store.checks import untidiness
-from sheepgroup.testing.simulation.store.cluster import Cluster
-from sheepgroup.testing.simulation.store.host import Site
-from sheepgroup.testing.simulation.world import World
+from simulators.store.checks import untidiness
+from simulators.store.cluster import Cluster
+from simulators.store.host import Site
+from simulators.world import World
 
 SHARDS = 64
 KEYS = [f"key {number}" for number in range(300)]

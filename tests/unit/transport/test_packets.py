@@ -5,12 +5,12 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sheepgroup.testing.simulation.network import DatagramNetwork, SimulatedTransport
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import Received
 from sheepgroup_drivers.knet.transport.inbox import Inbox
 from sheepgroup_drivers.knet.transport.seal import REPLAY_WINDOW, Keyring, ReplayWindow
+from simulators.network import DatagramNetwork, SimulatedTransport
+from simulators.world import World
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 SOURCE = ("10.0.0.1", 7000)

@@ -1,11 +1,11 @@
 """A random schedule: faults of every kind for safety, then a healed network for liveness."""
 
-from sheepgroup.testing.simulation.knet.faults import block, disturb, partition
-from sheepgroup.testing.simulation.knet.network import Cut
-from sheepgroup.testing.simulation.knet.rig import Machine, Rig
-from sheepgroup.testing.simulation.world import Violation, World
 from sheepgroup_drivers.knet.messages import Accept, Accepted, Order, Packet, Prepare, Promise, Roster, Stable
 from sheepgroup_drivers.knet.timing import Timing
+from simulators.knet.faults import block, disturb, partition
+from simulators.knet.network import Cut
+from simulators.knet.rig import Machine, Rig
+from simulators.world import Violation, World
 
 TIMEOUT_S = 1.0
 # A node that has flapped is barred for up to eight timeouts.

@@ -3,8 +3,8 @@
 import math
 
 from sheepgroup.group.effects import LockNews, TellSession
-from sheepgroup.testing.simulation.group.checkers import Hold
-from sheepgroup.testing.simulation.group.host import Process
+from simulators.group.checkers import Hold
+from simulators.group.host import Process
 
 
 class LockClient:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from sheepgroup.group import messages
 from sheepgroup.group.outlook import outlook_of
-from sheepgroup.testing.simulation.group import operator
-from sheepgroup.testing.simulation.group.clients import LockClient
-from sheepgroup.testing.simulation.group.host import Machine, Process, Site
+from simulators.group import operator
+from simulators.group.clients import LockClient
+from simulators.group.host import Machine, Process, Site
 
 Fault = Callable[[Process], None]
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from sheepgroup.group.outlook import Status, outlook_of
-from sheepgroup.testing.simulation.group import operator
-from sheepgroup.testing.simulation.group.checkers import require
-from sheepgroup.testing.simulation.group.clients import LockClient
-from sheepgroup.testing.simulation.group.host import Machine, Network, Site
-from sheepgroup.testing.simulation.group.model import ModelNetwork
-from sheepgroup.testing.simulation.group.storm import Storm
-from sheepgroup.testing.simulation.world import World
+from simulators.group import operator
+from simulators.group.checkers import require
+from simulators.group.clients import LockClient
+from simulators.group.host import Machine, Network, Site
+from simulators.group.model import ModelNetwork
+from simulators.group.storm import Storm
+from simulators.world import World
 
 PATIENCE_S = 30.0
 LOOK_EVERY_S = 0.25

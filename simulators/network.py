@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.address import parse_address
@@ -14,6 +13,7 @@ from sheepgroup_drivers.knet.transport.core import Transport
 from sheepgroup_drivers.knet.transport.events import Transmit
 from sheepgroup_drivers.knet.transport.options import KnetOptions
 from sheepgroup_drivers.knet.transport.runner import Deliver, Runner
+from simulators.world import World
 
 KEY = b"the key of a simulated cluster"
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from sheepgroup.client.store_rules import shard_of
-from sheepgroup.testing.simulation.store.checks import Losses, untidiness, without_bytes
-from sheepgroup.testing.simulation.store.cluster import Cluster
-from sheepgroup.testing.simulation.store.host import Backup, Host
-from sheepgroup.testing.simulation.world import Violation
+from simulators.store.checks import Losses, untidiness, without_bytes
+from simulators.store.cluster import Cluster
+from simulators.store.host import Backup, Host
+from simulators.world import Violation
 
 WATCHED_KEY = "a"
 ZONES = ("", "", "east", "west")

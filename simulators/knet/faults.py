@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from sheepgroup.testing.simulation.knet.network import Cut, PacketNetwork
+from simulators.knet.network import Cut, PacketNetwork
 
 
 def block(

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from sheepgroup.driver import Event, Evicted, Incarnation, Message, View
 from sheepgroup.testing.conformance.rules import Chapter, Stay, check
-from sheepgroup.testing.simulation.knet.network import PacketNetwork
-from sheepgroup.testing.simulation.knet.process import KnetProcess
-from sheepgroup.testing.simulation.world import Violation, World
 from sheepgroup_drivers.knet.timing import Timing
+from simulators.knet.network import PacketNetwork
+from simulators.knet.process import KnetProcess
+from simulators.world import Violation, World
 
 _NUMBER_BYTES = 4
 _LARGE_BYTES = 3000

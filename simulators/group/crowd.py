@@ -13,11 +13,11 @@ from sheepgroup.driver import Event, Message
 from sheepgroup.group import messages, records
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
-from sheepgroup.testing.simulation.group.checkers import require
-from sheepgroup.testing.simulation.group.host import Process, Site
-from sheepgroup.testing.simulation.group.model import ModelNetwork
-from sheepgroup.testing.simulation.group.schedule import all_run, wait
-from sheepgroup.testing.simulation.world import World
+from simulators.group.checkers import require
+from simulators.group.host import Process, Site
+from simulators.group.model import ModelNetwork
+from simulators.group.schedule import all_run, wait
+from simulators.world import World
 
 WAVES = 4
 

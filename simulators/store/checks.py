@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from sheepgroup.client.store_rules import shard_of
 from sheepgroup.testing.linearizability import NotLinearizable, Operation, check_history
-from sheepgroup.testing.simulation.store.cluster import Cluster
-from sheepgroup.testing.simulation.store.host import Site
-from sheepgroup.testing.simulation.world import Violation
+from simulators.store.cluster import Cluster
+from simulators.store.host import Site
+from simulators.world import Violation
 
 
 class Losses:

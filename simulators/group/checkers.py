@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import msgpack
 
-from sheepgroup.testing.simulation.group.disk import Directory
-from sheepgroup.testing.simulation.world import Violation
+from simulators.group.disk import Directory
+from simulators.world import Violation
 
 
 def require(holds: object, template: str, *values: object) -> None:

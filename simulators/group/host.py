@@ -13,10 +13,10 @@ from sheepgroup.group.log import LogWrite
 from sheepgroup.group.node import Node
 from sheepgroup.group.outlook import Status, status_of
 from sheepgroup.group.records import Member
-from sheepgroup.testing.simulation.group.checkers import HistoryChecker, LockChecker, require
-from sheepgroup.testing.simulation.group.disk import Directory, Interrupted
-from sheepgroup.testing.simulation.group.trace import describe
-from sheepgroup.testing.simulation.world import World
+from simulators.group.checkers import HistoryChecker, LockChecker, require
+from simulators.group.disk import Directory, Interrupted
+from simulators.group.trace import describe
+from simulators.world import World
 
 _ROUNDING_S = 1e-7
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.testing.simulation.store.checks import check_removals
-from sheepgroup.testing.simulation.store.cluster import Cluster
-from sheepgroup.testing.simulation.store.faults import WATCHED_KEY, ZONES, Faults, Harm
-from sheepgroup.testing.simulation.store.host import Site
-from sheepgroup.testing.simulation.world import Violation, World
+from simulators.store.checks import check_removals
+from simulators.store.cluster import Cluster
+from simulators.store.faults import WATCHED_KEY, ZONES, Faults, Harm
+from simulators.store.host import Site
+from simulators.world import Violation, World
 
 BUSY_KEYS = (WATCHED_KEY, "b", "d")
 KEPT_KEYS = ("kept 1", "kept 2", "kept 4")

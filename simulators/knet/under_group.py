@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from sheepgroup.testing.simulation.group.host import Machine, Process
-from sheepgroup.testing.simulation.group.schedule import schedule
-from sheepgroup.testing.simulation.knet.faults import disturb, partition
-from sheepgroup.testing.simulation.knet.network import PacketNetwork
-from sheepgroup.testing.simulation.knet.process import KnetProcess
-from sheepgroup.testing.simulation.knet.schedule import TIMEOUT_S, few_beats
-from sheepgroup.testing.simulation.world import World
 from sheepgroup_drivers.knet.timing import Timing
+from simulators.group.host import Machine, Process
+from simulators.group.schedule import schedule
+from simulators.knet.faults import disturb, partition
+from simulators.knet.network import PacketNetwork
+from simulators.knet.process import KnetProcess
+from simulators.knet.schedule import TIMEOUT_S, few_beats
+from simulators.world import World
 
 
 def _address(machine: Machine) -> str:

@@ -7,8 +7,8 @@ from sheepgroup.store.core import health
 from sheepgroup.store.core.peering import Term
 from sheepgroup.store.messages import Figures
 from sheepgroup.store.placement import Layout, Seat
-from sheepgroup.testing.simulation.store.clients import Clients
-from sheepgroup.testing.simulation.store.host import Host, Site
+from simulators.store.clients import Clients
+from simulators.store.host import Host, Site
 
 
 class Cluster:

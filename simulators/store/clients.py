@@ -14,7 +14,7 @@ from sheepgroup.store.core.tasks import Respond, Task
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Refusal, Row, Rows
 from sheepgroup.testing.linearizability import ANY, Operation, Value
-from sheepgroup.testing.simulation.store.host import Host, Site
+from simulators.store.host import Host, Site
 
 _ATTEMPTS = 5
 _GIVE_UP_S = 0.6

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sheepgroup.driver import Event, Incarnation, Report
-from sheepgroup.testing.simulation.knet.network import Endpoint, PacketNetwork
 from sheepgroup_drivers.knet.core import Core
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
 from sheepgroup_drivers.knet.messages import Beat, Hello, Packet, PeerId, Roster
 from sheepgroup_drivers.knet.timing import NEVER, Timing
+from simulators.knet.network import Endpoint, PacketNetwork
 
 
 class KnetProcess:

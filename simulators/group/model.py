@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from sheepgroup.driver import Departure, Event, Evicted, Incarnation, Message, View
-from sheepgroup.testing.simulation.group.host import Machine, Process
-from sheepgroup.testing.simulation.world import World
+from simulators.group.host import Machine, Process
+from simulators.world import World
 
 NOWHERE = -1
 

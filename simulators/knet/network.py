@@ -1,7 +1,7 @@
 """A model of what the knet transport promises, on a network that a schedule can break.
 
 It moves whole packets and has no timers of its own, which makes a schedule cheap. The transport itself is
-simulated, datagram by datagram, in `sheepgroup.testing.simulation.network`.
+simulated, datagram by datagram, in `simulators.network`.
 """
 
 from collections import deque
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from sheepgroup.testing.simulation.world import Violation, World
 from sheepgroup_drivers.knet.core import Core
 from sheepgroup_drivers.knet.messages import GroupId, Packet, PeerId, Roster
 from sheepgroup_drivers.knet.timing import NEVER
+from simulators.world import Violation, World
 
 _RESEND_S = 0.25
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from sheepgroup.errors import Unavailable
 from sheepgroup.group.outlook import Status, outlook_of
 from sheepgroup.group.stay import Request
-from sheepgroup.testing.simulation.group.host import Process
+from simulators.group.host import Process
 
 
 def ask(process: Process, request: Request) -> None:

@@ -13,7 +13,7 @@ from sheepgroup.store.messages import Discard, Done, Failure, Pull, Refusal, Req
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
 from sheepgroup.store.shelf import Label, Shelf
-from sheepgroup.testing.simulation.world import World
+from simulators.world import World
 
 BROKEN = Refusal(Failure.RETRY, "The connection broke.")
 
