@@ -29,6 +29,7 @@ from sheepgroup.errors import InvalidInput, SheepgroupError
 
 MAX_PAYLOAD_BYTES = (1 << 20) + (64 << 10)
 INCARNATION_BYTES = 16
+MAX_HINT_BYTES = 64 << 10
 
 Incarnation = bytes
 """One stay of one node in one group: random bytes, never used twice."""
@@ -192,6 +193,16 @@ class Driver(ABC):
         Members say the same at the same point of the stream, once they know the group's state. It is in
         force by the time that each of `admitted` has had a message delivered that it sent afterwards.
         """
+
+    def remember(self, hint: bytes) -> None:  # noqa: B027
+        """Keeps up to `MAX_HINT_BYTES` beyond the life of the group, in place of the last hint, if it can.
+
+        One member calls it for each epoch, and does not wait. To lose a hint is harmless.
+        """
+
+    def recall(self) -> bytes:
+        """The latest hint as of this incarnation's first view or later; empty if there is none."""
+        return b""
 
     def give_up(self) -> None:  # noqa: B027
         """Ends a stall on an operator's word: this member, and those stalled with it, get `Evicted`."""

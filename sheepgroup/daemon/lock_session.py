@@ -76,7 +76,7 @@ class LockSession:
         runner = self._runner
 
         def renew(now: float) -> None:
-            lease.valid_s = self._node.renew(now, self._id, runner.driver.lease_until())
+            lease.valid_s = self._node.renew(now, self._id, runner.lease_until())
 
         lease = LockReply.Lease(id=request_id, full_s=runner.driver.lease_s)
         runner.step(renew)
@@ -103,7 +103,7 @@ class LockSession:
         def acquire(now: float) -> None:
             # The last renewal may be from before the node was a member. A lease that is longer here than
             # at the client is safe.
-            self._node.renew(now, self._id, self._runner.driver.lease_until())
+            self._node.renew(now, self._id, self._runner.lease_until())
             self._node.acquire(self._id, wanted.id, wanted.name, wanted.shared, wanted.process, now + wait_s)
 
         self._runner.step(acquire)

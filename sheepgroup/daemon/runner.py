@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
+from sheepgroup.clock import SuspendWatch
 from sheepgroup.daemon.feed import Feed
 from sheepgroup.daemon.translate import status_value
 from sheepgroup.disk.epoch_log import EpochLog
@@ -46,6 +47,7 @@ class Runner:
         self._watchers: set[asyncio.Event] = set()
         self._leaving: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._suspends = SuspendWatch()
         self._last_step = time.monotonic()
         self._pause = (-math.inf, 0.0)
         """When the last long pause ended, and its length."""
@@ -109,14 +111,18 @@ class Runner:
             self._watchers.remove(watcher)
         return True
 
+    def lease_until(self) -> float:
+        """When this node's lease ends, on `time.monotonic`."""
+        return self._suspends.corrected(self.driver.lease_until(), self.driver.lease_s)
+
     def status(self) -> Status:
         now = time.monotonic()
-        status = status_of(self.node, leased=self.driver.lease_until() > now)
+        status = status_of(self.node, leased=self.lease_until() > now)
         return Status.CHANGING if self._is_starting(now) else status
 
     def outlook(self) -> Outlook:
         now = time.monotonic()
-        leased = self.driver.lease_until() > now
+        leased = self.lease_until() > now
         outlook = outlook_of(self.node, leased=leased, trouble="" if leased else self.driver.report().trouble)
         if self._is_starting(now):
             return replace(outlook, status=Status.CHANGING, reason="This node is starting.", next_steps=[])
@@ -222,7 +228,7 @@ class Runner:
 
     def _set_timer(self, now: float) -> None:
         due = min(self.node.wake_at(), now + PULSE_S)
-        if (lease_until := self.driver.lease_until()) > now:
+        if (lease_until := self.lease_until()) > now:
             due = min(due, lease_until)
         if self._timer and self._timer.when() <= due:
             return
