@@ -39,14 +39,18 @@ def list_nodes(as_json: bool) -> None:
     if status_word(found.status) == "waiting":
         states |= {a.node.id: "missing" for a in found.missing if states.get(a.node.id) != "running"}
     states |= {each.id: "stranger" for each in found.strangers}
+    names = {each.name for each in nodes}
+    replaced = [a.node for a in client.absent_nodes() if a.node.name in names and a.node.id not in states]
+    states |= {each.id: "replaced" for each in replaced}
+    nodes = by_name({each.id: each for each in (*nodes, *replaced)}.values())
     rows = [(each, states.get(each.id, "unreachable"), answers.get(each.id)) for each in nodes]
     if as_json:
         say_json([_row_json(*row) for row in rows])
     else:
-        say_table(
-            ("NAME", "STATE", "ADDRESS", "ZONE", "WEIGHT", "VERSION", "USED", "FREE"),
-            (_row_cells(*row) for row in rows),
-        )
+        # Ids are long, and needed only to tell namesakes apart.
+        columns = ("NAME", "STATE", "ADDRESS", "ZONE", "WEIGHT", "VERSION", "USED", "FREE", "ID")
+        shown = slice(None if len(names) < len(nodes) else -1)
+        say_table(columns[shown], (_row_cells(*row)[shown] for row in rows))
         if away := left_lately(client, found):
             say_to_stderr(f"Left lately, and not back: {away}.")
 
@@ -74,6 +78,7 @@ def _row_cells(each: Node, state: str, answer: ClusterInfo | None) -> list[str]:
         f"{each.weight:g}",
         answer.version if answer else "",
         *disk,
+        each.id,
     ]
 
 

@@ -21,10 +21,8 @@ def _epochs(client: Client) -> Iterator[Epoch]:
             yield from batch.epochs
 
 
-def _find(client: Client, last: Epoch, name: str) -> Node:
-    """A member, or else a node of the past that has not been given up. Names may have been used twice."""
-    if member := next((node for node in last.members if name in (node.name, node.id)), None):
-        return member
+def _find(client: Client, name: str) -> Node:
+    """A node that has not been given up. Names may have been used twice."""
     found: dict[str, Node] = {}
     removed = False
     for epoch in _epochs(client):
@@ -109,7 +107,7 @@ def remove(name: str, force: bool, as_json: bool) -> None:
     client = connect()
     if (info := client.info()).status != STATUS_RUNNING:
         raise WrongState(f"A node can be removed only from a running cluster. {info.reason}")
-    node, health = _find(client, info.last, name), None
+    node, health = _find(client, name), None
     is_member = any(each.id == node.id for each in info.last.members)
     if stores_data(info.last):
         with open_store(client) as store:
@@ -121,7 +119,7 @@ def remove(name: str, force: bool, as_json: bool) -> None:
     )
     loss = f"No storage node is up to say what is lost with {node.name}." if unknown else _loss(node, health)
     emptied = is_member and not unknown and not (health and (health.lost or health.held))
-    epoch = client.remove_node(node.id) if emptied or force else None
+    epoch = client.remove_node(node.id, force=True) if emptied or force else None
     if as_json:
         named = {"name": node.name, "id": node.id, "address": node.address}
         lost = None if unknown else health.lost if health else 0

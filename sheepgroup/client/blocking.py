@@ -87,6 +87,7 @@ class Client(Blocking[AsyncClient]):
     format = blocking(AsyncClient.format)
     shutdown = blocking(AsyncClient.shutdown)
     recover = blocking(AsyncClient.recover)
+    absent_nodes = blocking(AsyncClient.absent_nodes)
     remove_node = blocking(AsyncClient.remove_node)
     set_placement = blocking(AsyncClient.set_placement)
     links = blocking(AsyncClient.links)

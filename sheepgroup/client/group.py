@@ -114,9 +114,15 @@ class AsyncClient:
         request = admin.RecoverRequest(force=force, ordered_by=user_at_host())
         return await self._connection.answer(self._admin.Recover(request), self._order_s)
 
-    async def remove_node(self, node_id: str) -> group.Epoch:
-        """Records that a node's data is lost for good. It moves no data."""
-        request = admin.RemoveNodeRequest(id=limits.check_name("node id", node_id), ordered_by=user_at_host())
+    async def absent_nodes(self) -> list[admin.Absentee]:
+        """The nodes that have left and have not been removed."""
+        return list((await self._connection.answer(self._admin.ListAbsent(admin.ListAbsentRequest()))).nodes)
+
+    async def remove_node(self, node_id: str, *, force: bool = False) -> group.Epoch:
+        """Records that a node's data is lost for good. It moves no data, so one that has any needs force."""
+        request = admin.RemoveNodeRequest(
+            id=limits.check_name("node id", node_id), ordered_by=user_at_host(), force=force
+        )
         return await self._connection.answer(self._admin.RemoveNode(request), self._order_s)
 
     async def set_placement(

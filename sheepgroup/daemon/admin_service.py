@@ -1,12 +1,12 @@
 """The Admin service."""
 
-import asyncio
 from dataclasses import asdict
 
 from sheepgroup import __version__
 from sheepgroup.daemon import requests
 from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.group_service import served_batches
+from sheepgroup.daemon.known_nodes import KnownNodes
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.translate import epoch_message, node_message, status_value
 from sheepgroup.errors import InvalidInput, LimitReached, TimedOut, WrongState
@@ -29,6 +29,7 @@ class AdminService(AdminServicer):
         self._runner = runner
         self._attachment = attachment
         self._driver_spec = driver_spec
+        self._known_nodes = KnownNodes(runner.log)
 
     @requires(Role.READER)
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.ClusterInfo:
@@ -91,11 +92,21 @@ class AdminService(AdminServicer):
             recovery.started.CopyFrom(epoch_message(await self._order(ordered_by, 0, history.last)))
         return recovery
 
+    @requires(Role.READER)
+    async def ListAbsent(self, request: pb.ListAbsentRequest, context: Context) -> pb.AbsentNodes:
+        absent = [node for node in await self._known_nodes.all() if node.departure and not node.removed]
+        return pb.AbsentNodes(
+            nodes=[pb.Absentee(node=node_message(node.member), why=node.departure) for node in absent]
+        )
+
     @requires(Role.ADMIN)
     async def RemoveNode(self, request: pb.RemoveNodeRequest, context: Context) -> Epoch:
         runner, ordered_by = self._runner, _who(request.ordered_by)
-        member = await self._last_known(request.id)
         await requests.membership(runner)
+        known = await self._known_nodes.find(check_name("node name", request.id))
+        member = known.member
+        if known.stored_data and not request.force:
+            raise WrongState(f"{member.name} may hold data that is nowhere else; giving it up needs force.")
         if member.id == runner.node.context.member.id:
             raise WrongState(f"{member.name} cannot remove itself; ask another member with --node.")
         first_term = runner.log.served_term + 1
@@ -176,16 +187,6 @@ class AdminService(AdminServicer):
             # Those who were stalled with this node need a moment to gather, and one of them may be ahead.
             await runner.until(lambda: runner.status() is Status.RUNNING, timeout_s / 2)
         return await self._settled()
-
-    async def _last_known(self, node_id: str) -> Member:
-        log, wanted = self._runner.log, node_id.encode()
-        for term in range(log.served_term, 0, -1):
-            entry = log.entry(term)
-            if wanted in entry.raw and (member := entry.record.member(node_id)):
-                return member
-            if term % 1000 == 0:
-                await asyncio.sleep(0)
-        raise WrongState(f"No epoch has a node with the id {node_id[:64]!r}.")
 
     def _claim(self, claim: Claim, table: LockTable) -> pb.Lock.Claim:
         return pb.Lock.Claim(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sheepgroup.rpc import group_pb2 as sheepgroup_dot_rpc_dot_group__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asheepgroup/rpc/admin.proto\x12\rsheepgroup.v1\x1a\x1asheepgroup/rpc/group.proto\"\r\n\x0bInfoRequest\"\x8a\x03\n\x0b\x43lusterInfo\x12%\n\x06status\x18\x01 \x01(\x0e\x32\x15.sheepgroup.v1.Status\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nnext_steps\x18\x03 \x03(\t\x12\"\n\x04last\x18\x04 \x01(\x0b\x32\x14.sheepgroup.v1.Epoch\x12$\n\x07present\x18\x05 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12(\n\x07missing\x18\x06 \x03(\x0b\x32\x17.sheepgroup.v1.Absentee\x12&\n\tstrangers\x18\x07 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x10\n\x08since_ms\x18\t \x01(\x03\x12!\n\x04node\x18\n \x01(\x0b\x32\x13.sheepgroup.v1.Node\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x0e\n\x06\x64river\x18\x0c \x01(\t\x12-\n\x07storage\x18\r \x01(\x0b\x32\x1c.sheepgroup.v1.StorageReport\":\n\x08\x41\x62sentee\x12!\n\x04node\x18\x01 \x01(\x0b\x32\x13.sheepgroup.v1.Node\x12\x0b\n\x03why\x18\x02 \x01(\t\"3\n\rFormatRequest\x12\x0e\n\x06\x63opies\x18\x01 \x01(\r\x12\x12\n\nordered_by\x18\x02 \x01(\t\"\x11\n\x0fShutdownRequest\"5\n\rShutdownReply\x12$\n\x07stopped\x18\x01 \x03(\x0b\x32\x13.sheepgroup.v1.Node\"3\n\x0eRecoverRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x12\n\nordered_by\x18\x02 \x01(\t\"\x9f\x01\n\x08Recovery\x12\"\n\x04last\x18\x01 \x01(\x0b\x32\x14.sheepgroup.v1.Epoch\x12!\n\x04kept\x18\x02 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12%\n\x08left_out\x18\x03 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12%\n\x07started\x18\x04 \x01(\x0b\x32\x14.sheepgroup.v1.Epoch\"3\n\x11RemoveNodeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nordered_by\x18\x02 \x01(\t\"\x12\n\x10ListLocksRequest\".\n\x08LockList\x12\"\n\x05locks\x18\x01 \x03(\x0b\x32\x13.sheepgroup.v1.Lock\"\xd2\x01\n\x04Lock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x07holders\x18\x02 \x03(\x0b\x32\x19.sheepgroup.v1.Lock.Claim\x12*\n\x07waiters\x18\x03 \x03(\x0b\x32\x19.sheepgroup.v1.Lock.Claim\x1a\x64\n\x05\x43laim\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06shared\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x05 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\"4\n\x10\x42reakLockRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nordered_by\x18\x02 \x01(\t\";\n\x0e\x42reakLockReply\x12)\n\x06\x62roken\x18\x01 \x03(\x0b\x32\x19.sheepgroup.v1.Lock.Claim\"\x12\n\x10ListLinksRequest\"\xd5\x01\n\x05Links\x12(\n\x05links\x18\x01 \x03(\x0b\x32\x19.sheepgroup.v1.Links.Link\x1a\xa1\x01\n\x04Link\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0c\n\x04link\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\n\n\x02up\x18\x04 \x01(\x08\x12\x0e\n\x06\x61\x63tive\x18\x05 \x01(\x08\x12\x11\n\tlatency_s\x18\x06 \x01(\x01\x12\x0c\n\x04loss\x18\x07 \x01(\x01\x12\x0b\n\x03mtu\x18\x08 \x01(\r\x12\x0e\n\x06mtu_in\x18\t \x01(\r\x12\x12\n\nlast_error\x18\n \x01(\t\" \n\rStoredRecords\x12\x0f\n\x07records\x18\x01 \x03(\x0c\x32\xff\x04\n\x05\x41\x64min\x12>\n\x04Info\x12\x1a.sheepgroup.v1.InfoRequest\x1a\x1a.sheepgroup.v1.ClusterInfo\x12<\n\x06\x46ormat\x12\x1c.sheepgroup.v1.FormatRequest\x1a\x14.sheepgroup.v1.Epoch\x12H\n\x08Shutdown\x12\x1e.sheepgroup.v1.ShutdownRequest\x1a\x1c.sheepgroup.v1.ShutdownReply\x12\x41\n\x07Recover\x12\x1d.sheepgroup.v1.RecoverRequest\x1a\x17.sheepgroup.v1.Recovery\x12\x44\n\nRemoveNode\x12 .sheepgroup.v1.RemoveNodeRequest\x1a\x14.sheepgroup.v1.Epoch\x12G\n\tListLocks\x12\x1f.sheepgroup.v1.ListLocksRequest\x1a\x17.sheepgroup.v1.LockList0\x01\x12K\n\tBreakLock\x12\x1f.sheepgroup.v1.BreakLockRequest\x1a\x1d.sheepgroup.v1.BreakLockReply\x12\x42\n\tListLinks\x12\x1f.sheepgroup.v1.ListLinksRequest\x1a\x14.sheepgroup.v1.Links\x12K\n\x07\x43opyLog\x12 .sheepgroup.v1.ReadEpochsRequest\x1a\x1c.sheepgroup.v1.StoredRecords0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asheepgroup/rpc/admin.proto\x12\rsheepgroup.v1\x1a\x1asheepgroup/rpc/group.proto\"\r\n\x0bInfoRequest\"\x8a\x03\n\x0b\x43lusterInfo\x12%\n\x06status\x18\x01 \x01(\x0e\x32\x15.sheepgroup.v1.Status\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nnext_steps\x18\x03 \x03(\t\x12\"\n\x04last\x18\x04 \x01(\x0b\x32\x14.sheepgroup.v1.Epoch\x12$\n\x07present\x18\x05 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12(\n\x07missing\x18\x06 \x03(\x0b\x32\x17.sheepgroup.v1.Absentee\x12&\n\tstrangers\x18\x07 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x10\n\x08since_ms\x18\t \x01(\x03\x12!\n\x04node\x18\n \x01(\x0b\x32\x13.sheepgroup.v1.Node\x12\x0f\n\x07version\x18\x0b \x01(\t\x12\x0e\n\x06\x64river\x18\x0c \x01(\t\x12-\n\x07storage\x18\r \x01(\x0b\x32\x1c.sheepgroup.v1.StorageReport\":\n\x08\x41\x62sentee\x12!\n\x04node\x18\x01 \x01(\x0b\x32\x13.sheepgroup.v1.Node\x12\x0b\n\x03why\x18\x02 \x01(\t\"3\n\rFormatRequest\x12\x0e\n\x06\x63opies\x18\x01 \x01(\r\x12\x12\n\nordered_by\x18\x02 \x01(\t\"\x11\n\x0fShutdownRequest\"5\n\rShutdownReply\x12$\n\x07stopped\x18\x01 \x03(\x0b\x32\x13.sheepgroup.v1.Node\"3\n\x0eRecoverRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x12\n\nordered_by\x18\x02 \x01(\t\"\x9f\x01\n\x08Recovery\x12\"\n\x04last\x18\x01 \x01(\x0b\x32\x14.sheepgroup.v1.Epoch\x12!\n\x04kept\x18\x02 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12%\n\x08left_out\x18\x03 \x03(\x0b\x32\x13.sheepgroup.v1.Node\x12%\n\x07started\x18\x04 \x01(\x0b\x32\x14.sheepgroup.v1.Epoch\"\x13\n\x11ListAbsentRequest\"5\n\x0b\x41\x62sentNodes\x12&\n\x05nodes\x18\x01 \x03(\x0b\x32\x17.sheepgroup.v1.Absentee\"B\n\x11RemoveNodeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nordered_by\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"\x12\n\x10ListLocksRequest\".\n\x08LockList\x12\"\n\x05locks\x18\x01 \x03(\x0b\x32\x13.sheepgroup.v1.Lock\"\xd2\x01\n\x04Lock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x07holders\x18\x02 \x03(\x0b\x32\x19.sheepgroup.v1.Lock.Claim\x12*\n\x07waiters\x18\x03 \x03(\x0b\x32\x19.sheepgroup.v1.Lock.Claim\x1a\x64\n\x05\x43laim\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06shared\x18\x03 \x01(\x08\x12\r\n\x05token\x18\x04 \x01(\x04\x12\r\n\x05\x61ge_s\x18\x05 \x01(\x01\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\"4\n\x10\x42reakLockRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nordered_by\x18\x02 \x01(\t\";\n\x0e\x42reakLockReply\x12)\n\x06\x62roken\x18\x01 \x03(\x0b\x32\x19.sheepgroup.v1.Lock.Claim\"\x12\n\x10ListLinksRequest\"\xd5\x01\n\x05Links\x12(\n\x05links\x18\x01 \x03(\x0b\x32\x19.sheepgroup.v1.Links.Link\x1a\xa1\x01\n\x04Link\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0c\n\x04link\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\n\n\x02up\x18\x04 \x01(\x08\x12\x0e\n\x06\x61\x63tive\x18\x05 \x01(\x08\x12\x11\n\tlatency_s\x18\x06 \x01(\x01\x12\x0c\n\x04loss\x18\x07 \x01(\x01\x12\x0b\n\x03mtu\x18\x08 \x01(\r\x12\x0e\n\x06mtu_in\x18\t \x01(\r\x12\x12\n\nlast_error\x18\n \x01(\t\" \n\rStoredRecords\x12\x0f\n\x07records\x18\x01 \x03(\x0c\x32\xcb\x05\n\x05\x41\x64min\x12>\n\x04Info\x12\x1a.sheepgroup.v1.InfoRequest\x1a\x1a.sheepgroup.v1.ClusterInfo\x12<\n\x06\x46ormat\x12\x1c.sheepgroup.v1.FormatRequest\x1a\x14.sheepgroup.v1.Epoch\x12H\n\x08Shutdown\x12\x1e.sheepgroup.v1.ShutdownRequest\x1a\x1c.sheepgroup.v1.ShutdownReply\x12\x41\n\x07Recover\x12\x1d.sheepgroup.v1.RecoverRequest\x1a\x17.sheepgroup.v1.Recovery\x12J\n\nListAbsent\x12 .sheepgroup.v1.ListAbsentRequest\x1a\x1a.sheepgroup.v1.AbsentNodes\x12\x44\n\nRemoveNode\x12 .sheepgroup.v1.RemoveNodeRequest\x1a\x14.sheepgroup.v1.Epoch\x12G\n\tListLocks\x12\x1f.sheepgroup.v1.ListLocksRequest\x1a\x17.sheepgroup.v1.LockList0\x01\x12K\n\tBreakLock\x12\x1f.sheepgroup.v1.BreakLockRequest\x1a\x1d.sheepgroup.v1.BreakLockReply\x12\x42\n\tListLinks\x12\x1f.sheepgroup.v1.ListLinksRequest\x1a\x14.sheepgroup.v1.Links\x12K\n\x07\x43opyLog\x12 .sheepgroup.v1.ReadEpochsRequest\x1a\x1c.sheepgroup.v1.StoredRecords0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,28 +48,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECOVERREQUEST']._serialized_end=723
   _globals['_RECOVERY']._serialized_start=726
   _globals['_RECOVERY']._serialized_end=885
-  _globals['_REMOVENODEREQUEST']._serialized_start=887
-  _globals['_REMOVENODEREQUEST']._serialized_end=938
-  _globals['_LISTLOCKSREQUEST']._serialized_start=940
-  _globals['_LISTLOCKSREQUEST']._serialized_end=958
-  _globals['_LOCKLIST']._serialized_start=960
-  _globals['_LOCKLIST']._serialized_end=1006
-  _globals['_LOCK']._serialized_start=1009
-  _globals['_LOCK']._serialized_end=1219
-  _globals['_LOCK_CLAIM']._serialized_start=1119
-  _globals['_LOCK_CLAIM']._serialized_end=1219
-  _globals['_BREAKLOCKREQUEST']._serialized_start=1221
-  _globals['_BREAKLOCKREQUEST']._serialized_end=1273
-  _globals['_BREAKLOCKREPLY']._serialized_start=1275
-  _globals['_BREAKLOCKREPLY']._serialized_end=1334
-  _globals['_LISTLINKSREQUEST']._serialized_start=1336
-  _globals['_LISTLINKSREQUEST']._serialized_end=1354
-  _globals['_LINKS']._serialized_start=1357
-  _globals['_LINKS']._serialized_end=1570
-  _globals['_LINKS_LINK']._serialized_start=1409
-  _globals['_LINKS_LINK']._serialized_end=1570
-  _globals['_STOREDRECORDS']._serialized_start=1572
-  _globals['_STOREDRECORDS']._serialized_end=1604
-  _globals['_ADMIN']._serialized_start=1607
-  _globals['_ADMIN']._serialized_end=2246
+  _globals['_LISTABSENTREQUEST']._serialized_start=887
+  _globals['_LISTABSENTREQUEST']._serialized_end=906
+  _globals['_ABSENTNODES']._serialized_start=908
+  _globals['_ABSENTNODES']._serialized_end=961
+  _globals['_REMOVENODEREQUEST']._serialized_start=963
+  _globals['_REMOVENODEREQUEST']._serialized_end=1029
+  _globals['_LISTLOCKSREQUEST']._serialized_start=1031
+  _globals['_LISTLOCKSREQUEST']._serialized_end=1049
+  _globals['_LOCKLIST']._serialized_start=1051
+  _globals['_LOCKLIST']._serialized_end=1097
+  _globals['_LOCK']._serialized_start=1100
+  _globals['_LOCK']._serialized_end=1310
+  _globals['_LOCK_CLAIM']._serialized_start=1210
+  _globals['_LOCK_CLAIM']._serialized_end=1310
+  _globals['_BREAKLOCKREQUEST']._serialized_start=1312
+  _globals['_BREAKLOCKREQUEST']._serialized_end=1364
+  _globals['_BREAKLOCKREPLY']._serialized_start=1366
+  _globals['_BREAKLOCKREPLY']._serialized_end=1425
+  _globals['_LISTLINKSREQUEST']._serialized_start=1427
+  _globals['_LISTLINKSREQUEST']._serialized_end=1445
+  _globals['_LINKS']._serialized_start=1448
+  _globals['_LINKS']._serialized_end=1661
+  _globals['_LINKS_LINK']._serialized_start=1500
+  _globals['_LINKS_LINK']._serialized_end=1661
+  _globals['_STOREDRECORDS']._serialized_start=1663
+  _globals['_STOREDRECORDS']._serialized_end=1695
+  _globals['_ADMIN']._serialized_start=1698
+  _globals['_ADMIN']._serialized_end=2413
 # @@protoc_insertion_point(module_scope)

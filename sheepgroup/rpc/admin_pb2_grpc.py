@@ -55,6 +55,11 @@ class AdminStub:
                 request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.RecoverRequest.SerializeToString,
                 response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.Recovery.FromString,
                 _registered_method=True)
+        self.ListAbsent = channel.unary_unary(
+                '/sheepgroup.v1.Admin/ListAbsent',
+                request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.ListAbsentRequest.SerializeToString,
+                response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.AbsentNodes.FromString,
+                _registered_method=True)
         self.RemoveNode = channel.unary_unary(
                 '/sheepgroup.v1.Admin/RemoveNode',
                 request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.RemoveNodeRequest.SerializeToString,
@@ -115,9 +120,16 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAbsent(self, request, context):
+        """The nodes that have left and have not been removed. It works in any status. Role: reader.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveNode(self, request, context):
-        """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data.
-        Returns the epoch that holds the change. Role: admin.
+        """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
+        so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -174,6 +186,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Recover,
                     request_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.RecoverRequest.FromString,
                     response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.Recovery.SerializeToString,
+            ),
+            'ListAbsent': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAbsent,
+                    request_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.ListAbsentRequest.FromString,
+                    response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.AbsentNodes.SerializeToString,
             ),
             'RemoveNode': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveNode,
@@ -309,6 +326,33 @@ class Admin:
             '/sheepgroup.v1.Admin/Recover',
             sheepgroup_dot_rpc_dot_admin__pb2.RecoverRequest.SerializeToString,
             sheepgroup_dot_rpc_dot_admin__pb2.Recovery.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAbsent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sheepgroup.v1.Admin/ListAbsent',
+            sheepgroup_dot_rpc_dot_admin__pb2.ListAbsentRequest.SerializeToString,
+            sheepgroup_dot_rpc_dot_admin__pb2.AbsentNodes.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,9 +44,11 @@ class AdminStub:
     """Shows what a forced start would give up, and with `force` makes it. FAILED_PRECONDITION unless the
     cluster is waiting or this node is isolated. Role: admin.
     """
+    ListAbsent: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAbsentRequest, _admin_pb2.AbsentNodes]
+    """The nodes that have left and have not been removed. It works in any status. Role: reader."""
     RemoveNode: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RemoveNodeRequest, _group_pb2.Epoch]
-    """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data.
-    Returns the epoch that holds the change. Role: admin.
+    """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
+    so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
     """
     ListLocks: _grpc.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.LockList]
     """Role: reader."""
@@ -74,9 +76,11 @@ class AdminAsyncStub(AdminStub):
     """Shows what a forced start would give up, and with `force` makes it. FAILED_PRECONDITION unless the
     cluster is waiting or this node is isolated. Role: admin.
     """
+    ListAbsent: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAbsentRequest, _admin_pb2.AbsentNodes]  # type: ignore[assignment]
+    """The nodes that have left and have not been removed. It works in any status. Role: reader."""
     RemoveNode: _aio.UnaryUnaryMultiCallable[_admin_pb2.RemoveNodeRequest, _group_pb2.Epoch]  # type: ignore[assignment]
-    """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data.
-    Returns the epoch that holds the change. Role: admin.
+    """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
+    so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
     """
     ListLocks: _aio.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.LockList]  # type: ignore[assignment]
     """Role: reader."""
@@ -127,13 +131,21 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def ListAbsent(
+        self,
+        request: _admin_pb2.ListAbsentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.AbsentNodes, _abc.Awaitable[_admin_pb2.AbsentNodes]]:
+        """The nodes that have left and have not been removed. It works in any status. Role: reader."""
+
+    @_abc_1.abstractmethod
     def RemoveNode(
         self,
         request: _admin_pb2.RemoveNodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_group_pb2.Epoch, _abc.Awaitable[_group_pb2.Epoch]]:
-        """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data.
-        Returns the epoch that holds the change. Role: admin.
+        """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
+        so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
         """
 
     @_abc_1.abstractmethod

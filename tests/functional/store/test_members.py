@@ -2,8 +2,9 @@
 
 import asyncio
 import io
+import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -125,3 +126,30 @@ def test_an_upload_that_was_lost_before_its_put_is_sent_again(make_cluster, conn
     with ThreadPoolExecutor(1) as threads:
         store.put("key", data := contents("key", 3 * BLOCK_BYTES))
     assert len(uploads) == 2 and store.get("key") == data
+
+
+def test_the_api_gives_up_no_data_without_force(make_cluster, connect):
+    cluster = make_cluster()
+    store = connect(cluster.start(0, 1).format(copies=1))
+    objects, node_id = put_all(store, sample("old")), cluster.client(1).info().node.id
+    cluster.stop(1).wait_running()
+    with pytest.raises(errors.WrongState, match="force"):
+        cluster.client().remove_node(node_id)
+    cluster.start(1)
+    with suppress(errors.WrongState):
+        cluster.client().remove_node(node_id)
+    assert read_all(store) == objects
+
+
+def test_a_name_that_fits_a_wiped_node_and_its_replacement_is_refused(make_cluster, connect):
+    cluster = make_cluster()
+    old_id = cluster.start(0, 1, 2).format(copies=2).client(2).info().node.id
+    shutil.rmtree(cluster.stop(2)[2].dir)
+    new_id = cluster.start(2).client(2).info().node.id
+    listed = {node["id"]: node["state"] for node in cluster.json("node", "list") if node["name"] == "n2"}
+    assert listed == {old_id: "replaced", new_id: "running"}
+    for text in (cluster.run("node", "list").stdout, cluster.run("node", "remove", "n2", status=2).stderr):
+        assert old_id in text and new_id in text
+    assert cluster.client(2).info().node.weight == 1
+    assert cluster.json("node", "remove", old_id, "--force")["removed"]
+    assert [node["id"] for node in cluster.json("node", "list") if node["name"] == "n2"] == [new_id]
