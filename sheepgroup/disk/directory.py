@@ -70,10 +70,10 @@ def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochL
                 _create(folder, name)
             identity = read_identity(folder)
             file = _open_log_file(folder, writable=True)
-            # A killed process may have left a write in the cache; what is announced must be durable.
-            file.sync()
+            file.drop_cache()
             sync_folder(folder)
             log = EpochLog(file, str(folder / LOG_FILE))
+            log.make_durable()
         yield identity, log
 
 

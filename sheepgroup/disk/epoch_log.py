@@ -85,6 +85,17 @@ class EpochLog:
                 )
             parent = entry.hash
 
+    def make_durable(self) -> None:
+        """Comes before anything that was read is announced or built on.
+
+        After a failed sync the cache shows bytes that the disk never got, and only writing them again helps.
+        """
+        head = self._file.read(0, _HEAD_BYTES)
+        self._file.write(0, head)
+        for start in range(max(read_floor(head), _HEAD_BYTES), self._end, _SCAN_BYTES):
+            self._file.write(start, self._file.read(start, min(_SCAN_BYTES, self._end - start)))
+        self._file.sync()
+
     def store(self, write: LogWrite) -> bytes:
         """Makes a write durable. It blocks, and may run in a thread while the log is read."""
         if self.torn_bytes:

@@ -55,6 +55,11 @@ class RealFile:
         if not os.fstat(self._file.fileno()).st_nlink:
             raise OSError(errno.ENOENT, "The file has been deleted")
 
+    def drop_cache(self) -> None:
+        """Asks that reads show what the disk has, and not what a failed sync has left in memory."""
+        self.sync()
+        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
 
 def preamble(magic: bytes) -> bytes:
     return _PREAMBLE.pack(magic, FORMAT_VERSION, FORMAT_VERSION ^ 0xFFFF)

@@ -7,7 +7,7 @@ from sheepgroup.driver import Incarnation
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Member, NodeId
 
-PROTOCOLS = (1, 1)
+PROTOCOLS = (2, 2)
 """The oldest and the newest protocol that this version speaks."""
 
 

@@ -1,4 +1,4 @@
-"""A node's directory, on a disk that loses or tears what was not synced, fills up, and hangs."""
+"""A node's directory, on a disk that loses or tears what was not synced, fails, fills up, and hangs."""
 
 import errno
 import math
@@ -19,6 +19,7 @@ class SimulatedFile:
     def __init__(self, chance: Random, content: bytes = EMPTY_LOG) -> None:
         self.durable = content
         self.full = False
+        self.failing = False
         self.calls_left = math.inf
         self._chance = chance
         self._cached = content
@@ -40,26 +41,38 @@ class SimulatedFile:
         self._change(size, None)
 
     def sync(self) -> None:
+        """As on Linux, what a failed sync did not write stays readable, and no later sync writes it."""
         self._count_call()
-        self.durable = self._cached
+        if self.failing and self._unsynced:
+            self._write_back_some()
+            raise OSError(errno.EIO, "Input/output error")
+        for offset, data in self._unsynced:
+            self.durable = _changed(self.durable, offset, data)
+        self.durable = _changed(self.durable, len(self._cached), None)
         self._unsynced.clear()
 
     def lose_power(self) -> None:
+        self._write_back_some()
+        self._cached = self.durable
+
+    def _write_back_some(self) -> None:
         """Each change since the last sync is kept, lost, cut short or left with holes."""
         for offset, data in self._unsynced:
             if self._chance.random() < 0.7:
-                self.durable = _changed(self.durable, offset, data and self._torn(data))
-        self._cached = self.durable
+                self.durable = _changed(self.durable, offset, data and self._torn(offset, data))
         self._unsynced.clear()
 
-    def _torn(self, data: bytes) -> bytes:
+    def _torn(self, offset: int, data: bytes) -> bytes:
         chance = self._chance
         match chance.choice(("whole", "cut", "holes")):
             case "cut":
                 return data[: chance.randrange(len(data))]
             case "holes":
-                sectors = (data[at : at + SECTOR_BYTES] for at in range(0, len(data), SECTOR_BYTES))
-                return b"".join(each if chance.random() < 0.7 else bytes(len(each)) for each in sectors)
+                old = self.durable[offset : offset + len(data)].ljust(len(data), b"\0")
+                sectors = range(0, len(data), SECTOR_BYTES)
+                return b"".join(
+                    (data if chance.random() < 0.7 else old)[s : s + SECTOR_BYTES] for s in sectors
+                )
         return data
 
     def _change(self, offset: int, data: bytes | None) -> None:

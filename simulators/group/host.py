@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.driver import Event, Incarnation
+from sheepgroup.errors import Damaged
 from sheepgroup.group import effects
 from sheepgroup.group.context import Context
 from sheepgroup.group.log import LogWrite
@@ -16,7 +17,7 @@ from sheepgroup.group.records import Member
 from simulators.group.checkers import HistoryChecker, LockChecker, require
 from simulators.group.disk import Directory, Interrupted
 from simulators.group.trace import describe
-from simulators.world import World
+from simulators.world import Violation, World
 
 _ROUNDING_S = 1e-7
 
@@ -109,7 +110,11 @@ class Machine:
         if not self.process:
             self.site.world.note("%s starts", self.name)
             self.refused = False
-            self.process = process = Process(self)
+            try:
+                self.process = process = Process(self)
+            except OSError as error:
+                self.site.world.note("%s cannot open its log: %s", self.name, error.strerror)
+                return
             process.step(process.node.enter)
 
     def lose_power(self) -> None:
@@ -131,8 +136,11 @@ class Process:
         self._storing: LogWrite | None = None
         self._incarnation = b""
         self._notes_in_term = 0
-        self.directory.file.sync()
-        self.log = EpochLog(self.directory.file, self.name)
+        try:
+            self.log = EpochLog(self.directory.file, self.name)
+        except Damaged as damage:
+            raise Violation(f"a log that nobody harmed does not open: {damage}") from None
+        self.log.make_durable()
         self.site.history.reopened(self.name, self.directory, self.log.served_term)
         member = Member(self.directory.node_id, self.name, "", 1.0, f"{self.name}:7000", "")
         chance = self.world.random

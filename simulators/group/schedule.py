@@ -35,7 +35,7 @@ def calm(site: Site) -> None:
     site.world.note("--- the faults end ---")
     site.network.calm()
     for machine in site.machines:
-        machine.directory.file.full = False
+        machine.directory.file.full = machine.directory.file.failing = False
         if machine.process:
             machine.process.resume()
     site.world.run(4.0)  # Hung disks answer, and those that were stopping exit.

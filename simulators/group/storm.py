@@ -27,6 +27,7 @@ class Storm:
             self._upset_driver: 0.5,
             self._hang_disk: 0.3,
             self._fill_disk: 0.15,
+            self._fail_syncs: 0.3,
         }
         other: dict[Fault, float] = {
             self._stop: 0.4,
@@ -130,6 +131,11 @@ class Storm:
         self._world.note("the disk of %s is full", process.name)
         process.directory.file.full = True
         self._later(4, setattr, process.directory.file, "full", False)
+
+    def _fail_syncs(self, process: Process) -> None:
+        self._world.note("the disk of %s fails its syncs", process.name)
+        process.directory.file.failing = True
+        self._later(2, setattr, process.directory.file, "failing", False)
 
     def _stop(self, process: Process) -> None:
         self._world.note("%s is told to stop", process.name)

@@ -110,6 +110,11 @@ def test_a_served_mark_that_is_not_synced_is_caught(monkeypatch):
     first_seed_that_shows("has forgotten it")
 
 
+def test_building_on_what_a_failed_sync_left_in_the_cache_is_caught(monkeypatch):
+    monkeypatch.setattr(EpochLog, "make_durable", lambda log: log._file.sync())
+    first_seed_that_shows("has not synced it|does not open")
+
+
 def test_passing_a_lock_on_before_the_lease_has_ended_is_caught(monkeypatch):
     @replace(monkeypatch, LockTable, "owners_left")
     def wait_half_the_lease(owners_left, table, left, time_ms):
