@@ -66,6 +66,13 @@ class LocalDriver(Driver):
     def lease_until(self) -> float:
         return self._member.lease_until() if self._member else 0.0
 
+    def remember(self, hint: bytes) -> None:
+        if self._member and self._member.active:
+            self._member.remember(hint)
+
+    def recall(self) -> bytes:
+        return self._member.hint if self._member else b""
+
     def _failed(self, error: Exception) -> None:
         self.fail(self._unusable(error) if isinstance(error, OSError) else DriverError(str(error)))
 

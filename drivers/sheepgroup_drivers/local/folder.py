@@ -10,7 +10,7 @@ from sheepgroup.driver import DriverError, Incarnation
 
 PRIVATE_FILE = 0o600
 _SEGMENT = re.compile(r"(\d+)\.segment")
-_MEMBER_FILE = re.compile(r"([0-9a-f]{32})\.(?:bell|ring|draft)")
+_MEMBER_FILE = re.compile(r"([0-9a-f]{32})\.(?:bell|ring|draft|hint)")
 
 
 class Folder:
@@ -19,6 +19,7 @@ class Folder:
         # Segments lie apart so that one system call, which is atomic, lists them all.
         self._order = path / "order"
         self._members = path / "members"
+        self.hint = self._order / "hint"
 
     def prepare(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -50,12 +51,15 @@ class Folder:
         """Where a member makes a file that others must not see half made."""
         return self._members / f"{owner.hex()}.draft"
 
+    def hint_draft(self, owner: Incarnation) -> Path:
+        return self._members / f"{owner.hex()}.hint"
+
     def owners(self) -> set[Incarnation]:
         names = os.listdir(self._members)
         return {bytes.fromhex(found[1]) for found in map(_MEMBER_FILE.fullmatch, names) if found}
 
     def remove_files_of(self, owner: Incarnation) -> None:
-        for path in (self.draft(owner), self.bell(owner), self.ring(owner)):
+        for path in (self.draft(owner), self.hint_draft(owner), self.bell(owner), self.ring(owner)):
             with suppress(FileNotFoundError):
                 path.unlink()
 

@@ -17,7 +17,7 @@ from sheepgroup.driver import (
     Message,
     View,
 )
-from sheepgroup_drivers.local import bell
+from sheepgroup_drivers.local import bell, hint
 from sheepgroup_drivers.local.folder import Folder
 from sheepgroup_drivers.local.order import LogLost, OrderLog, Unreadable, start_segment
 from sheepgroup_drivers.local.outbox import BATCH, BATCH_BYTES, Outbox
@@ -49,6 +49,8 @@ class Member:
         self._resources = ExitStack()
         self._peers = Peers(folder, self._step_soon)
         self._outbox = Outbox()
+        self.hint = b""
+        self._hint_writer = hint.HintWriter(folder, me, self._members_now)
         self._progress = asyncio.Event()
         self._undelivered: deque[tuple[int, Record, View | None]] = deque()
         self._to_expel: set[Incarnation] = set()
@@ -76,14 +78,23 @@ class Member:
             self._to_expel.add(member)
             self._step_soon()
 
+    def remember(self, latest: bytes) -> None:
+        self.hint = latest
+        self._hint_writer.write_soon(latest)
+
+    def _members_now(self) -> tuple[Incarnation, ...]:
+        self._step()
+        return () if self._ended else self._log.roster.members
+
     async def drain(self) -> None:
         await self._wait_until(self._outbox.has_room)
 
     async def leave(self) -> None:
         self._leaving = True
-        self._step_soon()
         try:
             async with asyncio.timeout(self._settings.timeout_s * 0.9):
+                await self._hint_writer.flush()
+                self._step_soon()
                 await self._wait_until(lambda: False)
         except TimeoutError:
             pass  # A goodbye would promise that every message went before it.
@@ -165,7 +176,7 @@ class Member:
             if self._log.roster.members[0] == self._me:
                 self._sweeper.sweep(self._peers.slowest(self._ring.cursor))
         appended |= self._drop(Kind.GONE, self._peers.dead) | self._drop(Kind.EXPELLED, self._to_expel)
-        if self._leaving and not self._outbox:
+        if self._leaving and not self._outbox and self._hint_writer.idle:
             self._say_goodbye()
             return []
         if appended:
@@ -231,6 +242,7 @@ class Member:
             self._beat()
         if self._joined:
             self._peers.wake_all()
+            self.hint = hint.read(self._folder)
         self._step_soon()
         return self._joined
 

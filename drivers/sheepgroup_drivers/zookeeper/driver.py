@@ -135,6 +135,14 @@ class ZooKeeperDriver(Driver):
     def lease_s(self) -> float:
         return self._lease_s
 
+    def remember(self, hint: bytes) -> None:
+        if member := self._member():
+            member.hint.write_soon(hint)
+
+    def recall(self) -> bytes:
+        member = self._member()
+        return member.hint.latest if member else b""
+
     def give_up(self) -> None:
         if self._stay and self._member() and self.lease_until() < time.monotonic():
             self._stay.order(Ended("An operator ended the wait for ZooKeeper."))
@@ -208,7 +216,8 @@ class ZooKeeperDriver(Driver):
             if self._stay is stay:
                 self.deliver(events)
 
-        stay.member = Member(tree, Stream(stay.incarnation, roster, position), lease, deliver)
+        stream = Stream(stay.incarnation, roster, position)
+        stay.member = Member(tree, stream, lease, await tree.hint(), deliver)
         await stay.member.run()
 
     def _timeout_notice(self) -> str:

@@ -9,6 +9,7 @@ queue/SEGMENT/eINDEX   the entries, numbered by the server
 heads/SEGMENT          there while the segment is open. Its version counts the entries. It holds the newest
                        if that is small, so that one read brings the news and sets the next watch
 packs/POSITION         copies of the entries from there on, which the members of a large group read instead
+hint                   what a member last asked the driver to remember
 """
 
 from sheepgroup.driver import Incarnation
@@ -36,6 +37,7 @@ class Layout:
     def __init__(self, root: str) -> None:
         self.root = root
         self.roster = f"{root}/roster"
+        self.hint = f"{root}/hint"
         self.members = f"{root}/members"
         self.alive = f"{root}/alive"
         self.queue = f"{root}/queue"

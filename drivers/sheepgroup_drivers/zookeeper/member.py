@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import Departure, Event, View
+from sheepgroup_drivers.zookeeper.hint import HintWriter
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.lookout import Lookout
 from sheepgroup_drivers.zookeeper.reader import Reader
@@ -29,7 +30,12 @@ LOST_IN_DOUBT = (
 
 class Member:
     def __init__(
-        self, tree: Tree, stream: Stream, lease: Lease, deliver: Callable[[Sequence[Event]], None]
+        self,
+        tree: Tree,
+        stream: Stream,
+        lease: Lease,
+        hint: bytes,
+        deliver: Callable[[Sequence[Event]], None],
     ) -> None:
         self.stream = stream
         self.lease = lease
@@ -42,6 +48,7 @@ class Member:
         self._reader = Reader(tree, stream, lease.length_s, self._on_read)
         self._writer = Writer(tree, stream, self._reader, lease)
         self._trimmer = Trimmer(tree, stream, self._reader, lease.length_s)
+        self.hint = HintWriter(tree, stream.member, hint, self._progress.set)
         self.lookout = Lookout(tree, stream, self._reader, lease)
 
     async def run(self) -> None:
@@ -54,6 +61,7 @@ class Member:
                 tasks.create_task(self._reader.run())
                 tasks.create_task(self._writer.run())
                 tasks.create_task(self._trimmer.run())
+                tasks.create_task(self.hint.run())
                 tasks.create_task(self.lookout.watch_ward())
                 tasks.create_task(self.lookout.answer_knocks(self._writer.renew_now))
                 tasks.create_task(self.lookout.drop_the_accused())
@@ -75,7 +83,7 @@ class Member:
             await self._progress.wait()
 
     async def say_goodbye(self) -> None:
-        await self.wait_until(lambda: self.stream.flushed)
+        await self.wait_until(lambda: self.stream.flushed and self.hint.flushed)
         await self._tree.say_goodbye(self.stream.member, self.stream.roster)
 
     async def _verify(self) -> None:

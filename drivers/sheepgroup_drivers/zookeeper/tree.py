@@ -59,11 +59,11 @@ class Tree:
             )
         await self._check_keys()
         await session.restrict(layout.root, acl)
-        missing = [Create(path, b"", acl) for path in layout.folders if path not in found]
+        missing = [Create(path, b"", acl) for path in (*layout.folders, layout.hint) if path not in found]
         await asyncio.gather(*map(session.commit, missing))
         segments = await self.numbers(layout.queue)
         shared = [layout.roster, *layout.folders, *map(layout.segment, segments), *map(layout.head, segments)]
-        await asyncio.gather(*(session.restrict(path, acl) for path in shared))
+        await asyncio.gather(*(session.restrict(path, acl) for path in (*shared, layout.hint)))
 
     async def _check_keys(self) -> None:
         """A node that slept through a rotation must not close the znodes to the key that is now in use."""
@@ -96,6 +96,14 @@ class Tree:
     async def floor(self, watch: Bell | None = None) -> Position:
         znode = await self.session.get(self.layout.queue, watch)
         return FLOOR.decode(znode.data) if znode and znode.data else 0
+
+    async def hint(self) -> bytes:
+        znode = await self.session.get(self.layout.hint)
+        return znode.data if znode else b""
+
+    async def put_hint(self, writer: Incarnation, hint: bytes) -> None:
+        """Does nothing if the writer has been dropped, since the hint may be a later one by now."""
+        await self.session.commit(Check(self.layout.fence(writer)), Put(self.layout.hint, hint))
 
     async def census(self) -> Census:
         # The roster comes first: then a member that it names and the listings lack has really gone.

@@ -62,6 +62,7 @@ class Done(Entry):
     """The oldest unfinished order is carried out."""
 
     took_s: float
+    answer: bytes | None = None
 
 
 class Failed(Entry):

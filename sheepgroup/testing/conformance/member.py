@@ -85,6 +85,12 @@ class Puppet:
     async def give_up(self) -> None:
         self._plain(self.driver.give_up)
 
+    async def remember(self, word: str, times: int = 1) -> None:
+        self._plain(self.driver.remember, word.encode() * times)
+
+    async def recall(self) -> bytes:
+        return self.driver.recall()
+
     async def ping(self) -> None:
         self._plain(self.driver.report)
 
@@ -199,8 +205,8 @@ async def main(setup: journal.Setup) -> None:
         while line := await orders.readline():
             name, *arguments = json.loads(line)
             began = time.monotonic()
-            await getattr(puppet, name)(*arguments)
-            puppet.write(journal.Done(time.monotonic() - began))
+            answer = await getattr(puppet, name)(*arguments)
+            puppet.write(journal.Done(time.monotonic() - began, answer))
         os._exit(0)
 
 

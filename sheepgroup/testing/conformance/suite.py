@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import pytest
 
-from sheepgroup.driver import INCARNATION_BYTES, MAX_PAYLOAD_BYTES, Departure
+from sheepgroup.driver import INCARNATION_BYTES, MAX_HINT_BYTES, MAX_PAYLOAD_BYTES, Departure
 from sheepgroup.testing.conformance.group import KEY, Group, Member
 from sheepgroup.testing.conformance.journal import size_of
 from sheepgroup.testing.conformance.rules import require
@@ -34,6 +34,8 @@ class DriverConformance:
     """For the tests in which no timeout should pass."""
     queue_limit_bytes: ClassVar[int] = 256 << 20
     """A driver that takes this much while a member reads nothing counts as unbounded."""
+    keeps_hints: ClassVar[bool] = False
+    """Whether `recall` must find what `remember` was given. If not, it may also find nothing."""
 
     @pytest.fixture
     def group(self, target: str, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Group]:
@@ -289,6 +291,38 @@ class DriverConformance:
                 members[seat] = patient.start(seat, keys=keys)
                 patient.gather(*members)
         patient.check()
+
+    def test_the_last_hint_outlives_the_group(self, patient: Group) -> None:
+        (first,) = patient.form(1)
+        self._expect_hint(patient, first, b"")
+        first.order("remember", "early")
+        first.order("remember", "late", MAX_HINT_BYTES // 4)
+        patient.do(first, "leave")
+        first.kill()
+        patient.gather(second := patient.start(1))
+        self._expect_hint(patient, second, b"late" * (MAX_HINT_BYTES // 4))
+        patient.check()
+
+    def test_a_dropped_member_does_not_overwrite_a_later_hint(self, patient: Group) -> None:
+        *others, sleeper = sorted(patient.form(3), key=_seniority)
+        sleeper.freeze()
+        sleeper.order("remember", "stale")
+        others[0].order("expel", sleeper.incarnation.hex())
+        patient.gather(*others)
+        others[0].order("remember", "later")
+        patient.do(others[0], "leave")
+        sleeper.thaw()
+        patient.gather(others[1], sleeper)
+        patient.do(others[0], "join")
+        patient.gather(*others, sleeper)
+        self._expect_hint(patient, others[0], b"later")
+        patient.check()
+
+    def _expect_hint(self, group: Group, member: Member, hint: bytes) -> None:
+        group.do(member, "recall")
+        found = member.done[-1].answer or b""
+        lost = not found and not self.keeps_hints
+        require(found == hint or lost, f"It recalls {found[:20]!r}, and not {hint[:20]!r}.")
 
 
 def _seniority(member: Member) -> int:

@@ -12,6 +12,7 @@ def target(zookeeper_server):
 
 class TestZooKeeperDriver(DriverConformance):
     driver = "sheepgroup_drivers.zookeeper.driver:ZooKeeperDriver"
+    keeps_hints = True
 
 
 class TestZooKeeperDriverWithPacksAndShortSegments(DriverConformance):
@@ -22,4 +23,6 @@ class TestZooKeeperDriverWithPacksAndShortSegments(DriverConformance):
     test_a_group_that_was_frozen_as_a_whole_comes_back = None
     test_a_running_minority_goes_on_or_gives_up_when_told = None
     test_members_with_different_timeouts_keep_each_other = None
+    test_the_last_hint_outlives_the_group = None
+    test_a_dropped_member_does_not_overwrite_a_later_hint = None
     test_nobody_joins_without_the_key = None

@@ -6,11 +6,12 @@ import resource
 import shutil
 import stat
 from concurrent.futures import ProcessPoolExecutor
+from threading import Event
 
 import pytest
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings, Evicted, Message, View
-from sheepgroup_drivers.local import member
+from sheepgroup_drivers.local import hint, member
 from sheepgroup_drivers.local.driver import LocalDriver
 
 OPEN = []
@@ -67,14 +68,55 @@ async def test_a_wrong_key_is_one_clear_error_and_disturbs_nobody(tmp_path, keys
     assert (len(inside.events), stranger.events, set(files(tmp_path))) == (2, [], before)
 
 
+@pytest.mark.parametrize("existed", [False, True])
 @on_a_loop
-async def test_all_files_are_private_whatever_the_umask(tmp_path):
+async def test_all_files_are_private_whatever_the_umask_and_the_folder(tmp_path, existed):
     umask = os.umask(0)
     try:
-        await Peer(tmp_path / "g").join()
+        if existed:
+            (tmp_path / "g").mkdir(0o755)
+        (await Peer(tmp_path / "g").join()).driver.remember(b"hint")
+        await until((tmp_path / "g/order/hint").exists)
     finally:
         os.umask(umask)
-    assert {stat.S_IMODE(each.stat().st_mode) for each in tmp_path.rglob("*")} == {0o600, 0o700}
+    made = (tmp_path / "g" if existed else tmp_path).rglob("*")
+    assert {stat.S_IMODE(each.stat().st_mode) for each in made} == {0o600, 0o700}
+
+
+@pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:-1], lambda data: bytes(len(data))])
+@on_a_loop
+async def test_a_garbled_hint_is_no_hint(tmp_path, spoil):
+    first, path = await Peer(tmp_path).join(), tmp_path / "order/hint"
+    first.driver.remember(b"hint")
+    await first.driver.leave()
+    path.write_bytes(spoil(path.read_bytes()))
+    assert (await Peer(tmp_path).join()).driver.recall() == b""
+
+
+@on_a_loop
+async def test_a_member_that_is_dropped_just_before_it_publishes_leaves_the_later_hint(tmp_path, monkeypatch):
+    sleeper, other = [await Peer(tmp_path).join() for _ in range(2)]
+    asleep, wake, woken, publish = Event(), Event(), Event(), hint.publish
+
+    def oversleep(*arguments):
+        monkeypatch.undo()
+        asleep.set()
+        wake.wait(120)
+        try:
+            publish(*arguments)
+        finally:
+            woken.set()
+
+    monkeypatch.setattr(hint, "publish", oversleep)
+    sleeper.driver.remember(b"stale")
+    await until(asleep.is_set)
+    other.driver.expel(other.view.members[0])
+    await until(lambda: other.view.left)
+    other.driver.remember(b"later")
+    await other.driver.leave()
+    wake.set()
+    await until(woken.is_set)
+    assert (await Peer(tmp_path).join()).driver.recall() == b"later"
 
 
 @pytest.mark.parametrize(
