@@ -1,21 +1,22 @@
 """The store's directory: its database, its free space, and the batches that share one sync."""
 
 import errno
+import fcntl
 import logging
 import os
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from sheepgroup.errors import Damaged, SheepgroupError, WrongState
-from sheepgroup.folders import sync_folder
+from sheepgroup.folders import drop_cache, make_folder, sync_folder, write_again
 from sheepgroup.rpc.group_pb2 import StorageReport
 from sheepgroup.store.core import vouching
-from sheepgroup.store.files import Files
+from sheepgroup.store.files import NO_ROOM, Files, is_shortage
 from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Request
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
@@ -29,14 +30,17 @@ _ROW_BYTES = 8 << 10
 """What a write costs beside its data, in index pages and the write-ahead log."""
 _PROBE_EVERY_S = 10.0
 _SPARE_PAGES = 4096
-_SETTINGS = """
+_BUSY_WAIT_S = 2.0
+_WAL_BYTES = 8 << 20
+"""The write-ahead log is checkpointed when it outgrows this, and then cut back to it."""
+_SETTINGS = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = OFF;
 PRAGMA cache_size = -32768;
-PRAGMA wal_autocheckpoint = 2000;
-PRAGMA journal_size_limit = 16777216;
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = {_WAL_BYTES};
 PRAGMA temp_store = MEMORY;
 """
 
@@ -45,7 +49,7 @@ log = logging.getLogger(__name__)
 
 def is_full(error: BaseException) -> bool:
     if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return error.errno in NO_ROOM
     return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
 
 
@@ -67,12 +71,46 @@ def cause_of(error: BaseException) -> str:
 
 
 def _write_synced(path: Path, data: bytes) -> None:
-    """In place, so that it needs no room after the first time."""
+    """In place, so that it needs no room after the first time. It is skipped on a full disk."""
     is_new = not path.exists()
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600), "wb", 0) as file:
-        file.write(data)
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", 0))
+            file.write(data)
+        except OSError as error:
+            if is_full(error):
+                return
+            raise
+        # A sync that finds no room is a failure: the file would read as if it had been written.
+        os.fdatasync(file.fileno())
     if is_new:
         sync_folder(path.parent)
+
+
+def rewrite_wal(database: Path) -> None:
+    """Call before SQLite opens a database, or it may append to frames that a failed sync left unwritten.
+
+    The database itself needs no writing: all pages that it may lack are in the write-ahead log, and the next
+    checkpoint copies them again.
+    """
+    wal = database.with_name(f"{database.name}-wal")
+    if database.exists() and wal.exists():
+        with database.open("r+b") as file:
+            _lock(file.fileno())
+            drop_cache(file.fileno())
+            write_again(wal)
+
+
+def _lock(descriptor: int) -> None:
+    """Conflicts with the lock that SQLite holds on an open database."""
+    deadline = time.monotonic() + _BUSY_WAIT_S
+    while True:
+        try:
+            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
 
 
 def _marker_of(folder: Path) -> Path:
@@ -133,23 +171,30 @@ class Disk:
         self.folder = folder
         self._probed_at = time.monotonic()
         self._replacing = threading.Lock()
+        self._failure: sqlite3.DatabaseError | None = None
         try:
-            if not folder.is_dir():
-                folder.mkdir(0o700)
-                sync_folder(folder.parent)
+            make_folder(folder)
+            # An earlier process may have failed to sync the names of the store and of its term's file.
+            sync_folder(folder.parent)
+            if _marker_of(folder).exists():
+                with unless_full():
+                    write_again(_marker_of(folder))
             self.space = FreeSpace(folder, options.reserve_bytes)
             if self.space.free < _BALLAST_BYTES:
                 self.space.drop_ballast()
             self._open()
             self.space.take_on_ballast()
         except DISK_ERRORS as error:
-            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            code = getattr(error, "sqlite_errorcode", None)
+            busy = code == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError)
             cause = "another storage node is using it" if busy else cause_of(error)
             raise SheepgroupError(f"Cannot open the store in {folder}: {cause}.") from None
 
     def _open(self) -> None:
         path = self.folder / DATABASE
-        database = self._database = sqlite3.connect(path, timeout=2)
+        rewrite_wal(path)
+        self._wal = f"{path}-wal"
+        database = self._database = sqlite3.connect(path, timeout=_BUSY_WAIT_S)
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         made_by, version, tables = database.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
@@ -174,7 +219,7 @@ class Disk:
 
     def _move_aside(self, why: str, names: Sequence[str]) -> None:
         aside = self.folder / f"{why}-{time.time_ns() // 1_000_000}"
-        aside.mkdir()
+        aside.mkdir(0o700)
         for name in names:
             (self.folder / name).rename(aside / name)
         sync_folder(aside)
@@ -183,8 +228,7 @@ class Disk:
 
     def enter(self, fence: int, term: int, lost_term: int) -> None:
         self.change(lambda: self.replica.enter(fence, term, lost_term))
-        with unless_full():
-            _write_synced(_marker_of(self.folder), f"{self.shelf.label.node} {fence:020}\n".encode())
+        _write_synced(_marker_of(self.folder), f"{self.shelf.label.node} {fence:020}\n".encode())
 
     def marked_fence(self) -> int:
         """The last term in which this node's store took part. It is noted outside the store, so that an old
@@ -212,11 +256,11 @@ class Disk:
     def change[T](self, work: Callable[[], T]) -> T:
         """Does the work in one synced transaction. Raises `Refused` if there is no room even for that."""
         for last_try in (False, True):
-            staged = dict(self.replica.staged)
+            staged, changes = dict(self.replica.staged), self._database.total_changes
             try:
-                result = work()
-                self.shelf.commit()
-                return result
+                with self._writing():
+                    result = work()
+                    self.shelf.commit()
             except sqlite3.OperationalError as error:
                 if not is_full(error):
                     raise
@@ -225,10 +269,29 @@ class Disk:
                 if not last_try:
                     self.space.drop_ballast()
                     self._checkpoint()
+            else:
+                # SQLite would do this by itself, but would hide a sync of the database that fails.
+                if self._database.total_changes > changes and os.stat(self._wal).st_size > _WAL_BYTES:
+                    self._checkpoint()
+                return result
         raise Refused(Failure.FULL, self.space.refusal.reason)
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After an error nobody knows what the disk has, so nothing more is written until the next open."""
+        if self._failure:
+            raise self._failure
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if not is_full(error):
+                self._failure = error
+                with suppress(sqlite3.ProgrammingError):  # It has been closed.
+                    self._database.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
+            raise
+
     def _checkpoint(self) -> None:
-        with unless_full():
+        with unless_full(), self._writing():
             self._database.execute("PRAGMA wal_checkpoint(RESTART)")
 
     def handle(self, requests: Sequence[Request[Any]]) -> list[Message]:
@@ -244,12 +307,14 @@ class Disk:
     def sweep(self, most: int = 256) -> list[int]:
         """Unlinks files that no row has. Closing the descriptors that it returns frees them, slowly."""
         self.replica.files_changed = False
-        loose = self.shelf.loose_files(most + len(self.replica.staged))
-        names = [name for name in loose if name not in self.replica.staged][:most]
-        descriptors = self.files.unlink(names)
+        skipped = self.replica.staged.keys() | self.files.stuck
+        names = [name for name in self.shelf.loose_files(most + len(skipped)) if name not in skipped][:most]
+        gone, descriptors = self.files.unlink(names)
         with suppress(Refused):
-            self.change(lambda: self.shelf.forget_files(names))
-            self.replica.files_changed = len(names) == most
+            self.change(lambda: self.shelf.forget_files(gone))
+            # After a shortage of descriptors, going on at once would only spin.
+            progress = bool(gone) or not self.files.stuck.isdisjoint(names)
+            self.replica.files_changed = len(names) == most and progress
         return descriptors
 
     def shrink(self) -> bool:
@@ -266,6 +331,13 @@ class Disk:
             return True
         return False
 
+    def _probe(self) -> None:
+        try:
+            _write_synced(self.folder / "probe", b"\n")
+        except OSError as error:
+            if not is_full(error) and not is_shortage(error):
+                raise
+
     def report(self) -> StorageReport:
         """Runs in a thread. It raises, or hangs, if the disk has failed."""
         try:
@@ -275,8 +347,7 @@ class Disk:
             disk = os.statvfs(self.folder)
             if disk.f_flag & os.ST_RDONLY or time.monotonic() > self._probed_at + _PROBE_EVERY_S:
                 self._probed_at = time.monotonic()
-                with unless_full():
-                    _write_synced(self.folder / "probe", b"\n")
+                self._probe()
         except OSError as error:
             raise SheepgroupError(f"cannot use {self.folder}: {cause_of(error)}") from None
         used = sum(tally.size for tally in list(self.shelf.tallies.values()))

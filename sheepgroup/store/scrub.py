@@ -1,9 +1,10 @@
 """Reads every copy on this node and marks the bad ones: slowly all the time, or at once for a check."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from msgspec.structs import replace
 
@@ -12,11 +13,14 @@ from sheepgroup.rpc.store_pb2 import File
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.messages import Lookup, Refused, Row
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.store.transfers import Throttle, Transfers
+from sheepgroup.store.transfers import Shortage, Throttle, Transfers
 
 _PAGE_ROWS = 64
 _LEAST_COST_BYTES = 16 << 10
 _NOTE_EVERY_S = 30.0
+_LONGEST_WAIT_S = 30.0
+
+log = logging.getLogger(__name__)
 
 
 class Scrub:
@@ -70,13 +74,25 @@ class Scrub:
         return rows[-1].key if len(rows) == _PAGE_ROWS else None
 
     async def _file(self, row: Row, throttle: Throttle | None) -> None:
+        """Outwaits a shortage, since a copy that was skipped would pass for good."""
+        wait_s = 0.1
+        while True:
+            try:
+                return await self._verify(row, throttle)
+            except Shortage as shortage:
+                log.warning("The scrub waits. %s", shortage)
+            except Damaged, Unavailable, Refused:
+                return None
+            await asyncio.sleep(wait_s)
+            wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+
+    async def _verify(self, row: Row, throttle: Throttle | None) -> None:
         file = File(name=row.file, size=row.size, crc32=row.crc32)
         # The fault that made a copy look bad may have passed, and it may be the only one.
         retrial = not self._disk.replica.holder_of(row.file) and self._disk.shelf.owner(row.file) == row.key
-        with suppress(Damaged, Unavailable, Refused):
-            async with aclosing(self._transfers.blocks(file, even_if_bad=retrial)) as blocks:
-                async for data, _ in blocks:
-                    if throttle:
-                        await throttle.admit(len(data))
-            if retrial:
-                self._disk.change(lambda: self._disk.replica.acquit(row))
+        async with aclosing(self._transfers.blocks(file, even_if_bad=retrial)) as blocks:
+            async for data, _ in blocks:
+                if throttle:
+                    await throttle.admit(len(data))
+        if retrial:
+            self._disk.change(lambda: self._disk.replica.acquit(row))

@@ -1,7 +1,6 @@
 """Files in motion: from a client, to a client, and from one node to another."""
 
 import asyncio
-import errno
 import logging
 import os
 import time
@@ -17,7 +16,7 @@ from sheepgroup.errors import Damaged, InvalidInput, LimitReached, SheepgroupErr
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.store_pb2 import Chunk, DownloadRequest, File, UploadPart
 from sheepgroup.store.disk import Disk, is_full
-from sheepgroup.store.files import Block, Reader, Writer
+from sheepgroup.store.files import Block, Reader, Writer, is_shortage
 from sheepgroup.store.links import Link
 from sheepgroup.store.messages import Done, Failure, Pull, Refusal, Refused
 from sheepgroup.store.options import StoreOptions
@@ -28,6 +27,10 @@ _SYNC_EVERY_BYTES = 16 << 20
 """A long backlog of dirty pages would stall every other sync on the disk."""
 
 log = logging.getLogger(__name__)
+
+
+class Shortage(Unavailable):
+    """The node is out of descriptors or memory, so the same work may succeed later."""
 
 
 class Throttle:
@@ -75,8 +78,8 @@ class Transfers:
                     await closing.start(writer.close)
                     await closing.finish()
         except (OSError, Refused) as error:
-            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-                raise Unavailable(f"{self._disk.space.name} has too many open files.") from None
+            if isinstance(error, OSError) and is_shortage(error):
+                raise Shortage(f"{self._disk.space.name} cannot write the file: {error.strerror}.") from None
             if isinstance(error, OSError) and not is_full(error):
                 raise
             raise LimitReached(self._disk.space.refusal.reason) from None
@@ -142,7 +145,7 @@ class Transfers:
             finally:
                 reader.close()
         except OSError as error:
-            raise Unavailable(f"{self._disk.space.name} cannot read the file: {error.strerror}.") from None
+            raise Shortage(f"{self._disk.space.name} cannot read the file: {error.strerror}.") from None
         except Damaged as damage:
             if not even_if_bad:
                 self.discard(file.name)

@@ -1,0 +1,78 @@
+"""After a failed sync the page cache shows bytes that the disk never got. Nothing may be built on them."""
+
+import pytest
+
+from sheepgroup import errors
+from tests.functional.store.disks import contents, put_all, read_all, sample
+from tests.functional.store.thin_disk import thin_disk
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with thin_disk(tmp_path) as disk:
+        yield disk
+
+
+@pytest.fixture
+def node(disk, make_cluster):
+    """A cluster of one node, on the disk."""
+    cluster = make_cluster()
+    disk.seat(cluster[0])
+    return cluster.start(0).format(copies=1)
+
+
+def put_until_refused(store, objects, size):
+    with pytest.raises((errors.Unavailable, errors.LimitReached)):
+        for number in range(1000):
+            store.put(key := f"failing/{number}", data := contents(key, size))
+            objects[key] = data
+    return key
+
+
+def survivors(disk, node, connect, unacknowledged):
+    disk.lose_cache()
+    found = read_all(connect(node.start(0)))
+    found.pop(unacknowledged, None)
+    return found
+
+
+@pytest.mark.parametrize("end", ["kill", "stop"])
+def test_puts_after_a_failed_sync_of_the_write_ahead_log_outlive_the_cache(disk, node, connect, end):
+    objects = put_all(connect(node), sample("old", small=5, large=1))
+    disk.fail_syncs()
+    refused = put_until_refused(connect(node, timeout=2), objects, 60_000)
+    assert node.wait_exit(0) == 1
+    disk.mend()
+
+    objects |= put_all(connect(node.start(0)), sample("new", small=5, large=1))
+    getattr(node, end)(0)
+    assert survivors(disk, node, connect, refused) == objects
+
+
+def test_a_failed_sync_of_the_database_stops_the_node_and_loses_nothing(disk, node, connect):
+    # The write-ahead log grows to its full size, so that only the database needs new blocks.
+    objects = put_all(connect(node), {f"old/{n}": contents(n, 60_000) for n in range(200)})
+    disk.fail_syncs()
+    refused = put_until_refused(connect(node, timeout=2), objects, 60_000)
+    assert node.wait_exit(0) == 1
+    disk.mend()
+
+    objects |= put_all(connect(node.start(0)), {f"new/{n}": contents(n, 60_000) for n in range(200)})
+    node.kill(0)
+    assert survivors(disk, node, connect, refused) == objects
+
+
+def test_puts_after_a_failed_sync_of_the_epoch_log_outlive_the_cache(disk, node, connect):
+    objects = put_all(connect(node), {f"old/{n}": contents(n, 60_000) for n in range(200)})
+    disk.fail_syncs()
+    with pytest.raises(errors.SheepgroupError):
+        for number in range(1000):
+            node.client().set_placement("n0", zone=f"zone {number}")
+    assert node.wait_exit(0) == 1
+    disk.mend()
+
+    objects |= put_all(connect(node.start(0)), sample("new", small=5, large=1))
+    history = node.history()
+    node.kill(0)
+    assert survivors(disk, node, connect, None) == objects
+    assert node.history()[: len(history)] == history
