@@ -19,6 +19,7 @@ from sheepgroup.cli.guardian import die_with_parent
 from sheepgroup.cli.options import PATH
 from sheepgroup.cli.output import say, say_prose, say_table
 from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable
+from sheepgroup.folders import PRIVATE_UMASK, close_to_others
 from sheepgroup.rpc import group_pb2
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, check_free, join_address, split_address
 from sheepgroup.rpc.keys import ensure_keys, key_path, read_keys
@@ -55,6 +56,7 @@ class _Node:
 )
 def dev(nodes: int, folder: Path | None, listen: str) -> int:
     """Run a formatted cluster on this machine, until Ctrl-C."""
+    os.umask(PRIVATE_UMASK)
     addresses = _free_addresses(listen)
     first_address = next(addresses)
     ensure_keys(key_path())
@@ -64,7 +66,7 @@ def dev(nodes: int, folder: Path | None, listen: str) -> int:
     with ExitStack() as stack:
         home = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sheepgroup-")))
         home = home.absolute()
-        (home / "logs").mkdir(parents=True, exist_ok=True)
+        _prepare_logs(home / "logs")
         # A cluster that has run here waits for all its nodes, whatever --nodes says.
         numbers = [n for n in range(_MAX_NODES) if n < nodes or (home / f"n{n}").is_dir()]
         started: list[_Node] = []
@@ -75,6 +77,16 @@ def dev(nodes: int, folder: Path | None, listen: str) -> int:
             return 0
         _introduce(started, home, temporary=folder is None)
         return _stay(started)
+
+
+def _prepare_logs(folder: Path) -> None:
+    """Closes the logs of earlier runs to other users, and their folder unless it holds something else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    logs = {folder / f"n{number}.log" for number in range(_MAX_NODES)}
+    for log in logs:
+        close_to_others(log)
+    if logs.issuperset(folder.iterdir()):
+        close_to_others(folder)
 
 
 def _free_addresses(first: str) -> Iterator[str]:

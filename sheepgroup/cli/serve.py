@@ -1,6 +1,7 @@
 """`sheepgroup serve`."""
 
 import gc
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -11,8 +12,10 @@ lazy import asyncio
 
 import click
 
+from sheepgroup.folders import PRIVATE_UMASK
 from sheepgroup.logs import set_log_style, start_logging
 lazy from sheepgroup.daemon.main import run_daemon
+lazy from sheepgroup.daemon.modes import close_node_files
 lazy from sheepgroup.daemon.settings import configure
 lazy from sheepgroup.daemon.store_process import StoreProcess
 lazy from sheepgroup.disk.directory import STORE_FOLDER
@@ -56,9 +59,11 @@ def serve(config: Path | None, **given: object) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     gc.disable()  # Until the node runs.
+    os.umask(PRIVATE_UMASK)  # The storage node inherits it.
     start_logging("serve")
     configuration = configure(given, config, set_log_style)
     settings = configuration.settings
     own_store = not (settings.no_store or settings.attach)
     with StoreProcess(Path(settings.dir, STORE_FOLDER)) if own_store else nullcontext() as store:
+        close_node_files(Path(settings.dir))
         asyncio.run(run_daemon(configuration, lambda: configure(given, config), store))
