@@ -106,7 +106,8 @@ def _lock(descriptor: int) -> None:
     deadline = time.monotonic() + _BUSY_WAIT_S
     while True:
         try:
-            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise
