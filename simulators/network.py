@@ -8,11 +8,11 @@ from math import inf
 
 from sheepgroup_drivers.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
+from sheepgroup_drivers.knet.transport.adapter import Deliver, TransportAdapter
 from sheepgroup_drivers.knet.transport.address import parse_address
 from sheepgroup_drivers.knet.transport.core import Transport
 from sheepgroup_drivers.knet.transport.events import Transmit
 from sheepgroup_drivers.knet.transport.options import KnetOptions
-from sheepgroup_drivers.knet.transport.runner import Deliver, Runner
 from simulators.world import World
 
 KEY = b"the key of a simulated cluster"
@@ -84,7 +84,7 @@ class DatagramNetwork:
             sender.refused(destination)
 
 
-class SimulatedTransport(Runner):
+class SimulatedTransport(TransportAdapter):
     def __init__(
         self,
         network: DatagramNetwork,
@@ -102,7 +102,7 @@ class SimulatedTransport(Runner):
         self.logged: list[str] = []
         self._network = network
         self._endpoints = [parse_address(address) for address in self.addresses]
-        self._alarms_set = 0
+        self._timers_set = 0
         for link, endpoint in enumerate(self._endpoints):
             network.sockets[endpoint] = Socket(partial(self._receive, link), partial(self._refused, link))
         self._start()
@@ -118,22 +118,22 @@ class SimulatedTransport(Runner):
             self.core.receive(self.world.now, link, source, train[0])
         else:
             self.core.receive_train(self.world.now, link, source, b"".join(train), len(train[0]))
-        self._turn()
+        self._dispatch()
 
     def _refused(self, link: int, destination: Endpoint) -> None:
-        self.core.bounced(self.world.now, link, destination, "Connection refused", port_closed=True)
-        self._arm()
+        self.core.on_icmp_error(self.world.now, link, destination, "Connection refused", port_closed=True)
+        self._arm_timer()
 
     def _now(self) -> float:
         return self.world.now
 
-    def _set_alarm(self, time: float) -> None:
-        self._alarms_set += 1
-        self.world.at(time, self._ring_if_latest, self._alarms_set)
+    def _set_timer(self, time: float) -> None:
+        self._timers_set += 1
+        self.world.at(time, self._fire_if_latest, self._timers_set)
 
-    def _ring_if_latest(self, number: int) -> None:
-        if self._running and number == self._alarms_set:
-            self._ring()
+    def _fire_if_latest(self, number: int) -> None:
+        if self._running and number == self._timers_set:
+            self._on_timer()
 
     def _transmit(self, transmit: Transmit) -> None:
         to, datagrams, train = transmit.destination, transmit.datagrams, transmit.train

@@ -18,17 +18,15 @@ def partition(network: PacketNetwork, *sides: Sequence[str], cut: Cut = Cut.DROP
         block(network, senders, receivers, cut)
 
 
-def disturb(network: PacketNetwork, addresses: Sequence[str], timeout_s: float) -> None:
+def inject_fault(network: PacketNetwork, addresses: Sequence[str], timeout_s: float) -> None:
     """One fault of any shape, which lasts until the network is healed."""
     world = network.world
-    chance = world.random
-    order = chance.sample(addresses, len(addresses))
-    split = chance.randint(1, len(order) - 1)
+    rng = world.random
+    order = rng.sample(addresses, len(addresses))
+    split = rng.randint(1, len(order) - 1)
     left, right = order[:split], order[split:]
-    cut = chance.choice((Cut.DROP, Cut.DROP, Cut.DROP, Cut.REJECT, Cut.STREAM))
-    shape = chance.choice(
-        ("split", "even", "shatter", "one-way", "overlap", "tangle", "flap", "loss", "reset")
-    )
+    cut = rng.choice((Cut.DROP, Cut.DROP, Cut.DROP, Cut.REJECT, Cut.STREAM))
+    shape = rng.choice(("split", "even", "shatter", "one-way", "overlap", "tangle", "flap", "loss", "reset"))
     world.note("network: %s %s | %s (%s)", shape, left, right, cut.value)
     match shape:
         case "split":
@@ -43,14 +41,14 @@ def disturb(network: PacketNetwork, addresses: Sequence[str], timeout_s: float) 
             partition(network, left, right[1:] or right, cut=cut)
         case "tangle":
             ways = itertools.permutations(order, 2)
-            network.cuts.update({way: cut for way in ways if chance.random() < 0.3})
+            network.cuts.update({way: cut for way in ways if rng.random() < 0.3})
         case "flap":
-            period_s = timeout_s * chance.uniform(0.1, 1.3)
+            period_s = timeout_s * rng.uniform(0.1, 1.3)
             _flap(network, left, right, cut, period_s, 3)
         case "loss":
-            network.loss[order[0]] = chance.choice((0.2, 0.5))
+            network.loss[order[0]] = rng.choice((0.2, 0.5))
         case "reset":
-            one, other = (network.residents.get(address) for address in order[:2])
+            one, other = (network.by_address.get(address) for address in order[:2])
             if one and other and one.alive and not one.paused:
                 one.reset(other.id)
 
@@ -58,17 +56,17 @@ def disturb(network: PacketNetwork, addresses: Sequence[str], timeout_s: float) 
 def _flap(
     network: PacketNetwork, left: list[str], right: list[str], cut: Cut, period_s: float, times: int
 ) -> None:
-    healings = network.healings
+    heal_count = network.heal_count
 
     def down(remaining: int) -> None:
-        if network.healings == healings:
+        if network.heal_count == heal_count:
             partition(network, left, right, cut=cut)
             network.world.after(period_s, up, remaining)
 
     def up(remaining: int) -> None:
         for way in [*itertools.product(left, right), *itertools.product(right, left)]:
             network.cuts.pop(way, None)
-        network.stir()
+        network.retry_soon()
         if remaining:
             network.world.after(period_s * network.world.random.random(), down, remaining - 1)
 

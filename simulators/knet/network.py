@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any
 
 from sheepgroup_drivers.knet.core import Core
-from sheepgroup_drivers.knet.messages import GroupId, Packet, PeerId, Roster
+from sheepgroup_drivers.knet.messages import GroupId, Packet, PeerId, ViewConfig
 from sheepgroup_drivers.knet.timing import NEVER
 from simulators.world import Violation, World
 
@@ -37,10 +37,10 @@ class _Stream:
     last_arrival: float = 0.0
 
 
-class Endpoint:
+class ModelTransport:
     """One process's transport.
 
-    `tell(method, *arguments)` hands its core an event, and `hung_up` takes a peer whose TCP port has closed.
+    `tell(method, *arguments)` hands its core an event, and `on_tcp_closed` takes a peer whose TCP port has closed.
     """
 
     def __init__(
@@ -48,21 +48,21 @@ class Endpoint:
         network: PacketNetwork,
         name: str,
         address: str,
-        tell: Callable[..., None],
-        hung_up: Callable[[PeerId], None],
+        notify_core: Callable[..., None],
+        on_tcp_closed: Callable[[PeerId], None],
     ) -> None:
         self.network = network
         self.id: PeerId = network.world.random.randbytes(16)
         self.name = name
         self.address = address
-        self.tell = tell
-        self.hung_up = hung_up
+        self.notify_core = notify_core
+        self.on_tcp_closed = on_tcp_closed
         self.alive = True
         self.paused = False
         self.contacts: dict[str, None] = {}
         self.streams: dict[PeerId, _Stream] = {}
-        network.endpoints[self.id] = network.residents[address] = self
-        network.stir()
+        network.transports[self.id] = network.by_address[address] = self
+        network.retry_soon()
 
     def stalled_since(self, peer: PeerId) -> float:
         stream = self.streams.get(peer)
@@ -71,104 +71,104 @@ class Endpoint:
     def contact(self, address: str, wanted: bool) -> None:
         if wanted:
             self.contacts[address] = None
-            self.network.stir()
+            self.network.retry_soon()
         else:
             self.contacts.pop(address, None)
 
     def connect(self, peer: PeerId) -> _Stream:
         if peer not in self.streams:
-            self.streams[peer] = _Stream(self.network.endpoints[peer].address)
-            self.network.stir()
+            self.streams[peer] = _Stream(self.network.transports[peer].address)
+            self.network.retry_soon()
         return self.streams[peer]
 
     def forget(self, peer: PeerId) -> None:
         self.streams.pop(peer, None)
-        self.network.stir()
+        self.network.retry_soon()
 
     def reset(self, peer: PeerId) -> None:
         """The stream to this peer ends, as it does when its backlog overflows."""
         if peer in self.streams:
             self.forget(peer)
             self.connect(peer)
-            self.tell(Core.reset, peer)
+            self.notify_core(Core.reset, peer)
 
     def send(self, peer: PeerId, packet: Packet) -> None:
         if packet.reliable:
             stream = self.connect(peer)
             stream.unsent.append(packet)
-            self.network.pump(self, self.network.endpoints[peer], stream)
+            self.network.flush_stream(self, self.network.transports[peer], stream)
         elif (known := self.streams.get(peer)) and known.session:
-            self.network.post(self, self.network.endpoints[peer], known.session, packet)
+            self.network.send_datagram(self, self.network.transports[peer], known.session, packet)
 
 
 class PacketNetwork:
     def __init__(self, world: World) -> None:
         self.world = world
-        self.endpoints: dict[PeerId, Endpoint] = {}
-        self.residents: dict[str, Endpoint] = {}
+        self.transports: dict[PeerId, ModelTransport] = {}
+        self.by_address: dict[str, ModelTransport] = {}
         self.cuts: dict[tuple[str, str], Cut] = {}
-        """By the addresses of sender and receiver. Call `stir` after a change."""
+        """By the addresses of sender and receiver. Call `retry_soon` after a change."""
         self.loss: dict[str, float] = {}
         self.delay_s = 0.001
         self.closed_ports_refuse = True
         self.tcp_passes = True
-        self.healings = 0
-        self._stirred = False
-        self._decided: dict[tuple[GroupId, int], Roster] = {}
+        self.heal_count = 0
+        self._retry_due = False
+        self._decided: dict[tuple[GroupId, int], ViewConfig] = {}
 
-    def check_decision(self, roster: Roster) -> None:
+    def check_decision(self, config: ViewConfig) -> None:
         """Also of views that change no member, or that nobody lives to deliver."""
-        if self._decided.setdefault((roster.group, roster.view), roster) != roster:
-            raise Violation(f"The group split: view {roster.view - 1} has two successors.")
+        if self._decided.setdefault((config.group, config.view), config) != config:
+            raise Violation(f"The group split: view {config.view - 1} has two successors.")
 
     def heal(self) -> None:
-        self.healings += 1
+        self.heal_count += 1
         self.cuts.clear()
         self.loss.clear()
-        self.stir()
+        self.retry_soon()
 
-    def stir(self) -> None:
+    def retry_soon(self) -> None:
         """Something has changed that may let a handshake or a waiting stream through."""
-        if not self._stirred:
-            self._stirred = True
+        if not self._retry_due:
+            self._retry_due = True
             self.world.after(3 * self._delay(), self._retry)
 
-    def hang_up(self, dead: Endpoint) -> None:
-        for other in self.residents.values() if self.tcp_passes and self.closed_ports_refuse else ():
+    def close_tcp(self, dead: ModelTransport) -> None:
+        for other in self.by_address.values() if self.tcp_passes and self.closed_ports_refuse else ():
             if self._both_ways(dead, other):
-                self.world.after(self._delay(), other.hung_up, dead.id)
+                self.world.after(self._delay(), other.on_tcp_closed, dead.id)
 
     def _delay(self) -> float:
         return self.delay_s * (0.2 + 1.6 * self.world.random.random())
 
-    def _lost(self, sender: Endpoint, receiver: Endpoint) -> bool:
+    def _lost(self, sender: ModelTransport, receiver: ModelTransport) -> bool:
         loss = self.loss and max(self.loss.get(sender.address, 0.0), self.loss.get(receiver.address, 0.0))
         return bool(loss and self.world.random.random() < loss)
 
     def _retry(self) -> None:
-        self._stirred = False
+        self._retry_due = False
         for one in [
-            endpoint for endpoint in self.residents.values() if endpoint.alive and not endpoint.paused
+            transport for transport in self.by_address.values() if transport.alive and not transport.paused
         ]:
-            for other in list(self.residents.values()):
+            for other in list(self.by_address.values()):
                 stream = one.streams.get(other.id)
                 if other is one or not other.alive or other.paused:
                     continue
                 if stream and self._in_session(other, one.id, stream.session):
-                    self.pump(one, other, stream)
+                    self.flush_stream(one, other, stream)
                 elif (stream or other.address in one.contacts) and self._both_ways(one, other):
-                    self._shake_hands(one, other)
+                    self._handshake(one, other)
 
-    def _both_ways(self, one: Endpoint, other: Endpoint) -> bool:
+    def _both_ways(self, one: ModelTransport, other: ModelTransport) -> bool:
         ways = (one.address, other.address), (other.address, one.address)
         return all(self.cuts.get(way, Cut.STREAM) is Cut.STREAM for way in ways)
 
     @staticmethod
-    def _in_session(endpoint: Endpoint, peer: PeerId, session: object) -> bool:
-        stream = endpoint.streams.get(peer)
+    def _in_session(transport: ModelTransport, peer: PeerId, session: object) -> bool:
+        stream = transport.streams.get(peer)
         return bool(session and stream and stream.session is session)
 
-    def _shake_hands(self, one: Endpoint, other: Endpoint) -> None:
+    def _handshake(self, one: ModelTransport, other: ModelTransport) -> None:
         session = object()
         news: list[tuple[Any, ...]] = []
         for side, peer in (one, other), (other, one):
@@ -183,10 +183,10 @@ class PacketNetwork:
                     news.append((side, Core.replaced, earlier))
             news.append((side, Core.peer_up, peer.id, peer.name, (peer.address,)))
         for side, *event in news:
-            side.tell(*event)
-        self.stir()
+            side.notify_core(*event)
+        self.retry_soon()
 
-    def pump(self, sender: Endpoint, receiver: Endpoint, stream: _Stream) -> None:
+    def flush_stream(self, sender: ModelTransport, receiver: ModelTransport, stream: _Stream) -> None:
         world = self.world
         blocked = (sender.address, receiver.address) in self.cuts or not receiver.alive or receiver.paused
         if blocked or not self._in_session(receiver, sender.id, stream.session):
@@ -201,21 +201,27 @@ class PacketNetwork:
             stream.last_arrival = max(stream.last_arrival, arrival)
             world.at(stream.last_arrival, self._arrive, sender, receiver, stream, stream.unsent.popleft())
 
-    def _arrive(self, sender: Endpoint, receiver: Endpoint, stream: _Stream, packet: Packet) -> None:
+    def _arrive(
+        self, sender: ModelTransport, receiver: ModelTransport, stream: _Stream, packet: Packet
+    ) -> None:
         # Of what a dead process had sent last, only a beginning arrives.
         if not sender.alive and self.world.random.random() < 0.5:
             stream.session = None
-        self._hand_over(sender, receiver, stream.session, packet)
+        self._deliver_packet(sender, receiver, stream.session, packet)
 
-    def post(self, sender: Endpoint, receiver: Endpoint, session: object, packet: Packet) -> None:
+    def send_datagram(
+        self, sender: ModelTransport, receiver: ModelTransport, session: object, packet: Packet
+    ) -> None:
         cut = self.cuts.get((sender.address, receiver.address)) if self.cuts else None
         if cut is Cut.DROP or (self.loss and self._lost(sender, receiver)):
             return
         if cut is not Cut.REJECT and receiver.alive:
-            self.world.after(self._delay(), self._hand_over, sender, receiver, session, packet)
-        elif cut is Cut.REJECT or (self.closed_ports_refuse and not self.residents[receiver.address].alive):
-            self.world.after(2 * self._delay(), sender.tell, Core.unreachable, receiver.id)
+            self.world.after(self._delay(), self._deliver_packet, sender, receiver, session, packet)
+        elif cut is Cut.REJECT or (self.closed_ports_refuse and not self.by_address[receiver.address].alive):
+            self.world.after(2 * self._delay(), sender.notify_core, Core.unreachable, receiver.id)
 
-    def _hand_over(self, sender: Endpoint, receiver: Endpoint, session: object, packet: Packet) -> None:
+    def _deliver_packet(
+        self, sender: ModelTransport, receiver: ModelTransport, session: object, packet: Packet
+    ) -> None:
         if self._in_session(receiver, sender.id, session):
-            receiver.tell(Core.receive, sender.id, packet)
+            receiver.notify_core(Core.receive, sender.id, packet)

@@ -6,9 +6,9 @@ from typing import Any
 from sheepgroup.driver import Event, Incarnation, Report
 from sheepgroup_drivers.knet.core import Core
 from sheepgroup_drivers.knet.effects import Connect, Contact, Forget, Send, Warn
-from sheepgroup_drivers.knet.messages import Beat, Hello, Packet, PeerId, Roster
+from sheepgroup_drivers.knet.messages import Heartbeat, Hello, Packet, PeerId, ViewConfig
 from sheepgroup_drivers.knet.timing import NEVER, Timing
-from simulators.knet.network import Endpoint, PacketNetwork
+from simulators.knet.network import ModelTransport, PacketNetwork
 
 
 class KnetProcess:
@@ -27,8 +27,10 @@ class KnetProcess:
         self._step_due = False
         self._held: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._left: Callable[[], None] | None = None
-        self.endpoint = endpoint = Endpoint(network, name, address, self._tell, self._hung_up)
-        self.core = Core(endpoint.id, name, (address,), contacts, timing, endpoint.stalled_since)
+        self.transport = transport = ModelTransport(
+            network, name, address, self._notify_core, self._on_tcp_closed
+        )
+        self.core = Core(transport.id, name, (address,), contacts, timing, transport.stalled_since)
         self.warnings: list[str] = []
         self.before_send: Callable[[Packet], None] | None = None
         """Called for each receiver of a reliable packet; it may kill the process between two of them."""
@@ -66,15 +68,15 @@ class KnetProcess:
         return self.core.report(self._world.now)
 
     def kill(self) -> None:
-        self.endpoint.alive = False
-        self.endpoint.network.hang_up(self.endpoint)
+        self.transport.alive = False
+        self.transport.network.close_tcp(self.transport)
 
     def pause(self) -> None:
-        self.endpoint.paused = True
+        self.transport.paused = True
 
     def resume(self) -> None:
-        self.endpoint.paused = False
-        self.endpoint.network.stir()
+        self.transport.paused = False
+        self.transport.network.retry_soon()
         # The timer and the socket are both ready, and either may be served first.
         if self._world.random.random() < 0.5:
             self._step()
@@ -83,24 +85,26 @@ class KnetProcess:
             method(self.core, self._world.now, *arguments)
         self._step()
 
-    def _hung_up(self, peer: PeerId) -> None:
-        if (ward := self.core.ward) and ward.peer == peer:
-            self.core.doubt(peer)
+    def _on_tcp_closed(self, peer: PeerId) -> None:
+        if (watched_member := self.core.watched_member) and watched_member.peer == peer:
+            self.core.probe(peer)
             self._step()
 
-    def _tell(self, method: Callable[..., None], *arguments: Any) -> None:
-        endpoint, world = self.endpoint, self._world
-        if not endpoint.alive:
+    def _notify_core(self, method: Callable[..., None], *arguments: Any) -> None:
+        transport, world = self.transport, self._world
+        if not transport.alive:
             return
-        if endpoint.paused:
+        if transport.paused:
             self._held.append((method, arguments))
             return
-        if world.tracing and not isinstance(arguments[-1], Beat | Hello):
-            sender = endpoint.network.endpoints[arguments[0]].name
-            world.note("%s: %s from %s %.160s", endpoint.name, method.__name__, sender, _brief(arguments[1:]))
+        if world.tracing and not isinstance(arguments[-1], Heartbeat | Hello):
+            sender = transport.network.transports[arguments[0]].name
+            world.note(
+                "%s: %s from %s %.160s", transport.name, method.__name__, sender, _brief(arguments[1:])
+            )
         method(self.core, world.now, *arguments)
         if world.random.random() < 0.1:
-            self._step_soon(endpoint.network.delay_s)
+            self._step_soon(transport.network.delay_s)
         else:
             self._step()
 
@@ -119,45 +123,45 @@ class KnetProcess:
             self._step()
 
     def _step(self) -> None:
-        core, endpoint = self.core, self.endpoint
-        if not endpoint.alive or endpoint.paused:
+        core, transport = self.core, self.transport
+        if not transport.alive or transport.paused:
             return
         core.advance(self._world.now)
-        if core.outbox.effects:
-            self._carry_out()
+        if core.output.effects:
+            self._apply_effects()
         if core.deadline < self._timer_at:
             self._timer_at = core.deadline
             self._world.at(core.deadline, self._on_timer, core.deadline)
-        if core.outbox.events and endpoint.alive:
-            self._deliver(core.outbox.take_events())
-        if self._left and core.idle and endpoint.alive and not endpoint.paused:
+        if core.output.events and transport.alive:
+            self._deliver(core.output.take_events())
+        if self._left and core.idle and transport.alive and not transport.paused:
             left, self._left = self._left, None
             left()
 
-    def _carry_out(self) -> None:
-        endpoint = self.endpoint
-        for effect in self.core.outbox.take_effects():
+    def _apply_effects(self) -> None:
+        transport = self.transport
+        for effect in self.core.output.take_effects():
             match effect:
                 case Send():
                     self._send(effect.peers, effect.packet)
                 case Connect():
-                    endpoint.connect(effect.peer)
+                    transport.connect(effect.peer)
                 case Forget():
-                    endpoint.forget(effect.peer)
+                    transport.forget(effect.peer)
                 case Contact():
-                    endpoint.contact(effect.address, effect.wanted)
+                    transport.contact(effect.address, effect.wanted)
                 case Warn():
                     self.warnings.append(effect.text)
 
     def _send(self, peers: Sequence[PeerId], packet: Packet) -> None:
-        endpoint = self.endpoint
-        if isinstance(packet, Roster):
-            endpoint.network.check_decision(packet)
+        transport = self.transport
+        if isinstance(packet, ViewConfig):
+            transport.network.check_decision(packet)
         for peer in peers:
             if self.before_send and packet.reliable:
                 self.before_send(packet)
-            if endpoint.alive:
-                endpoint.send(peer, packet)
+            if transport.alive:
+                transport.send(peer, packet)
 
 
 def _brief(value: object) -> str:

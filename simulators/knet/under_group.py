@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from sheepgroup_drivers.knet.timing import Timing
 from simulators.group.host import Machine, Process
 from simulators.group.schedule import schedule
-from simulators.knet.faults import disturb, partition
+from simulators.knet.faults import inject_fault, partition
 from simulators.knet.network import PacketNetwork
 from simulators.knet.process import KnetProcess
-from simulators.knet.schedule import TIMEOUT_S, few_beats
+from simulators.knet.schedule import TIMEOUT_S, random_timing
 from simulators.world import World
 
 
@@ -38,7 +38,7 @@ class KnetNetwork:
         self._model = PacketNetwork(world)
         self._model.delay_s = world.random.choice((0.0003, 0.003, 0.02))
         self._model.closed_ports_refuse = world.random.random() < 0.7
-        self._ticks = few_beats(world).ticks_per_timeout
+        self._ticks = random_timing(world).ticks_per_timeout
         self._machines: list[Machine] = []
 
     def attach(self, process: Process) -> KnetPort:
@@ -53,7 +53,7 @@ class KnetNetwork:
         partition(self._model, *groups.values())
 
     def misbehave(self) -> None:
-        disturb(self._model, [_address(machine) for machine in self._machines], TIMEOUT_S)
+        inject_fault(self._model, [_address(machine) for machine in self._machines], TIMEOUT_S)
 
     def calm(self) -> None:
         self._model.heal()

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sheepgroup.testing.conformance.rules import ContractBroken
-from sheepgroup_drivers.knet import ballots, lease, quorum, send_queue, sequencer, stream
+from sheepgroup_drivers.knet import lease, ordered_log, paxos, quorum, send_queue, sequencer
 from simulators.knet.network import PacketNetwork
 from simulators.knet.schedule import contract_schedule, one_bad_node_schedule
 from simulators.knet.under_group import group_schedule
@@ -19,8 +19,8 @@ def schedule_with_any_windows(world):
             for module in send_queue, sequencer:
                 patch.setattr(module, "BATCH_BYTES", 1)
             patch.setattr(sequencer, "UNSTABLE_BYTES", 1)
-            patch.setattr(stream, "_GROUP_WINDOW_BYTES", 1)
-            patch.setattr(stream, "_SMALLEST_WINDOW_BYTES", 50)
+            patch.setattr(ordered_log, "_GROUP_WINDOW_BYTES", 1)
+            patch.setattr(ordered_log, "_SMALLEST_WINDOW_BYTES", 50)
         (one_bad_node_schedule if world.seed % 11 == 10 else contract_schedule)(world)
 
 
@@ -42,31 +42,29 @@ def any_half_is_a_quorum(patch):
 
 def any_half_is_a_quorum_and_only_the_group_is_checked(patch):
     any_half_is_a_quorum(patch)
-    patch.setattr(PacketNetwork, "check_decision", lambda self, roster: None)
+    patch.setattr(PacketNetwork, "check_decision", lambda self, config: None)
 
 
 def delivery_before_all_hold_it(patch):
     patch.setattr(sequencer.Sequencer, "held_by_all", lambda self: max(self._acked))
 
 
-def ballots_ignore_what_was_accepted(patch):
-    patch.setattr(ballots.Campaign, "_inherited", lambda self: None)
+def proposers_ignore_what_was_accepted(patch):
+    patch.setattr(paxos.Proposer, "_highest_accepted", lambda self: None)
 
 
 def voters_change_at_once(patch):
-    on_order = stream.Stream.on_order
+    on_order = ordered_log.OrderedLog.on_order
 
     def forget_the_old_voters(self, order):
         on_order(self, order)
-        self.electorates[:] = self.electorates[-1:] * len(self.electorates)
+        self.voter_sets[:] = self.voter_sets[-1:] * len(self.voter_sets)
 
-    patch.setattr(stream.Stream, "on_order", forget_the_old_voters)
+    patch.setattr(ordered_log.OrderedLog, "on_order", forget_the_old_voters)
 
 
 def any_echo_renews_the_lease(patch):
-    patch.setattr(
-        lease, "is_quorum", lambda electorates, present: len(present) > 1 or len(electorates[0]) < 2
-    )
+    patch.setattr(lease, "is_quorum", lambda voter_sets, present: len(present) > 1 or len(voter_sets[0]) < 2)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +73,7 @@ def any_echo_renews_the_lease(patch):
         (any_half_is_a_quorum, contract_schedule, "The group split"),
         (any_half_is_a_quorum_and_only_the_group_is_checked, group_schedule, "G1"),
         (delivery_before_all_hold_it, contract_schedule, "stayed, and missed"),
-        (ballots_ignore_what_was_accepted, contract_schedule, "The group split"),
+        (proposers_ignore_what_was_accepted, contract_schedule, "The group split"),
         (voters_change_at_once, contract_schedule, "The group split"),
         (any_echo_renews_the_lease, contract_schedule, "The lease of"),
     ],

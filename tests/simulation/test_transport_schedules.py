@@ -6,8 +6,8 @@ import pytest
 
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import Reset
-from sheepgroup_drivers.knet.transport.outbox import Outbox
 from sheepgroup_drivers.knet.transport.seal import ReplayWindow
+from sheepgroup_drivers.knet.transport.send_stream import SendStream
 from simulators.network import DatagramNetwork
 from simulators.world import ScheduleFailed, Violation, run_batch, run_seed
 from tests.simulation.transport_rig import Talker
@@ -121,14 +121,14 @@ def test_messages_arrive_once_and_in_order_and_links_recover():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "fault", "verdict"),
+    ("owner", "name", "fault", "complaint"),
     [
         (ReplayWindow, "admit", lambda self, number, count=1: True, "twice"),
-        (Outbox, "_gaps", lambda self, start, end: [], "lacks messages"),
+        (SendStream, "_gaps", lambda self, start, end: [], "lacks messages"),
     ],
 )
-def test_a_planted_fault_is_caught(monkeypatch, owner, name, fault, verdict):
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, fault, complaint):
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises(ScheduleFailed, match=verdict):
+    with pytest.raises(ScheduleFailed, match=complaint):
         for seed in range(100):
             run_seed(schedule, seed)

@@ -119,7 +119,7 @@ def test_many_strangers_can_neither_flood_the_log_nor_crowd_other_troubles_out(w
     member.flush()
     assert len(member.logged) == MAX_NOTICES
     assert "speaks version 0" in member.logged[1]
-    member.core.notices.complain(0, "A name cannot be resolved.")
+    member.core.notices.warn(0, "A name cannot be resolved.")
     assert "A name cannot be resolved." in member.notices()
 
 
@@ -281,10 +281,10 @@ def test_peers_meet_on_the_second_link_if_the_first_fails_once_they_have_greeted
 def test_a_machine_that_goes_back_to_a_snapshot_gets_a_new_stream_and_not_a_spliced_one(world, size):
     _, a, b = pair(world)
     peer = a.core._peers[b.id]
-    snapshot = copy.deepcopy(peer.outbox), peer.session.next_number
+    snapshot = copy.deepcopy(peer.send_stream), peer.session.next_number
     a.say(b, size)
     world.run(0.1)
-    peer.outbox, peer.session.next_number = snapshot
+    peer.send_stream, peer.session.next_number = snapshot
     a.say(b, 2 * size)
     world.run(3)
     assert [type(event) for event in a.events + b.events] == [PeerUp, Reset, PeerUp] * 2

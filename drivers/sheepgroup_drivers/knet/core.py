@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from sheepgroup.driver import Evicted, Incarnation, Report
-from sheepgroup_drivers.knet.effects import Outbox, Send, Warn
+from sheepgroup_drivers.knet.discovery import Discovery
+from sheepgroup_drivers.knet.effects import Output, Send, Warn
 from sheepgroup_drivers.knet.membership import Membership, dropped_because
 from sheepgroup_drivers.knet.messages import (
-    Apply,
-    AskRoster,
-    Beat,
+    ConfigRequest,
     Disband,
     Dropped,
+    Heartbeat,
     Hello,
     InView,
+    JoinDeferred,
+    JoinRequest,
     Member,
     Packet,
     PeerId,
-    Roster,
-    Wait,
+    ViewConfig,
 )
-from sheepgroup_drivers.knet.neighbours import Neighbours
-from sheepgroup_drivers.knet.seeker import Seeker
+from sheepgroup_drivers.knet.peer_table import PeerTable
 from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER, Timing
 
 _MERGING = "This node's group has met another, and dissolves to join it."
@@ -42,27 +42,27 @@ class Core:
         timing: Timing,
         stalled_since: Callable[[PeerId], float],
     ) -> None:
-        self.outbox = Outbox()
+        self.output = Output()
         self.deadline = NEVER
         """When `advance` is next due."""
         self._timing = timing
         self._stalled_since = stalled_since
         self._me = Member(b"", peer, 0, name, addresses, timing.timeout_s)
-        self._neighbours = Neighbours(peer, contacts, timing, self.outbox)
-        self._seeker: Seeker | None = None
+        self._peer_table = PeerTable(peer, contacts, timing, self.output)
+        self._discovery: Discovery | None = None
         self._membership: Membership | None = None
-        self._party: tuple[PeerId, ...] = ()
+        self._merging_peers: tuple[PeerId, ...] = ()
         self._tick_at = NEVER
-        self._greet_at = NEVER
-        self._lonely_at = NEVER
-        self._greeted_view = 0
+        self._hello_at = NEVER
+        self._warn_no_answer_at = NEVER
+        self._announced_view = 0
         self._pause: tuple[float, float] = LONG_AGO, 0.0
 
     # What the group layer calls.
 
     @property
     def idle(self) -> bool:
-        return self._seeker is None and self._membership is None
+        return self._discovery is None and self._membership is None
 
     @property
     def has_room(self) -> bool:
@@ -71,16 +71,22 @@ class Core:
     def join(self, now: float, incarnation: Incarnation) -> None:
         self._end()
         self._me = replace(self._me, incarnation=incarnation)
-        self._neighbours.start_afresh(now)
-        self._seeker = Seeker(
-            now, self._me, self._party, self._timing, self._neighbours, self.outbox, self._ask
+        self._peer_table.clear_hellos(now)
+        self._discovery = Discovery(
+            now,
+            self._me,
+            self._merging_peers,
+            self._timing,
+            self._peer_table,
+            self.output,
+            self._request_hello,
         )
-        self._party = ()
-        self._lonely_at = now + self._timing.timeout_s
-        self._tick_at = self._greet_at = now
+        self._merging_peers = ()
+        self._warn_no_answer_at = now + self._timing.timeout_s
+        self._tick_at = self._hello_at = now
 
     def leave(self, now: float) -> None:
-        self.outbox.events.clear()
+        self.output.events.clear()
         if self._membership:
             self._membership.leave(now)
         else:
@@ -99,113 +105,117 @@ class Core:
             self._membership.set_standing(admitted, running)
 
     def give_up(self, now: float) -> None:
-        if self._membership and not self._membership.banner(now).open:
+        if self._membership and not self._membership.group_info(now).open:
             self._disband(self._membership, None, _GIVEN_UP)
 
     def lease_until(self, now: float) -> float:
         membership = self._membership
         if membership is None or membership.leaving or membership.ended:
             return LONG_AGO
-        return membership.tenure.lease.until(now)
+        return membership.view_state.lease.until(now)
 
     def report(self, now: float) -> Report:
         membership = self._membership
         if membership is None:
-            return Report(self._seeker.trouble(now) if self._seeker else "This node is in no group.")
-        tenure = membership.tenure
+            return Report(self._discovery.trouble(now) if self._discovery else "This node is in no group.")
+        view_state = membership.view_state
         notices = (
-            tenure.stall.warning() if membership.running else self._unanswered(),
-            self._neighbours.rivals(
-                now, tenure.circle.roster.group, tenure.circle.places, membership.running
+            view_state.quorum_monitor.warning() if membership.running else self._no_answer_notice(),
+            self._peer_table.other_groups_notice(
+                now, view_state.channel.config.group, view_state.channel.ranks, membership.running
             ),
         )
-        trouble = "" if self.lease_until(now) > now else tenure.stall.trouble()
+        trouble = "" if self.lease_until(now) > now else view_state.quorum_monitor.trouble()
         return Report(trouble, tuple(filter(None, notices)))
 
     # What the network tells.
 
     @property
-    def ward(self) -> Member | None:
+    def watched_member(self) -> Member | None:
         """Whose TCP port to watch: the next older member's, in a ring."""
-        circle = self._membership.tenure.circle if self._membership else None
-        return circle.members[circle.me - 1] if circle and circle.others else None
+        channel = self._membership.view_state.channel if self._membership else None
+        return channel.members[channel.me - 1] if channel and channel.others else None
 
-    def doubt(self, peer: PeerId) -> None:
+    def probe(self, peer: PeerId) -> None:
         """The peer may have died. It gets a beat now, which its port will refuse if so."""
-        if self._membership and (place := self._membership.place_of(peer)) is not None:
-            self._membership.tenure.pulse.owe(place)
+        if self._membership and (rank := self._membership.rank_of(peer)) is not None:
+            self._membership.view_state.heartbeater.schedule(rank)
 
     def peer_up(self, now: float, peer: PeerId, name: str, addresses: tuple[str, ...]) -> None:
-        self._neighbours.meet(now, peer, name, addresses)
+        self._peer_table.add(now, peer, name, addresses)
         if not self.idle:
-            self._ask(now, [peer])
+            self._request_hello(now, [peer])
 
     def unreachable(self, now: float, peer: PeerId) -> None:
-        self._neighbours.refused(peer)
+        self._peer_table.refused(peer)
         if self._membership:
-            self._membership.hear_refusal(now, peer)
+            self._membership.on_port_refused(now, peer)
 
     def replaced(self, now: float, peer: PeerId) -> None:
         self.unreachable(now, peer)
-        if self._membership and (place := self._membership.place_of(peer)) is not None:
-            self._membership.hear_end(now, place, returned=True)
+        if self._membership and (rank := self._membership.rank_of(peer)) is not None:
+            self._membership.on_incarnation_ended(now, rank, restarted=True)
 
     def reset(self, now: float, peer: PeerId) -> None:
-        if self._membership and (place := self._membership.place_of(peer)) is not None:
-            self._membership.tenure.reset(now, place)
+        if self._membership and (rank := self._membership.rank_of(peer)) is not None:
+            self._membership.view_state.reset(now, rank)
 
     def receive(self, now: float, peer: PeerId, packet: Packet) -> None:
-        membership, seeker = self._membership, self._seeker
+        membership, discovery = self._membership, self._discovery
         match packet:
-            case InView() if membership and packet.group == membership.tenure.circle.roster.group:
-                if membership.hear(now, peer, packet) and isinstance(packet, Disband):
-                    self._hear_disband(now, membership, packet)
-            case Beat():
-                self._greet(now, [peer], asks=False, answers=False)
+            case InView() if membership and packet.group == membership.view_state.channel.config.group:
+                if membership.receive(now, peer, packet) and isinstance(packet, Disband):
+                    self._on_disband(now, membership, packet)
+            case Heartbeat():
+                self._send_hello(now, [peer], wants_reply=False, is_reply=False)
             case Hello():
-                self._hear_hello(now, peer, packet)
-            case Roster() if membership:
-                membership.hear_roster(now, packet)
-            case Roster() if seeker and self._me in packet.members:
-                self._become_member(now, packet, seeker.applied_at)
-            case Roster() if seeker:
-                seeker.hear_roster(now, packet)
-            case AskRoster() if membership:
-                self.outbox.send(peer, membership.tenure.circle.roster)
-            case Apply() if membership:
-                membership.hear_application(now, packet)
-            case Wait() if seeker:
-                seeker.hear_wait(now, packet.reason)
+                self._on_hello(now, peer, packet)
+            case ViewConfig() if membership:
+                membership.on_config(now, packet)
+            case ViewConfig() if discovery and self._me in packet.members:
+                self._become_member(now, packet, discovery.requested_at)
+            case ViewConfig() if discovery:
+                discovery.on_config(now, packet)
+            case ConfigRequest() if membership:
+                self.output.send(peer, membership.view_state.channel.config)
+            case JoinRequest() if membership:
+                membership.on_join_request(now, packet)
+            case JoinDeferred() if discovery:
+                discovery.on_join_deferred(now, packet.reason)
             case Dropped() if packet.incarnation == self._me.incarnation:
-                if role := membership or seeker:
-                    role.ended = role.ended or dropped_because(packet.departure)
+                if phase := membership or discovery:
+                    phase.ended = phase.ended or dropped_because(packet.departure)
 
-    def _hear_hello(self, now: float, peer: PeerId, hello: Hello) -> None:
-        self._neighbours.hear(now, peer, hello)
-        if hello.asks:
-            self._greet(now, [peer], asks=False, answers=True)
+    def _on_hello(self, now: float, peer: PeerId, hello: Hello) -> None:
+        self._peer_table.receive(now, peer, hello)
+        if hello.wants_reply:
+            self._send_hello(now, [peer], wants_reply=False, is_reply=True)
         membership = self._membership
         if membership is None or membership.ended:
             return
-        tenure, banner = membership.tenure, hello.banner
-        if (place := membership.place_of(peer)) is not None:
-            life = tenure.circle.members[place].life
-            if hello.life <= life:
-                if hello.life == life and banner is None:
-                    tenure.circle.inform(place)
+        view_state, group_info = membership.view_state, hello.group_info
+        if (rank := membership.rank_of(peer)) is not None:
+            generation = view_state.channel.members[rank].generation
+            if hello.generation <= generation:
+                if hello.generation == generation and group_info is None:
+                    view_state.channel.send_config(rank)
                 return
-            membership.hear_end(now, place, returned=hello.incarnation is not None)
-        if (known := self._neighbours.known.get(peer)) is None:
+            membership.on_incarnation_ended(now, rank, restarted=hello.incarnation is not None)
+        if (known := self._peer_table.known.get(peer)) is None:
             return
-        for missed in tenure.watch.opinions:
-            if hello.incarnation and tenure.circle.members[missed].name == known.name:
-                tenure.stall.note_return(now, missed)
-        if banner is None:
+        for missed in view_state.detector.suspicions:
+            if hello.incarnation and view_state.channel.members[missed].name == known.name:
+                view_state.quorum_monitor.note_restart(now, missed)
+        if group_info is None:
             return
-        if banner.group == tenure.circle.roster.group:
-            if banner.view > tenure.circle.roster.view:
-                tenure.pulse.beat(now, peer)
-        elif banner.open and self._would_merge(membership) and banner.rank > membership.banner(now).rank:
+        if group_info.group == view_state.channel.config.group:
+            if group_info.view > view_state.channel.config.view:
+                view_state.heartbeater.heartbeat(now, peer)
+        elif (
+            group_info.open
+            and self._would_merge(membership)
+            and group_info.precedence > membership.group_info(now).precedence
+        ):
             self._disband(membership, (peer, known.addresses), _MERGING)
 
     @staticmethod
@@ -213,68 +223,74 @@ class Core:
         return not membership.running and not membership.leaving
 
     def _disband(
-        self, membership: Membership, guide: tuple[PeerId, tuple[str, ...]] | None, why: str
+        self, membership: Membership, introducer: tuple[PeerId, tuple[str, ...]] | None, why: str
     ) -> None:
-        circle = membership.tenure.circle
-        circle.send(circle.others, Disband(*circle.key, guide))
+        channel = membership.view_state.channel
+        channel.send(channel.others, Disband(*channel.key, introducer))
         membership.ended = why
-        self._party = tuple(circle.places) if guide else ()
+        self._merging_peers = tuple(channel.ranks) if introducer else ()
 
-    def _hear_disband(self, now: float, membership: Membership, disband: Disband) -> None:
-        if disband.guide is None:
-            if not membership.banner(now).open:
+    def _on_disband(self, now: float, membership: Membership, disband: Disband) -> None:
+        if disband.introducer is None:
+            if not membership.group_info(now).open:
                 membership.ended = _GIVEN_UP
         elif self._would_merge(membership):
-            self._neighbours.meet(now, disband.guide[0], "", disband.guide[1])
+            self._peer_table.add(now, disband.introducer[0], "", disband.introducer[1])
             membership.ended = _MERGING
-            self._party = tuple(membership.tenure.circle.places)
+            self._merging_peers = tuple(membership.view_state.channel.ranks)
 
     # Time.
 
     def advance(self, now: float) -> None:
         if now >= self._tick_at:
             self._tick(now)
-        if (seeker := self._seeker) and not seeker.ended and (founding := seeker.advance(now)):
-            self._become_member(now, founding, now)
+        if (
+            (discovery := self._discovery)
+            and not discovery.ended
+            and (first_config := discovery.advance(now))
+        ):
+            self._become_member(now, first_config, now)
         if membership := self._membership:
             membership.advance(now)
-            circle = membership.tenure.circle
-            if circle.roster.view != self._greeted_view:
-                self._greeted_view = circle.roster.view
-                if circle.me == 0:
-                    self._greet_outsiders(now)
-        if (role := membership or self._seeker) and role.ended:
-            self._evict(now, role.ended)
+            channel = membership.view_state.channel
+            if channel.config.view != self._announced_view:
+                self._announced_view = channel.config.view
+                if channel.me == 0:
+                    self._send_hello_to_outsiders(now)
+        if (phase := membership or self._discovery) and phase.ended:
+            self._evict(now, phase.ended)
         self.deadline = self._tick_at
         if membership := self._membership:
-            self.deadline = min(self._tick_at, membership.tenure.review_at, membership.leave_by)
+            self.deadline = min(self._tick_at, membership.view_state.review_at, membership.leave_by)
 
     def _tick(self, now: float) -> None:
         membership, timing = self._membership, self._timing
         late_s = now - self._tick_at
         if late_s > timing.timeout_s / 3:
             self._pause = now, late_s
-            self.outbox.effects.append(Warn(self._pause_note()))
-        paused_s = late_s if late_s > timing.look_s else 0.0
+            self.output.effects.append(Warn(self._pause_note()))
+        paused_s = late_s if late_s > timing.discovery_s else 0.0
         if membership:
-            membership.tenure.tick(now, paused_s, self._stalled_since)
-        elif self._seeker and paused_s:
-            self._seeker.excuse(now, paused_s)
-        self._tick_at = now + (membership.tenure.tick_s if membership else timing.look_s)
-        if now >= self._lonely_at:
-            self._lonely_at = NEVER
-            if not (membership and membership.running) and (text := self._unanswered()):
-                self.outbox.effects.append(Warn(text))
-        if now >= self._greet_at:
-            self._greet_at = now + self._neighbours.greet_s
-            roster = membership.tenure.circle.roster if membership else self._seeker and self._seeker.roster
-            self._neighbours.forget_the_silent(
-                now, {member.peer for member in roster.members} if roster else ()
+            membership.view_state.tick(now, paused_s, self._stalled_since)
+        elif self._discovery and paused_s:
+            self._discovery.discount_pause(now, paused_s)
+        self._tick_at = now + (membership.view_state.tick_s if membership else timing.discovery_s)
+        if now >= self._warn_no_answer_at:
+            self._warn_no_answer_at = NEVER
+            if not (membership and membership.running) and (text := self._no_answer_notice()):
+                self.output.effects.append(Warn(text))
+        if now >= self._hello_at:
+            self._hello_at = now + self._peer_table.hello_interval_s
+            config = (
+                membership.view_state.channel.config
+                if membership
+                else self._discovery and self._discovery.config
             )
-            self._greet_outsiders(now)
+            self._peer_table.expire(now, {member.peer for member in config.members} if config else ())
+            self._send_hello_to_outsiders(now)
 
-    def _unanswered(self) -> str | None:
-        return self._neighbours.unanswered(self._me.addresses)
+    def _no_answer_notice(self) -> str | None:
+        return self._peer_table.no_answer_notice(self._me.addresses)
 
     def _pause_note(self) -> str:
         return (
@@ -282,35 +298,41 @@ class Core:
             f"the timeout is {self._timing.timeout_s:g} s."
         )
 
-    def _greet_outsiders(self, now: float) -> None:
-        inside = self._membership.tenure.circle.places if self._membership else {}
-        outsiders = [peer for peer in self._neighbours.known if peer not in inside]
-        self._greet(now, outsiders, asks=self._membership is None, answers=False)
+    def _send_hello_to_outsiders(self, now: float) -> None:
+        inside = self._membership.view_state.channel.ranks if self._membership else {}
+        outsiders = [peer for peer in self._peer_table.known if peer not in inside]
+        self._send_hello(now, outsiders, wants_reply=self._membership is None, is_reply=False)
 
-    def _ask(self, now: float, peers: list[PeerId]) -> None:
-        self._greet(now, peers, asks=True, answers=False)
+    def _request_hello(self, now: float, peers: list[PeerId]) -> None:
+        self._send_hello(now, peers, wants_reply=True, is_reply=False)
 
-    def _greet(self, now: float, peers: list[PeerId], *, asks: bool, answers: bool) -> None:
+    def _send_hello(self, now: float, peers: list[PeerId], *, wants_reply: bool, is_reply: bool) -> None:
         if peers:
-            banner = self._membership.banner(now) if self._membership else None
-            hello = Hello(self._me.life, None if self.idle else self._me.incarnation, banner, asks, answers)
-            self.outbox.effects.append(Send(peers, hello))
+            group_info = self._membership.group_info(now) if self._membership else None
+            hello = Hello(
+                self._me.generation,
+                None if self.idle else self._me.incarnation,
+                group_info,
+                wants_reply,
+                is_reply,
+            )
+            self.output.effects.append(Send(peers, hello))
 
-    def _become_member(self, now: float, roster: Roster, vouched_at: float) -> None:
-        if self._seeker and not self._seeker.ended:
-            self._seeker, self._greeted_view = None, 0
+    def _become_member(self, now: float, config: ViewConfig, renewed_at: float) -> None:
+        if self._discovery and not self._discovery.ended:
+            self._discovery, self._announced_view = None, 0
             self._membership = Membership(
-                now, self._me, roster, vouched_at, self._timing, self._neighbours, self.outbox
+                now, self._me, config, renewed_at, self._timing, self._peer_table, self.output
             )
 
     def _evict(self, now: float, reason: str) -> None:
         if now < self._pause[0] + self._timing.timeout_s:
             reason = f"{reason} {self._pause_note()}"
         if not (self._membership and self._membership.leaving):
-            self.outbox.events.append(Evicted(reason))
+            self.output.events.append(Evicted(reason))
         self._end()
 
     def _end(self) -> None:
-        self._me = replace(self._me, incarnation=b"", life=self._me.life + 1)
-        self._seeker = self._membership = None
+        self._me = replace(self._me, incarnation=b"", generation=self._me.generation + 1)
+        self._discovery = self._membership = None
         self._tick_at = NEVER

@@ -24,7 +24,7 @@ from sheepgroup_drivers.knet.transport.events import (
     Unreachable,
 )
 from sheepgroup_drivers.knet.transport.options import KnetOptions
-from sheepgroup_drivers.knet.transport.shell import UdpTransport
+from sheepgroup_drivers.knet.transport.udp import UdpTransport
 from sheepgroup_drivers.tripwire import Tripwire
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,8 @@ class KnetDriver(Driver):
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = NEVER
         self._stepped = asyncio.Event()
-        self._garbled: PeerId | None = None
-        self._ward: Member | None = None
+        self._last_unreadable_peer: PeerId | None = None
+        self._watched: Member | None = None
         self._watching: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -78,7 +78,7 @@ class KnetDriver(Driver):
             self._transport.close()
         if self._timer:
             self._timer.cancel()
-        self._change_ward(None)
+        self._set_watched(None)
         self._core.leave(time.monotonic())
         self._stepped.set()
 
@@ -127,20 +127,23 @@ class KnetDriver(Driver):
             self._stepped.clear()
             await self._stepped.wait()
 
-    def _change_ward(self, ward: Member | None) -> None:
+    def _set_watched(self, watched_member: Member | None) -> None:
         if self._watching:
             self._watching.cancel()
-        self._ward, self._watching = ward, asyncio.create_task(self._watch(ward)) if ward else None
+        self._watched, self._watching = (
+            watched_member,
+            asyncio.create_task(self._watch(watched_member)) if watched_member else None,
+        )
 
-    async def _watch(self, ward: Member) -> None:
-        tripwire = Tripwire(*parse_address(ward.addresses[0]), self.settings.timeout_s)
+    async def _watch(self, watched_member: Member) -> None:
+        tripwire = Tripwire(*parse_address(watched_member.addresses[0]), self.settings.timeout_s)
         while True:
             await tripwire.wait()
-            self._core.doubt(ward.peer)
+            self._core.probe(watched_member.peer)
             self._step()
             await asyncio.sleep(_REFUSAL_S)
 
-    def _tell_core(self, events: Sequence[TransportEvent]) -> None:
+    def _feed_core(self, events: Sequence[TransportEvent]) -> None:
         core, now = self._core, time.monotonic()
         for event in events:
             match event:
@@ -160,8 +163,8 @@ class KnetDriver(Driver):
         try:
             return PACKETS.decode(payload)
         except DecodeError as error:
-            if peer != self._garbled:
-                self._garbled = peer
+            if peer != self._last_unreadable_peer:
+                self._last_unreadable_peer = peer
                 log.warning("A peer sends what this version of knet cannot read: %s.", error)
             return None
 
@@ -180,9 +183,9 @@ class KnetDriver(Driver):
             return
         core = self._core
         try:
-            self._tell_core(news)
+            self._feed_core(news)
             core.advance(time.monotonic())
-            self._carry_out()
+            self._apply_effects()
         except Exception as error:
             # Half a step leaves a state that nobody should vote or serve on.
             log.exception("knet has failed.")
@@ -197,14 +200,14 @@ class KnetDriver(Driver):
             self._timer = asyncio.get_running_loop().call_later(
                 core.deadline - time.monotonic(), self._on_timer
             )
-        if core.ward != self._ward:
-            self._change_ward(core.ward)
+        if core.watched_member != self._watched:
+            self._set_watched(core.watched_member)
         self._stepped.set()
-        if events := core.outbox.take_events():
+        if events := core.output.take_events():
             self.deliver(events)
 
-    def _carry_out(self) -> None:
-        transport, effects = self._transport, self._core.outbox.take_effects()
+    def _apply_effects(self) -> None:
+        transport, effects = self._transport, self._core.output.take_effects()
         for effect in effects:
             match effect:
                 case Send():

@@ -36,7 +36,7 @@ class Warn(Struct):
 Effect = Send | Connect | Forget | Contact | Warn
 
 
-class Outbox(Struct):
+class Output(Struct):
     effects: list[Effect] = []
     """To be carried out in order."""
     events: list[Event] = []

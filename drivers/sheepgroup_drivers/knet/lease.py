@@ -1,48 +1,50 @@
 """The lease: it runs from the last moment at which a quorum says that this view had no successor."""
 
-from sheepgroup_drivers.knet.ballots import Voter
+from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.paxos import Acceptor
 from sheepgroup_drivers.knet.quorum import is_quorum
-from sheepgroup_drivers.knet.stream import Stream
 from sheepgroup_drivers.knet.timing import NEVER
 
 
 class Lease:
-    def __init__(self, me: int, stream: Stream, voter: Voter, length_s: float, vouched_at: float) -> None:
+    def __init__(
+        self, me: int, log: OrderedLog, acceptor: Acceptor, length_s: float, renewed_at: float
+    ) -> None:
         self._me = me
-        self._stream = stream
-        self._voter = voter
+        self._log = log
+        self._acceptor = acceptor
         self._length_s = length_s
-        self._vouched_at = vouched_at
+        self._renewed_at = renewed_at
         self._echoes: dict[int, float] = {}
         self._counted: object = None
-        self._alone_suffices = False
+        self._is_quorum_alone = False
 
-    def echo(self, place: int, stamp: float) -> None:
-        self._echoes[place] = stamp
+    def echo(self, rank: int, timestamp: float) -> None:
+        self._echoes[rank] = timestamp
         self._counted = None
 
-    def vouched_at(self, now: float) -> float:
+    def renewed_at(self, now: float) -> float:
         # Echoes are counted when somebody asks: a large group hears far more of them than it is asked.
-        state = self._stream.electorates, self._voter.first_accepted_at
-        if state != self._counted:
-            self._counted = list(state[0]), state[1]
+        inputs = self._log.voter_sets, self._acceptor.first_accepted_at
+        if inputs != self._counted:
+            self._counted = list(inputs[0]), inputs[1]
             self._count()
-        return now if self._alone_suffices else self._vouched_at
+        return now if self._is_quorum_alone else self._renewed_at
 
     def until(self, now: float) -> float:
-        return self.vouched_at(now) + self._length_s
+        return self.renewed_at(now) + self._length_s
 
     def _count(self) -> None:
-        echoes = {**self._echoes, self._me: self._voter.first_accepted_at}
-        self._alone_suffices = False
+        echoes = {**self._echoes, self._me: self._acceptor.first_accepted_at}
+        self._is_quorum_alone = False
         present = set()
-        for place in sorted(echoes, key=echoes.__getitem__, reverse=True):
-            if echoes[place] <= self._vouched_at:
+        for rank in sorted(echoes, key=echoes.__getitem__, reverse=True):
+            if echoes[rank] <= self._renewed_at:
                 return
-            present.add(place)
-            if is_quorum(self._stream.electorates, present):
-                if echoes[place] == NEVER:
-                    self._alone_suffices = True
+            present.add(rank)
+            if is_quorum(self._log.voter_sets, present):
+                if echoes[rank] == NEVER:
+                    self._is_quorum_alone = True
                 else:
-                    self._vouched_at = echoes[place]
+                    self._renewed_at = echoes[rank]
                 return

@@ -1,26 +1,26 @@
 """One incarnation in its group, from its first view to its end."""
 
 from sheepgroup.driver import Departure, Event, Incarnation, View
-from sheepgroup_drivers.knet.admission import Admission
-from sheepgroup_drivers.knet.circle import Circle
-from sheepgroup_drivers.knet.effects import Outbox, Send
+from sheepgroup_drivers.knet.channel import ViewChannel
+from sheepgroup_drivers.knet.effects import Output, Send
+from sheepgroup_drivers.knet.failure_detector import Suspicion
+from sheepgroup_drivers.knet.join_queue import JoinQueue
 from sheepgroup_drivers.knet.messages import (
     MAX_EXPELS,
-    Apply,
-    Banner,
-    Beat,
+    GroupInfo,
+    Heartbeat,
     InView,
+    JoinRequest,
     Member,
     PeerId,
-    Roster,
     Standing,
+    ViewConfig,
 )
-from sheepgroup_drivers.knet.neighbours import Neighbours
+from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.peer_table import PeerTable
 from sheepgroup_drivers.knet.send_queue import SendQueue
-from sheepgroup_drivers.knet.stream import Stream
-from sheepgroup_drivers.knet.suspicion import Opinion
-from sheepgroup_drivers.knet.tenure import Tenure
 from sheepgroup_drivers.knet.timing import NEVER, Timing
+from sheepgroup_drivers.knet.view_state import ViewState
 
 _DROPPED_BECAUSE = {
     None: "The group has gone on without this node.",
@@ -40,166 +40,172 @@ class Membership:
         self,
         now: float,
         me: Member,
-        roster: Roster,
-        applied_at: float,
+        config: ViewConfig,
+        requested_at: float,
         timing: Timing,
-        neighbours: Neighbours,
-        outbox: Outbox,
+        peer_table: PeerTable,
+        output: Output,
     ) -> None:
         self._me = me
         self._timing = timing
-        self._neighbours = neighbours
-        self._outbox = outbox
-        self._admission = Admission(timing, roster.view)
+        self._peer_table = peer_table
+        self._output = output
+        self._join_queue = JoinQueue(timing, config.view)
         self._standing: Standing | None = None
         self._expelling: set[Incarnation] = set()
         self._goodbye = False
         self.queue = SendQueue()
         self.leave_by = NEVER
         self.ended: str | None = None
-        self.tenure = self._enter(now, roster, applied_at, None)
+        self.view_state = self._install_view(now, config, requested_at, None)
 
     @property
     def running(self) -> bool:
-        stream = self.tenure.stream
-        return (self._standing or stream.standing_at(stream.received)).running
+        log = self.view_state.log
+        return (self._standing or log.standing_at(log.received)).running
 
     @property
     def leaving(self) -> bool:
         return self.leave_by != NEVER
 
-    def place_of(self, peer: PeerId) -> int | None:
-        return self.tenure.circle.places.get(peer)
+    def rank_of(self, peer: PeerId) -> int | None:
+        return self.view_state.channel.ranks.get(peer)
 
     def _events(self) -> list[Event]:
-        return [] if self.leaving else self._outbox.events
+        return [] if self.leaving else self._output.events
 
-    def banner(self, now: float) -> Banner:
-        tenure = self.tenure
-        takes_joiners = not self.leaving and tenure.stall.quorate and tenure.lease.until(now) > now
-        return Banner(*tenure.circle.key, len(tenure.circle.members), self.running, takes_joiners)
+    def group_info(self, now: float) -> GroupInfo:
+        view_state = self.view_state
+        takes_joiners = (
+            not self.leaving and view_state.quorum_monitor.has_quorum and view_state.lease.until(now) > now
+        )
+        return GroupInfo(
+            *view_state.channel.key, len(view_state.channel.members), self.running, takes_joiners
+        )
 
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
-        tenure = self.tenure
-        basis = tenure.circle.roster.view, tenure.stream.delivered
-        self._standing = tenure.stream.unsent_standing = Standing(tuple(sorted(admitted)), running, basis)
+        view_state = self.view_state
+        basis = view_state.channel.config.view, view_state.log.delivered
+        self._standing = view_state.log.unsent_standing = Standing(tuple(sorted(admitted)), running, basis)
 
     def expel(self, now: float, incarnation: Incarnation) -> None:
-        if any(fellow.member.incarnation == incarnation for fellow in self.tenure.watch.fellows.values()):
+        if any(state.member.incarnation == incarnation for state in self.view_state.detector.states.values()):
             self._expelling.add(incarnation)
-            self.tenure.review_at = now
+            self.view_state.review_at = now
 
     def leave(self, now: float) -> None:
         self.leave_by = min(self.leave_by, now + 0.95 * self._timing.timeout_s)
-        self.tenure.review_at = now
+        self.view_state.review_at = now
 
-    def hear(self, now: float, peer: PeerId, packet: InView) -> bool:
+    def receive(self, now: float, peer: PeerId, packet: InView) -> bool:
         """Takes a packet of this group, and says whether it is from a member of this view."""
-        circle = self.tenure.circle
-        place = circle.places.get(peer)
-        if packet.view == circle.roster.view and place is not None:
-            self.tenure.receive(now, place, packet)
+        channel = self.view_state.channel
+        rank = channel.ranks.get(peer)
+        if packet.view == channel.config.view and rank is not None:
+            self.view_state.receive(now, rank, packet)
             return True
-        if isinstance(packet, Beat) and packet.view < circle.roster.view:
-            if place is not None and circle.members[place].incarnation == packet.incarnation:
-                circle.inform(place)
+        if isinstance(packet, Heartbeat) and packet.view < channel.config.view:
+            if rank is not None and channel.members[rank].incarnation == packet.incarnation:
+                channel.send_config(rank)
             else:
-                self._outbox.send(peer, self._admission.farewell(packet.incarnation))
+                self._output.send(peer, self._join_queue.dropped_notice(packet.incarnation))
         return False
 
-    def hear_application(self, now: float, application: Apply) -> None:
-        circle, applicant = self.tenure.circle, application.member
-        if application.group != circle.roster.group:
+    def on_join_request(self, now: float, request: JoinRequest) -> None:
+        channel, joiner = self.view_state.channel, request.member
+        if request.group != channel.config.group:
             return
-        if applicant in circle.members:
-            circle.inform(circle.places[applicant.peer])
-        elif refusal := self._admission.consider(now, application):
-            self._outbox.send(applicant.peer, refusal)
+        if joiner in channel.members:
+            channel.send_config(channel.ranks[joiner.peer])
+        elif refusal := self._join_queue.add_request(now, request):
+            self._output.send(joiner.peer, refusal)
         else:
-            self.tenure.review_at = now
+            self.view_state.review_at = now
 
-    def hear_refusal(self, now: float, peer: PeerId) -> None:
-        self._admission.withdraw(peer)
-        fellow = self.tenure.watch.fellows.get(self.tenure.circle.places.get(peer, -1))
-        if fellow and not fellow.refuses:
-            fellow.refuses = True
-            self.tenure.review_at = now
+    def on_port_refused(self, now: float, peer: PeerId) -> None:
+        self._join_queue.withdraw(peer)
+        state = self.view_state.detector.states.get(self.view_state.channel.ranks.get(peer, -1))
+        if state and not state.port_refused:
+            state.port_refused = True
+            self.view_state.review_at = now
 
-    def hear_end(self, now: float, place: int, *, returned: bool) -> None:
-        self.tenure.watch.fellows[place].ended = True
-        self.tenure.review_at = now
-        if returned:
-            self.tenure.stall.note_return(now, place)
+    def on_incarnation_ended(self, now: float, rank: int, *, restarted: bool) -> None:
+        self.view_state.detector.states[rank].ended = True
+        self.view_state.review_at = now
+        if restarted:
+            self.view_state.quorum_monitor.note_restart(now, rank)
 
-    def hear_roster(self, now: float, roster: Roster) -> None:
-        old = self.tenure
-        if self.ended or roster.group != old.circle.roster.group or roster.view <= old.circle.roster.view:
+    def on_config(self, now: float, config: ViewConfig) -> None:
+        old = self.view_state
+        if self.ended or config.group != old.channel.config.group or config.view <= old.channel.config.view:
             return
-        if self._me not in roster.members:
-            self.ended = dropped_because(dict(roster.left).get(self._me.incarnation))
+        if self._me not in config.members:
+            self.ended = dropped_because(dict(config.left).get(self._me.incarnation))
             return
-        old.stream.deliver(roster.cut, self._events())
-        self.queue.recall()
+        old.log.deliver(config.cut, self._events())
+        self.queue.requeue_in_flight()
         # Only those who promised are in the new view, so it was decided after this member's promise.
-        vouched_at = max(old.lease.vouched_at(old.voter.first_promised_at), old.voter.first_promised_at)
-        self.tenure = self._enter(now, roster, vouched_at, old)
+        renewed_at = max(old.lease.renewed_at(old.acceptor.first_promised_at), old.acceptor.first_promised_at)
+        self.view_state = self._install_view(now, config, renewed_at, old)
 
-    def _enter(self, now: float, roster: Roster, vouched_at: float, old: Tenure | None) -> Tenure:
-        incarnations = tuple(member.incarnation for member in roster.members)
-        left = dict(roster.left)
-        if roster.joined or left:
-            joined = incarnations[len(incarnations) - roster.joined :]
-            self._events().append(View(roster.view, incarnations, joined, left))
-        lost_alive = []
-        for fellow in old.watch.fellows.values() if old else ():
-            departure = left.get(fellow.member.incarnation)
+    def _install_view(
+        self, now: float, config: ViewConfig, renewed_at: float, old: ViewState | None
+    ) -> ViewState:
+        incarnations = tuple(member.incarnation for member in config.members)
+        left = dict(config.left)
+        if config.joined or left:
+            joined = incarnations[len(incarnations) - config.joined :]
+            self._events().append(View(config.view, incarnations, joined, left))
+        dropped_alive = []
+        for state in old.detector.states.values() if old else ():
+            departure = left.get(state.member.incarnation)
             if departure is Departure.GOODBYE:
-                self._neighbours.let_go(fellow.member.addresses[0])
-            elif departure and not (departure is Departure.GONE and fellow.ended):
-                lost_alive.append(fellow.member.peer)
-        self._admission.note_view(now, roster, lost_alive)
+                self._peer_table.drop_address(state.member.addresses[0])
+            elif departure and not (departure is Departure.GONE and state.ended):
+                dropped_alive.append(state.member.peer)
+        self._join_queue.on_view(now, config, dropped_alive)
         # Whoever seemed idle may only have been held up by the silent member.
         self._expelling &= set() if Departure.SILENT in left.values() else set(incarnations)
-        circle = Circle(roster, self._me.peer, self._outbox)
-        for place in circle.others:
-            member = roster.members[place]
-            self._neighbours.meet(now, member.peer, member.name, member.addresses)
-            self._neighbours.remember(member.addresses[0])
-        stream = Stream(circle, self.queue, self._standing)
-        return Tenure(now, circle, stream, self._admission, self._timing, vouched_at, old)
+        channel = ViewChannel(config, self._me.peer, self._output)
+        for rank in channel.others:
+            member = config.members[rank]
+            self._peer_table.add(now, member.peer, member.name, member.addresses)
+            self._peer_table.remember_address(member.addresses[0])
+        log = OrderedLog(channel, self.queue, self._standing)
+        return ViewState(now, channel, log, self._join_queue, self._timing, renewed_at, old)
 
     def advance(self, now: float) -> None:
         while not self.ended:
-            tenure = self.tenure
-            tenure.stream.advance(self._events())
+            view_state = self.view_state
+            view_state.log.advance(self._events())
             if self.leaving and not self._goodbye and self.queue.empty:
-                self._goodbye, tenure.review_at = True, now
-            if now >= tenure.review_at or now >= self.leave_by:
+                self._goodbye, view_state.review_at = True, now
+            if now >= view_state.review_at or now >= self.leave_by:
                 self._review(now)
-            if tenure is self.tenure:
-                tenure.pulse.flush(now)
+            if view_state is self.view_state:
+                view_state.heartbeater.flush(now)
                 return
 
     def _review(self, now: float) -> None:
-        tenure = self.tenure
-        members = tenure.circle.members
-        expels = [place for place in tenure.circle.others if members[place].incarnation in self._expelling]
-        outcome = tenure.review(now, self.running, self._goodbye, tuple(expels[:MAX_EXPELS]))
-        if isinstance(outcome, Roster):
+        view_state = self.view_state
+        members = view_state.channel.members
+        expels = [rank for rank in view_state.channel.others if members[rank].incarnation in self._expelling]
+        outcome = view_state.review(now, self.running, self._goodbye, tuple(expels[:MAX_EXPELS]))
+        if isinstance(outcome, ViewConfig):
             everyone = dict.fromkeys(member.peer for member in (*members, *outcome.members))
             del everyone[self._me.peer]
-            self._outbox.effects.append(Send(list(everyone), outcome))
-            self.hear_roster(now, outcome)
-            self.tenure.circle.uninformed.clear()
+            self._output.effects.append(Send(list(everyone), outcome))
+            self.on_config(now, outcome)
+            self.view_state.channel.lacking_config.clear()
         elif outcome:
             self.ended = outcome
-        elif self.leaving and (now >= self.leave_by or not self._vote_is_wanted()):
+        elif self.leaving and (now >= self.leave_by or not self._vote_is_needed()):
             self.ended = dropped_because(Departure.GOODBYE)
 
-    def _vote_is_wanted(self) -> bool:
+    def _vote_is_needed(self) -> bool:
         """A leaver stays for as long as somebody may need it for the view without it."""
-        watch = self.tenure.watch
+        detector = self.view_state.detector
         return any(
-            not (fellow.leaving and self._goodbye) and watch.opinions.get(place, 0) <= Opinion.LATE
-            for place, fellow in watch.fellows.items()
+            not (state.leaving and self._goodbye) and detector.suspicions.get(rank, 0) <= Suspicion.LATE
+            for rank, state in detector.states.items()
         )

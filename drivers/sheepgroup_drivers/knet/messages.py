@@ -23,7 +23,7 @@ class _Value(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Member(_Value, frozen=True):
     incarnation: Incarnation
     peer: PeerId
-    life: int
+    generation: int
     """Grows whenever an incarnation of this process ends, so a greater one proves that this one has."""
     name: str
     addresses: tuple[str, ...]
@@ -43,21 +43,21 @@ class Part(_Value, frozen=True):
     """None in the copy for the sender, who has them."""
 
 
-class Condition(_Value, frozen=True):
+class HealthReport(_Value, frozen=True):
     """What a member has to say about itself and the others."""
 
-    opinions: bytes = b""
-    """An `Opinion` of each member; empty when all is well."""
+    suspicions: bytes = b""
+    """An `Suspicion` of each member; empty when all is well."""
     expels: tuple[int, ...] = ()
     promised: int = 0
-    shaky: bool = False
+    recently_isolated: bool = False
     leaving: bool = False
 
 
-WELL = Condition()
+HEALTHY = HealthReport()
 
 
-class Banner(_Value, frozen=True):
+class GroupInfo(_Value, frozen=True):
     """A group, as it is shown to outsiders."""
 
     group: GroupId
@@ -68,7 +68,7 @@ class Banner(_Value, frozen=True):
     """Whether it can decide views, as far as the speaker knows."""
 
     @property
-    def rank(self) -> tuple[bool, int, bytes]:
+    def precedence(self) -> tuple[bool, int, bytes]:
         """When groups meet, the one of highest rank stays."""
         return self.running, self.size, self.group
 
@@ -79,18 +79,18 @@ class Packet(_Value, frozen=True):
 
 class Hello(Packet, frozen=True, tag=1):
     reliable: ClassVar[bool] = False
-    life: int
+    generation: int
     incarnation: Incarnation | None
-    banner: Banner | None
-    asks: bool
-    answers: bool
+    group_info: GroupInfo | None
+    wants_reply: bool
+    is_reply: bool
 
 
-class AskRoster(Packet, frozen=True, tag=2):
+class ConfigRequest(Packet, frozen=True, tag=2):
     pass
 
 
-class Roster(Packet, frozen=True, tag=3):
+class ViewConfig(Packet, frozen=True, tag=3):
     """A view: proposed inside a ballot, and decided when it travels alone."""
 
     group: GroupId
@@ -104,16 +104,16 @@ class Roster(Packet, frozen=True, tag=3):
     standing: Standing
 
 
-class Apply(Packet, frozen=True, tag=4):
+class JoinRequest(Packet, frozen=True, tag=4):
     group: GroupId
     since: int
     """A view that the applicant was not in, and before which it had not applied."""
     member: Member
-    party: tuple[PeerId, ...]
+    merging_peers: tuple[PeerId, ...]
     """Those who come from the same dissolved group."""
 
 
-class Wait(Packet, frozen=True, tag=5):
+class JoinDeferred(Packet, frozen=True, tag=5):
     reliable: ClassVar[bool] = False
     reason: str
 
@@ -131,14 +131,14 @@ class InView(Packet, frozen=True):
     view: int
 
 
-class Beat(InView, frozen=True, tag=7):
+class Heartbeat(InView, frozen=True, tag=7):
     reliable: ClassVar[bool] = False
     incarnation: Incarnation
-    stamp: float
+    timestamp: float
     echo: float | None
     """The receiver's latest stamp: the sender had then accepted no successor of this view."""
-    asks: bool
-    condition: Condition
+    wants_reply: bool
+    health: HealthReport
 
 
 class Submit(InView, frozen=True, tag=8):
@@ -153,7 +153,7 @@ class Order(InView, frozen=True, tag=9):
     parts: tuple[Part, ...]
 
 
-class Ack(InView, frozen=True, tag=10):
+class SlotAck(InView, frozen=True, tag=10):
     slot: int
 
 
@@ -169,12 +169,12 @@ class Promise(InView, frozen=True, tag=13):
     ballot: int
     received: int
     accepted_ballot: int
-    accepted: Roster | None
+    accepted: ViewConfig | None
 
 
 class Accept(InView, frozen=True, tag=14):
     ballot: int
-    roster: Roster
+    config: ViewConfig
 
 
 class Accepted(InView, frozen=True, tag=15):
@@ -182,22 +182,22 @@ class Accepted(InView, frozen=True, tag=15):
 
 
 class Disband(InView, frozen=True, tag=16):
-    """Asks the members to end their incarnations: to follow `guide` into its group, or to end a stall."""
+    """Asks the members to end their incarnations: to follow `introducer` into its group, or to end a stall."""
 
-    guide: tuple[PeerId, tuple[str, ...]] | None
+    introducer: tuple[PeerId, tuple[str, ...]] | None
 
 
 AnyPacket = (
     Hello
-    | AskRoster
-    | Roster
-    | Apply
-    | Wait
+    | ConfigRequest
+    | ViewConfig
+    | JoinRequest
+    | JoinDeferred
     | Dropped
-    | Beat
+    | Heartbeat
     | Submit
     | Order
-    | Ack
+    | SlotAck
     | Stable
     | Prepare
     | Promise

@@ -11,8 +11,8 @@ Voters = tuple[int, ...]
 def voters_of(members: Sequence[Member], standing: Standing) -> Voters:
     """The admitted members; everyone, as long as none of them is admitted."""
     admitted = set(standing.admitted)
-    places = tuple(place for place, member in enumerate(members) if member.incarnation in admitted)
-    return places or tuple(range(len(members)))
+    ranks = tuple(rank for rank, member in enumerate(members) if member.incarnation in admitted)
+    return ranks or tuple(range(len(members)))
 
 
 def votes_lacking(voters: Voters, present: Set[int]) -> int:
@@ -21,6 +21,6 @@ def votes_lacking(voters: Voters, present: Set[int]) -> int:
     return max(0, needed - len(present & set(voters)))
 
 
-def is_quorum(electorates: Iterable[Voters], present: Set[int]) -> bool:
+def is_quorum(voter_sets: Iterable[Voters], present: Set[int]) -> bool:
     """While a change of voters is under way, a quorum is one of the old voters and of the new."""
-    return not any(votes_lacking(voters, present) for voters in electorates)
+    return not any(votes_lacking(voters, present) for voters in voter_sets)

@@ -9,7 +9,7 @@ _OVERHEAD_BYTES = 32
 Batch = tuple[bytes, ...]
 
 
-def weight(batch: Batch) -> int:
+def batch_bytes(batch: Batch) -> int:
     return sum(map(len, batch)) + _OVERHEAD_BYTES * len(batch)
 
 
@@ -17,12 +17,12 @@ class SendQueue:
     def __init__(self) -> None:
         self.waiting: deque[bytes] = deque()
         self._waiting_bytes = 0
-        self._flying: deque[tuple[Batch, int]] = deque()
-        self.flying_bytes = 0
+        self._in_flight: deque[tuple[Batch, int]] = deque()
+        self.in_flight_bytes = 0
 
     @property
     def empty(self) -> bool:
-        return not self.waiting and not self._flying
+        return not self.waiting and not self._in_flight
 
     @property
     def full(self) -> bool:
@@ -32,26 +32,26 @@ class SendQueue:
         self.waiting.append(payload)
         self._waiting_bytes += len(payload) + _OVERHEAD_BYTES
 
-    def launch(self) -> Batch:
+    def take_batch(self) -> Batch:
         """The next batch, which is kept until it has landed."""
         waiting, payloads, size = self.waiting, [], 0
         while waiting and size < BATCH_BYTES:
             payloads.append(payload := waiting.popleft())
             size += len(payload) + _OVERHEAD_BYTES
         batch = tuple(payloads)
-        self._flying.append((batch, size))
+        self._in_flight.append((batch, size))
         self._waiting_bytes -= size
-        self.flying_bytes += size
+        self.in_flight_bytes += size
         return batch
 
-    def land(self) -> Batch:
-        batch, size = self._flying.popleft()
-        self.flying_bytes -= size
+    def pop_delivered(self) -> Batch:
+        batch, size = self._in_flight.popleft()
+        self.in_flight_bytes -= size
         return batch
 
-    def recall(self) -> None:
+    def requeue_in_flight(self) -> None:
         """What a view has not delivered is sent again in the next."""
-        while self._flying:
-            self.waiting.extendleft(reversed(self._flying.pop()[0]))
-        self._waiting_bytes += self.flying_bytes
-        self.flying_bytes = 0
+        while self._in_flight:
+            self.waiting.extendleft(reversed(self._in_flight.pop()[0]))
+        self._waiting_bytes += self.in_flight_bytes
+        self.in_flight_bytes = 0

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from sheepgroup_drivers.knet.circle import Circle
+from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.messages import Order, Part, Stable, Standing, Submit
-from sheepgroup_drivers.knet.send_queue import BATCH_BYTES, weight
+from sheepgroup_drivers.knet.send_queue import BATCH_BYTES, batch_bytes
 
 SEQUENCER = 0
 # Below this, it is cheaper to send a member its own payloads than to encode a copy without them.
@@ -14,11 +14,11 @@ UNSTABLE_BYTES = 8 << 20
 
 
 class Sequencer:
-    def __init__(self, circle: Circle) -> None:
-        self._circle = circle
-        self._submitted = [0] * len(circle.members)
-        self._acked = [0] * len(circle.members)
-        self._standing = circle.roster.standing
+    def __init__(self, channel: ViewChannel) -> None:
+        self._channel = channel
+        self._submitted = [0] * len(channel.members)
+        self._acked = [0] * len(channel.members)
+        self._standing = channel.config.standing
         self._standing_changed = False
         self._parts: deque[tuple[Part, int]] = deque()
         self._unstable: deque[int] = deque()
@@ -37,7 +37,7 @@ class Sequencer:
             self._standing = new
             self._standing_changed |= (new.admitted, new.running) != (old.admitted, old.running)
         if submit.payloads:
-            self._parts.append((Part(sender, submit.payloads), weight(submit.payloads)))
+            self._parts.append((Part(sender, submit.payloads), batch_bytes(submit.payloads)))
         return True
 
     def acknowledge(self, member: int, slot: int) -> None:
@@ -58,23 +58,23 @@ class Sequencer:
         return orders
 
     def _fill_slot(self, parts: list[tuple[Part, int]], standing: Standing | None) -> Order:
-        circle = self._circle
+        channel = self._channel
         self._acked[SEQUENCER] = self._slot = self._slot + 1
-        order = Order(*circle.key, self._slot, standing, tuple(part for part, _ in parts))
+        order = Order(*channel.key, self._slot, standing, tuple(part for part, _ in parts))
         large = {part.sender for part, size in parts if size > _ELIDE_BYTES}
-        circle.send([place for place in circle.others if place not in large], order)
-        for place in large - {SEQUENCER}:
-            elided = tuple(Part(place, None) if part.sender == place else part for part in order.parts)
-            circle.send([place], Order(*circle.key, self._slot, standing, elided))
+        channel.send([rank for rank in channel.others if rank not in large], order)
+        for rank in large - {SEQUENCER}:
+            elided = tuple(Part(rank, None) if part.sender == rank else part for part in order.parts)
+            channel.send([rank], Order(*channel.key, self._slot, standing, elided))
         return order
 
-    def settle(self) -> int:
+    def advance_stable(self) -> int:
         """The last slot that is safe to deliver, of which the others are told."""
         if self._stable < self._slot and (stable := self.held_by_all()) > self._stable:
             self._unstable_bytes -= sum(self._unstable.popleft() for _ in range(stable - self._stable))
             self._stable = stable
-            if not self._circle.is_pair:
-                self._circle.send(self._circle.others, Stable(*self._circle.key, stable))
+            if not self._channel.is_pair:
+                self._channel.send(self._channel.others, Stable(*self._channel.key, stable))
         return self._stable
 
     def held_by_all(self) -> int:

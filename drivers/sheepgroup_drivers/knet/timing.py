@@ -8,7 +8,7 @@ NEVER = math.inf
 LONG_AGO = -math.inf
 
 # A longer timeout is patience with silence. It should not slow the notice of a dead process.
-_LONGEST_PACE_S = 3.0
+_MAX_SCALED_TIMEOUT_S = 3.0
 _MEMBERS_PER_TICK = 8
 
 
@@ -18,21 +18,21 @@ class Timing(Struct, frozen=True):
 
     @property
     def tick_s(self) -> float:
-        return min(self.timeout_s, _LONGEST_PACE_S) / self.ticks_per_timeout
+        return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / self.ticks_per_timeout
 
-    def beat_s(self, members: int) -> float:
+    def heartbeat_s(self, members: int) -> float:
         """Everyone beats to everyone, so large groups beat less often: at least four times a timeout."""
         return self.tick_s * min(math.ceil(members / _MEMBERS_PER_TICK), max(1, self.ticks_per_timeout // 4))
 
-    def greet_s(self, neighbours: int) -> float:
-        return 2 * self.beat_s(neighbours + 1)
+    def hello_interval_s(self, peers: int) -> float:
+        return 2 * self.heartbeat_s(peers + 1)
 
     @property
-    def look_s(self) -> float:
+    def discovery_s(self) -> float:
         """How long a node looks for a group when nobody that it knows of keeps it waiting."""
-        return min(self.timeout_s, _LONGEST_PACE_S) / 20
+        return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / 20
 
     @property
-    def patience_s(self) -> float:
+    def straggler_wait_s(self) -> float:
         """How long a node waits for others who are expected, but not needed."""
-        return min(self.timeout_s, _LONGEST_PACE_S) / 3
+        return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / 3

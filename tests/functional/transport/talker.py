@@ -16,7 +16,7 @@ from sheepgroup.driver import DriverSettings
 from sheepgroup.errors import SheepgroupError
 from sheepgroup_drivers.knet.transport.events import Datagram, PeerUp, Received
 from sheepgroup_drivers.knet.transport.options import KnetOptions
-from sheepgroup_drivers.knet.transport.shell import UdpTransport
+from sheepgroup_drivers.knet.transport.udp import UdpTransport
 from tests.simulation.transport_rig import message
 
 SIZES = (8 << 10, 128 << 10)

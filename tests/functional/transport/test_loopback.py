@@ -13,7 +13,7 @@ from sheepgroup_drivers.knet.transport import resolver
 from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.events import Datagram, PeerUp, Received, Replaced, Unreachable
 from sheepgroup_drivers.knet.transport.options import KnetOptions, LinkOptions
-from sheepgroup_drivers.knet.transport.shell import UdpTransport
+from sheepgroup_drivers.knet.transport.udp import UdpTransport
 from sheepgroup_drivers.knet.transport.wire import MAX_MESSAGE_BYTES, MAX_MTU
 
 

@@ -50,13 +50,13 @@ def test_each_fault_strikes_between_the_hosts_and_spares_the_test_process(ipv6):
         resources.callback(echo.kill)
         echo.stdout.readline()
 
-        def ask(size=100, count=1, patience_s=20, prefix=network[0].prefix):
-            command = [*prefix, sys.executable, "-Sc", ASK, server.address, size, count, patience_s]
+        def ask(size=100, count=1, pto_s=20, prefix=network[0].prefix):
+            command = [*prefix, sys.executable, "-Sc", ASK, server.address, size, count, pto_s]
             return json.loads(subprocess.check_output(list(map(str, command))))
 
         assert len(ask()) == 1
         network.partition([0], [1])
-        assert ask(patience_s=0.1) == []
+        assert ask(pto_s=0.1) == []
         assert len(ask(prefix=())) == 1
         network.heal()
 
@@ -67,7 +67,7 @@ def test_each_fault_strikes_between_the_hosts_and_spares_the_test_process(ipv6):
         server.drop_above(1300)
         largest = 1300 - (48 if ipv6 else 28)
         assert len(ask(largest)) == 1
-        assert ask(largest + 1, patience_s=0.1) == []
+        assert ask(largest + 1, pto_s=0.1) == []
         network[0].drop_above(1300, hook="output")
         assert ask(largest + 1) == "PermissionError"
         network.heal()
@@ -77,4 +77,4 @@ def test_each_fault_strikes_between_the_hosts_and_spares_the_test_process(ipv6):
         network.heal()
 
         server.lose(0.3)
-        assert 20 < len(ask(count=100, patience_s=1)) < 80
+        assert 20 < len(ask(count=100, pto_s=1)) < 80

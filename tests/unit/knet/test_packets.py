@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sheepgroup.codec import DecodeError
 from sheepgroup_drivers.knet.driver import PACKETS
-from sheepgroup_drivers.knet.messages import MAX_EXPELS, MAX_MEMBERS, AnyPacket, Beat, Condition
+from sheepgroup_drivers.knet.messages import MAX_EXPELS, MAX_MEMBERS, AnyPacket, HealthReport, Heartbeat
 from sheepgroup_drivers.knet.transport.wire import MAX_DATAGRAM_BYTES
 from simulators.knet.process import KnetProcess
 from simulators.knet.schedule import contract_schedule
@@ -32,9 +32,9 @@ def test_every_kind_of_packet_that_schedules_send_survives_the_wire(monkeypatch)
 
 
 def test_the_largest_beat_fits_a_datagram():
-    condition = Condition(bytes(MAX_MEMBERS), (MAX_MEMBERS - 1,) * MAX_EXPELS, 1 << 40, True, True)
-    beat = Beat(bytes(16), 1 << 40, bytes(16), 1.5, 1.5, True, condition)
-    assert len(PACKETS.encode(beat)) <= MAX_DATAGRAM_BYTES
+    health = HealthReport(bytes(MAX_MEMBERS), (MAX_MEMBERS - 1,) * MAX_EXPELS, 1 << 40, True, True)
+    heartbeat = Heartbeat(bytes(16), 1 << 40, bytes(16), 1.5, 1.5, True, health)
+    assert len(PACKETS.encode(heartbeat)) <= MAX_DATAGRAM_BYTES
 
 
 @settings(derandomize=True, deadline=None)

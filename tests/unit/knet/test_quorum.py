@@ -21,5 +21,5 @@ def test_lacking_votes_are_counted_with_the_oldests_casting_vote(voters, present
 
 
 def test_a_change_of_voters_needs_both_the_old_and_the_new():
-    electorates = [(0,), (0, 1, 2)]
-    assert [is_quorum(electorates, side) for side in ({0}, {1, 2}, {0, 2})] == [False, False, True]
+    voter_sets = [(0,), (0, 1, 2)]
+    assert [is_quorum(voter_sets, side) for side in ({0}, {1, 2}, {0, 2})] == [False, False, True]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.events import Received
-from sheepgroup_drivers.knet.transport.inbox import Inbox
+from sheepgroup_drivers.knet.transport.receive_stream import ReceiveStream
 from sheepgroup_drivers.knet.transport.seal import REPLAY_WINDOW, Keyring, ReplayWindow
 from simulators.network import DatagramNetwork, SimulatedTransport
 from simulators.world import World
@@ -109,11 +109,11 @@ def test_pieces_that_overlap_and_come_in_any_order_make_the_same_messages(messag
     stream = b"".join(wire.MESSAGE_LENGTH.pack(len(message)) + message for message in messages)
     pieces = data.draw(st.lists(st.tuples(st.integers(0, len(stream)), st.integers(1, 30))))
     pieces += [(start, 7) for start in range(0, len(stream), 7)]
-    inbox, arrived, have = Inbox(), [], set()
+    receive_stream, arrived, have = ReceiveStream(), [], set()
     for start, length in data.draw(st.permutations(pieces)):
-        arrived += inbox.add(0, 0, start, stream[start : start + length])
+        arrived += receive_stream.add(0, 0, start, stream[start : start + length])
         have |= set(range(start, min(start + length, len(stream))))
-        ack = inbox.acknowledge()
+        ack = receive_stream.acknowledge()
         assert {at for start, end in [(0, ack.complete), *ack.held] for at in range(start, end)} <= have
         assert ack.complete not in have
     assert arrived == messages
@@ -132,9 +132,9 @@ def test_no_two_sessions_share_a_key_even_if_their_nonces_are_the_same():
 
 
 def test_data_beyond_the_window_is_not_kept_and_an_ack_fits_the_smallest_mtu():
-    inbox = Inbox()
-    inbox.add(0, 0, wire.STREAM_WINDOW_BYTES, b"x")
-    assert inbox.acknowledge().held == []
+    receive_stream = ReceiveStream()
+    receive_stream.add(0, 0, wire.STREAM_WINDOW_BYTES, b"x")
+    assert receive_stream.acknowledge().held == []
     largest = wire.Ack(wire.MAX_COUNT, wire.MAX_COUNT, [(wire.MAX_COUNT,) * 2] * wire.MAX_ACK_RANGES)
     assert len(wire.CONTROLS.encode(largest)) <= wire.MAX_DATAGRAM_BYTES
 

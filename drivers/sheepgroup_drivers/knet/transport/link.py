@@ -12,7 +12,7 @@ from sheepgroup_drivers.knet.transport.wire import Ping, Pong
 RETRY_S = 0.25
 WATCHED_RETRY_S = 0.04
 """For a link whose traffic has somewhere else to go."""
-LONE_MISSES = 3
+FAILOVER_MISSES = 3
 """A link is down after so many pings were lost while another link answered."""
 MISSES, SILENCE_S = 6, 1.5
 """Or after so many, for so long, when none did."""
@@ -20,7 +20,7 @@ LOSS_SAMPLES = 100
 REFUSAL_MEMORY_S = 3.0
 
 
-class Pace(Struct):
+class ProbeIntervals(Struct):
     """Each link is asked less often as peers are added, so that a large cluster idles as a small one does."""
 
     peers: int = 0
@@ -48,7 +48,7 @@ class Pace(Struct):
 
 
 class LinkState:
-    def __init__(self, number: int, pace: Pace) -> None:
+    def __init__(self, number: int, intervals: ProbeIntervals) -> None:
         self.number = number
         self.address = ""
         self.endpoint: Endpoint | None = None
@@ -64,12 +64,12 @@ class LinkState:
         self.mtu_in = 0
         self.settled_mtu = 0
         self.last_error = ""
-        self._pace = pace
+        self._intervals = intervals
         self._ping_at = -inf
         self._pinged_at = -inf
         self._awaiting = False
-        self._lone_misses = 0
-        self._missing_since = self._fell_at = -inf
+        self._failover_misses = 0
+        self._missing_since = self._down_at = -inf
         self._pings = 0
         self._unanswered: dict[int, float] = {}
         self._told_mtu = 0
@@ -82,7 +82,7 @@ class LinkState:
         if not (self.address or self.endpoint):
             return inf
         mtu = self.mtu
-        return min(self._ping_at, mtu.start_at, mtu.ask_at if mtu.ask_at > self._pinged_at else inf)
+        return min(self._ping_at, mtu.start_at, mtu.ping_after if mtu.ping_after > self._pinged_at else inf)
 
     @property
     def reorder_s(self) -> float:
@@ -97,7 +97,7 @@ class LinkState:
 
     def restart(self) -> None:
         """The link has everything to prove again, and starts on it at once."""
-        self._fall()
+        self._mark_down()
         self.misses, self._awaiting, self._ping_at, self._probes_in = 0, False, -inf, (0, 0, False)
 
     def fix_mtu(self, fixed: int) -> None:
@@ -106,15 +106,15 @@ class LinkState:
             # So that a path which cannot carry it is named, even if its size stays as it was.
             self.settled_mtu = 0
 
-    def hurry(self, now: float) -> None:
+    def ping_soon(self, now: float) -> None:
         """Brings the next ping forward, but never makes pings more frequent than on a watched link."""
         if not (self._awaiting and self.up):
-            self._ping_at = min(self._ping_at, max(now, self._pinged_at + self._pace.watched_s))
+            self._ping_at = min(self._ping_at, max(now, self._pinged_at + self._intervals.watched_s))
 
     def fail(self, now: float, error: str) -> None:
         self.last_error, self._refused_at = error, now
 
-    def explain(self, now: float, symptom: str) -> None:
+    def note_symptom(self, now: float, symptom: str) -> None:
         """Sets the last error to a symptom, and keeps the kernel's word if that was just given."""
         cause = self.last_error.rpartition(": ")[2] if now - self._refused_at < REFUSAL_MEMORY_S else ""
         self.last_error = f"{symptom}: {cause}" if cause else symptom
@@ -124,7 +124,7 @@ class LinkState:
         if now >= self._ping_at:
             if self._awaiting:
                 self._miss(now, peer_answered_at)
-        elif not self._pinged_at < self.mtu.ask_at <= now:
+        elif not self._pinged_at < self.mtu.ping_after <= now:
             return None
         if now >= self._ping_at or not self._awaiting:
             self._ping_at = now + self._retry_s()
@@ -136,22 +136,22 @@ class LinkState:
 
     def answered(self, now: float) -> None:
         """Something has gone there and back."""
-        self.answered_at, self.misses, self._lone_misses = now, 0, 0
+        self.answered_at, self.misses, self._failover_misses = now, 0, 0
 
-    def probed(self, round_number: int, size: int, is_train: bool) -> None:
+    def on_probe(self, round_number: int, size: int, is_train: bool) -> None:
         latest, largest, train_arrived = self._probes_in
         if round_number != latest:
             largest, train_arrived = 0, False
         if round_number >= latest:
             self._probes_in = (round_number, max(largest, size), train_arrived or is_train)
 
-    def pinged(self, now: float, ping: Ping) -> Pong:
+    def on_ping(self, now: float, ping: Ping) -> Pong:
         self.mtu_in = ping.mtu
         if not self.up:
-            self.hurry(now)
+            self.ping_soon(now)
         return Pong(ping.number, self.mtu.size, *self._probes_in)
 
-    def ponged(self, now: float, pong: Pong, fixed_mtu: int) -> None:
+    def on_pong(self, now: float, pong: Pong, fixed_mtu: int) -> None:
         sent_at, mtu = self._unanswered.pop(pong.number, None), self.mtu
         if sent_at is None or not self.endpoint:
             return
@@ -159,19 +159,19 @@ class LinkState:
         self.answered(now)
         self._awaiting, self.mtu_in = False, pong.mtu
         if not self.up:
-            self._rise(now, fixed_mtu)
-        elif sent_at >= mtu.ask_at:
+            self._mark_up(now, fixed_mtu)
+        elif sent_at >= mtu.ping_after:
             largest, train = (
                 (pong.largest_bytes, pong.train_arrived) if pong.round == mtu.round else (0, False)
             )
-            mtu.conclude(now, largest, train, max(0.25, 8 * self.latency_s), self._pace.mtu_s)
-        if self._pinged_at >= mtu.ask_at:
+            mtu.conclude(now, largest, train, max(0.25, 8 * self.latency_s), self._intervals.mtu_s)
+        if self._pinged_at >= mtu.ping_after:
             # The ping that ends the round is still on its way, or lost.
             self._ping_at = now + self._retry_s()
         elif mtu.settled and self._told_mtu != mtu.size:
             self._ping_at = now
         else:
-            self._ping_at = now + (self._pace.watched_s if self.watched else self._pace.idle_s)
+            self._ping_at = now + (self._intervals.watched_s if self.watched else self._intervals.idle_s)
 
     def loss(self, now: float) -> float:
         """The share of recent pings that got no answer."""
@@ -183,21 +183,21 @@ class LinkState:
         if not self.misses:
             self._missing_since = self._pinged_at
         self.misses += 1
-        self._lone_misses += peer_answered_at > self._missing_since
+        self._failover_misses += peer_answered_at > self._missing_since
         silent = self.misses >= MISSES and now - self._missing_since >= SILENCE_S
-        if self.up and (silent or self._lone_misses >= LONE_MISSES):
-            self._fall()
-            self._fell_at = now
-            self.explain(now, "Pings were not answered")
+        if self.up and (silent or self._failover_misses >= FAILOVER_MISSES):
+            self._mark_down()
+            self._down_at = now
+            self.note_symptom(now, "Pings were not answered")
 
-    def _rise(self, now: float, fixed_mtu: int) -> None:
+    def _mark_up(self, now: float, fixed_mtu: int) -> None:
         self.up, self.up_since = True, now
         self.mtu.fix(fixed_mtu)
-        self.mtu.start_at = now + self._pace.first_probe_s
+        self.mtu.start_at = now + self._intervals.first_probe_s
         # An outage is not loss.
-        self._unanswered = {ping: at for ping, at in self._unanswered.items() if at < self._fell_at}
+        self._unanswered = {ping: at for ping, at in self._unanswered.items() if at < self._down_at}
 
-    def _fall(self) -> None:
+    def _mark_down(self) -> None:
         self.up, self.up_since = False, inf
         floor = wire.MIN_MTU_IPV6 if self.ip_udp_bytes == wire.IP_UDP_BYTES_IPV6 else wire.MIN_MTU_IPV4
         last_round, self.mtu = self.mtu.round, MtuSearch(floor, 0, inf)
@@ -205,7 +205,7 @@ class LinkState:
 
     def _retry_s(self) -> float:
         if not self.up:
-            return min(0.1 * (1 + self.misses), self._pace.down_s)
+            return min(0.1 * (1 + self.misses), self._intervals.down_s)
         return min(max(WATCHED_RETRY_S if self.watched else RETRY_S, 2 * self.latency_s), 1.0)
 
     def _measure(self, sample_s: float) -> None:

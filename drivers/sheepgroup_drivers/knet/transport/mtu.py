@@ -24,10 +24,10 @@ class MtuSearch:
         self.floor = floor
         self.size = floor
         """The largest that has passed."""
-        self.doubted = False
+        self.black_hole_suspected = False
         self.round = 0
         self.start_at = start_at
-        self.ask_at = inf
+        self.ping_after = inf
         """Only a ping from this time on can end the round; an earlier one might overtake the probes."""
         self._ceiling = self._limit = max(floor, fixed or MAX_MTU)
         """No size above the limit is thought to pass."""
@@ -41,68 +41,68 @@ class MtuSearch:
 
     @property
     def usable(self) -> int:
-        return self.floor if self.doubted else self.size
+        return self.floor if self.black_hole_suspected else self.size
 
     @property
     def settled(self) -> bool:
-        return self._limit == self.size and not self.doubted and self._tries >= TRIES
+        return self._limit == self.size and not self.black_hole_suspected and self._tries >= TRIES
 
     def fix(self, fixed: int) -> None:
         self._ceiling = self._limit = max(self.floor, fixed or MAX_MTU)
         self.size = min(self.size, self._ceiling)
         self._start_over()
 
-    def doubt(self, now: float) -> None:
+    def suspect_black_hole(self, now: float) -> None:
         """Large packets were lost. Until that is explained, only the smallest are sent."""
-        if not self.doubted and now >= self._trusted_until:
+        if not self.black_hole_suspected and now >= self._trusted_until:
             self._train_bytes = 0
             if self.size > self.floor:
-                self.doubted = True
+                self.black_hole_suspected = True
                 self._start_over()
 
     def train_for(self, packets: int) -> int:
         """How many of these full packets may go as one train."""
         wanted = min(packets, MAX_TRAIN_PACKETS, MAX_TRAIN_BYTES // self.usable)
         allowed = max(1, self._train_bytes // self.usable)
-        if wanted > allowed and not self.doubted:
+        if wanted > allowed and not self.black_hole_suspected:
             self._train_wanted_bytes = max(self._train_wanted_bytes, 2 * wanted * self.size)
-            if self.ask_at == inf and not self._train_failed:
+            if self.ping_after == inf and not self._train_failed:
                 self.start_at = -inf
         return max(1, min(wanted, allowed))
 
-    def begin(self, ask_at: float) -> tuple[list[int], int]:
+    def begin(self, ping_after: float) -> tuple[list[int], int]:
         """Starts a round. Gives the sizes to probe, and the packets of a train of the present size."""
         self.round += 1
-        self.start_at, self.ask_at = inf, ask_at
+        self.start_at, self.ping_after = inf, ping_after
         self._tried = self._sizes_to_try()
         train = min(min(self._train_wanted_bytes, MAX_TRAIN_BYTES) // self.size, MAX_TRAIN_PACKETS)
-        if train < 2 or self.doubted:
+        if train < 2 or self.black_hole_suspected:
             train = 0
         self._train_tried_bytes, self._train_wanted_bytes = train * self.size, 0
         return self._tried, train
 
     def conclude(self, now: float, largest: int, train_arrived: bool, trust_s: float, rest_s: float) -> None:
         """`largest` is 0 if no probe arrived."""
-        self.ask_at = inf
+        self.ping_after = inf
         if self._train_tried_bytes:
             self._train_failed = not train_arrived
             if train_arrived:
                 self._train_bytes = self._train_tried_bytes
         largest = min(largest, self._ceiling)
-        if self.doubted:
-            self._conclude_doubt(largest, now + trust_s)
+        if self.black_hole_suspected:
+            self._conclude_black_hole_check(largest, now + trust_s)
         elif self._limit > self.size:
             self._conclude_search(largest)
         else:
-            self._conclude_check(largest)
+            self._conclude_confirmation(largest)
         self.start_at = now + rest_s if self.settled else now
 
     def _start_over(self) -> None:
-        self.start_at, self.ask_at, self._tries = -inf, inf, 0
+        self.start_at, self.ping_after, self._tries = -inf, inf, 0
 
     def _sizes_to_try(self) -> list[int]:
         size, limit = self.size, self._limit
-        if self.doubted:
+        if self.black_hole_suspected:
             return [size] * TRIES
         if limit == size:
             # The size itself has only just passed, unless the search is long over.
@@ -115,12 +115,12 @@ class MtuSearch:
         )
         return sorted({*spread, limit, *(common for common in COMMON_SIZES if size < common < limit)})
 
-    def _conclude_doubt(self, largest: int, trusted_until: float) -> None:
+    def _conclude_black_hole_check(self, largest: int, trusted_until: float) -> None:
         self._tries += 1
         if largest >= self.size:
-            self.doubted, self._tries, self._trusted_until = False, TRIES, trusted_until
+            self.black_hole_suspected, self._tries, self._trusted_until = False, TRIES, trusted_until
         elif self._tries >= TRIES:
-            self.doubted, self._tries = False, 0
+            self.black_hole_suspected, self._tries = False, 0
             self.size, self._limit = self.floor, self.size - 1
 
     def _conclude_search(self, largest: int) -> None:
@@ -128,10 +128,10 @@ class MtuSearch:
         self._limit = min((size - 1 for size in self._tried if size > self.size), default=self.size)
         self._tries = TRIES if self.size == self._ceiling else 0
 
-    def _conclude_check(self, largest: int) -> None:
+    def _conclude_confirmation(self, largest: int) -> None:
         if largest > self.size:
             self.size, self._limit, self._tries = largest, self._ceiling, 0
         elif largest < self.size and self.size in self._tried:
-            self.doubted, self._tries = True, 0
+            self.black_hole_suspected, self._tries = True, 0
         else:
             self._tries += 1

@@ -21,7 +21,7 @@ class Notices:
     def log(self, text: str, *, warning: bool = False) -> None:
         self.lines.append((warning, text))
 
-    def complain(self, now: float, text: str, *, by_stranger: bool = False) -> None:
+    def warn(self, now: float, text: str, *, unauthenticated: bool = False) -> None:
         """For a trouble that shows again and again while it lasts. Strangers get only half the room."""
         notice = self._notices.get(text)
         if notice and now - notice.logged_at < REPEAT_S:
@@ -30,7 +30,7 @@ class Notices:
         self._notices = {
             old: notice for old, notice in self._notices.items() if now - notice.logged_at < REPEAT_S
         }
-        if len(self._notices) < (MAX_NOTICES if by_stranger else 2 * MAX_NOTICES):
+        if len(self._notices) < (MAX_NOTICES if unauthenticated else 2 * MAX_NOTICES):
             self._notices[text] = _Notice(now, now)
             self.log(text, warning=True)
 

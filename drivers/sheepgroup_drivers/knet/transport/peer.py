@@ -15,49 +15,49 @@ from sheepgroup_drivers.knet.transport.events import (
     Transmit,
     TransportEvent,
 )
-from sheepgroup_drivers.knet.transport.greeter import Caller, Greeter
-from sheepgroup_drivers.knet.transport.inbox import Inbox
-from sheepgroup_drivers.knet.transport.link import LinkState, Pace
+from sheepgroup_drivers.knet.transport.handshake import Handshaker, HandshakeState
+from sheepgroup_drivers.knet.transport.link import LinkState, ProbeIntervals
 from sheepgroup_drivers.knet.transport.notices import Notices
-from sheepgroup_drivers.knet.transport.outbox import Outbox
+from sheepgroup_drivers.knet.transport.receive_stream import ReceiveStream
 from sheepgroup_drivers.knet.transport.seal import Session
+from sheepgroup_drivers.knet.transport.send_stream import SendStream
 from sheepgroup_drivers.knet.transport.wire import CONTROLS, INTRODUCTIONS, OVERHEAD_BYTES, Ack, Ping
 
-SOUND_S = 3.0
+FAILBACK_DELAY_S = 3.0
 """How long a better link must have been up before traffic goes back to it."""
 TOGETHER_S = 0.5
 """Links that come up this close together have the same record."""
 BUSY_S = 3.0
 """How long after its last traffic the active link is watched closely."""
-NUDGE_BYTES = wire.MAX_DATAGRAM_BYTES
+PTO_BYTES = wire.MAX_DATAGRAM_BYTES
 
 
-class Shared(Struct):
+class PeerContext(Struct):
     """What a transport has in common with all its peers."""
 
-    greeter: Greeter
+    handshaker: Handshaker
     introduction: bytes
     priorities: Sequence[int]
     fixed_mtu: int
     notices: Notices
-    pace: Pace = field(default_factory=Pace)
+    intervals: ProbeIntervals = field(default_factory=ProbeIntervals)
     events: list[TransportEvent] = []
     transmits: list[Transmit] = []
 
 
 class Peer:
-    def __init__(self, caller: Caller, shared: Shared) -> None:
-        self.id = caller.id
-        self.caller = caller
+    def __init__(self, handshake: HandshakeState, context: PeerContext) -> None:
+        self.id = handshake.id
+        self.handshake = handshake
         self.name: str | None = None
         self.last_heard = -inf
         self.wake_at = inf
         self.replaced = False
-        self.claimed = False
+        self.known_to_user = False
         """Whether the user knows of it, and so will forget it one day."""
-        self.links = [LinkState(number, shared.pace) for number in range(len(shared.priorities))]
+        self.links = [LinkState(number, context.intervals) for number in range(len(context.priorities))]
         self.active = self.links[0]
-        self._shared = shared
+        self._context = context
         self._ack_link = self.active
         self._had_traffic = False
         self._busy_until = -inf
@@ -65,9 +65,9 @@ class Peer:
 
     def end_session(self) -> None:
         self.session: Session | None = None
-        self.outbox = Outbox()
-        self.outbox.add(self._shared.introduction)
-        self._inbox = Inbox()
+        self.send_stream = SendStream()
+        self.send_stream.add(self._context.introduction)
+        self._receive_stream = ReceiveStream()
         self._introduced = False
         for link in self.links:
             link.restart()
@@ -82,8 +82,8 @@ class Peer:
             link.address = address
 
     def send(self, payload: bytes) -> None:
-        self.outbox.add(payload)
-        self._had_traffic = self.claimed = True
+        self.send_stream.add(payload)
+        self._had_traffic = self.known_to_user = True
 
     def send_datagram(self, payload: bytes) -> None:
         if self.session:
@@ -97,7 +97,7 @@ class Peer:
         if kind in (wire.PROBE, wire.TRAIN_PROBE):
             # No sign of life: many are meant to be lost, and a recording of those would pass as new.
             size = len(body) + OVERHEAD_BYTES + link.ip_udp_bytes
-            link.probed(min(value, wire.MAX_COUNT), min(size, wire.MAX_MTU), kind == wire.TRAIN_PROBE)
+            link.on_probe(min(value, wire.MAX_COUNT), min(size, wire.MAX_MTU), kind == wire.TRAIN_PROBE)
             return
         self.last_heard = now
         if kind == wire.DATA:
@@ -107,43 +107,43 @@ class Peer:
         elif kind == wire.DATAGRAM:
             self._had_traffic = True
             if self._introduced:
-                self._shared.events.append(Datagram(self.id, body))
+                self._context.events.append(Datagram(self.id, body))
 
     def _receive_data(self, now: float, link: LinkState, number: int, offset: int, data: bytes) -> None:
         # An acknowledgement goes back the way that the data came, which the sender has found to work.
         self._ack_link, self._had_traffic = link, True
-        events = self._shared.events
-        for message in self._inbox.add(now, number, offset, data):
+        events = self._context.events
+        for message in self._receive_stream.add(now, number, offset, data):
             if self._introduced:
                 events.append(Received(self.id, message))
                 continue
             introduction = INTRODUCTIONS.decode(message)
-            self.name, self._introduced, self.claimed = introduction.name, True, True
+            self.name, self._introduced, self.known_to_user = introduction.name, True, True
             self.set_addresses(introduction.addresses)
             events.append(PeerUp(self.id, introduction.name, introduction.addresses))
 
     def _receive_control(self, now: float, link: LinkState, body: bytes) -> None:
         control = CONTROLS.decode(body)
         if isinstance(control, Ack):
-            if self.outbox.acknowledged(now, control) and link.up:
+            if self.send_stream.acknowledged(now, control) and link.up:
                 link.answered(now)
         elif isinstance(control, Ping):
-            self._send_control(link, link.pinged(now, control))
+            self._send_control(link, link.on_ping(now, control))
         else:
             was_up = link.up
-            link.ponged(now, control, self._shared.fixed_mtu)
+            link.on_pong(now, control, self._context.fixed_mtu)
             if link.up and not was_up and link.last_error and self._is_redundant():
                 self._log(link, "is up again")
             if link.mtu.settled and link.mtu.size != link.settled_mtu:
                 self._note_mtu(now, link)
 
     def _note_mtu(self, now: float, link: LinkState) -> None:
-        size, before, fixed = link.mtu.size, link.settled_mtu, self._shared.fixed_mtu
+        size, before, fixed = link.mtu.size, link.settled_mtu, self._context.fixed_mtu
         link.settled_mtu = size
         if size < fixed:
-            link.explain(now, f"knet.mtu is {fixed}, but packets above {size} bytes do not pass")
+            link.note_symptom(now, f"knet.mtu is {fixed}, but packets above {size} bytes do not pass")
         elif size < before and size != fixed:
-            link.explain(now, f"Packets above {size} bytes stopped passing")
+            link.note_symptom(now, f"Packets above {size} bytes stopped passing")
         elif before:
             self._log(link, f"has an MTU of {size} now")
             return
@@ -161,19 +161,19 @@ class Peer:
         deadline = inf
         for link in self.links:
             if link.deadline <= now:
-                self._tend(now, link)
+                self._poll_link(now, link)
         if redundant or not self.active.endpoint:
             self._choose_link(now)
-        if self.outbox.stalled_since == inf and self.outbox.backlog_bytes:
-            self.outbox.stalled_since = now
+        if self.send_stream.stalled_since == inf and self.send_stream.backlog_bytes:
+            self.send_stream.stalled_since = now
         if self.session and self.active.endpoint:
             self._send_data(now, self.session)
-            deadline = self.outbox.deadline
-        if self._inbox.ack_at <= now:
-            self._send_control(self._ack_link, self._inbox.acknowledge())
+            deadline = self.send_stream.deadline
+        if self._receive_stream.ack_at <= now:
+            self._send_control(self._ack_link, self._receive_stream.acknowledge())
         for link in self.links:
             deadline = min(deadline, link.deadline)
-        return min(deadline, self._inbox.ack_at)
+        return min(deadline, self._receive_stream.ack_at)
 
     def _is_redundant(self) -> bool:
         """An endpoint is enough: the addresses come in the stream, which may need another link first."""
@@ -187,24 +187,24 @@ class Peer:
         for link in self.links:
             watched = busy and (troubled or link is self.active)
             if watched and not link.watched:
-                link.hurry(now)
+                link.ping_soon(now)
             link.watched = watched
 
     def _choose_link(self, now: float) -> None:
         """If no link works, the traffic stays where it is."""
-        active, priorities = self.active, self._shared.priorities
+        active, priorities = self.active, self._context.priorities
         for link in sorted(self.links, key=lambda link: -priorities[link.number]):
             if link is active and link.up:
                 return
-            proven = link.up_since <= max(now - SOUND_S, active.up_since + TOGETHER_S)
+            proven = link.up_since <= max(now - FAILBACK_DELAY_S, active.up_since + TOGETHER_S)
             if link.up and proven and not link.misses:
                 self.active = link
-                self.outbox.change_path(now, link.latency_s)
+                self.send_stream.change_path(now, link.latency_s)
                 if active.settled_mtu:
                     self._log(link, f"takes the traffic over from link {active.number}")
                 return
 
-    def _tend(self, now: float, link: LinkState) -> None:
+    def _poll_link(self, now: float, link: LinkState) -> None:
         session, was_up = self.session, link.up
         if session and link.mtu.start_at <= now:
             self._send_probes(now, link, session)
@@ -218,7 +218,9 @@ class Peer:
         if not link.up and (link.misses or not (session and link.endpoint)):
             echo = session.remote_token if session else 0
             to = link.address or link.endpoint or ""
-            self._shared.transmits.append(self._shared.greeter.greet(self.caller, link.number, to, echo))
+            self._context.transmits.append(
+                self._context.handshaker.greet(self.handshake, link.number, to, echo)
+            )
 
     def _send_probes(self, now: float, link: LinkState, session: Session) -> None:
         sizes, train = link.mtu.begin(now + link.reorder_s)
@@ -235,18 +237,20 @@ class Peer:
             )
 
     def _send_data(self, now: float, session: Session) -> None:
-        link, outbox = self.active, self.outbox
-        if not outbox.backlog_bytes:
+        link, send_stream = self.active, self.send_stream
+        if not send_stream.backlog_bytes:
             return
         mtu, overhead = link.mtu, link.ip_udp_bytes + OVERHEAD_BYTES
-        if outbox.find_losses(now) > mtu.floor - overhead:
-            mtu.doubt(now)
-        if outbox.nudge_at <= now:
-            self._transmit(link, session.seal_data(link.number, *outbox.nudge(now, NUDGE_BYTES), NUDGE_BYTES))
+        if send_stream.find_losses(now) > mtu.floor - overhead:
+            mtu.suspect_black_hole(now)
+        if send_stream.pto_at <= now:
+            self._transmit(
+                link, session.seal_data(link.number, *send_stream.pto_data(now, PTO_BYTES), PTO_BYTES)
+            )
             if link.up:
-                link.hurry(now)
+                link.ping_soon(now)
         chunk_bytes = mtu.usable - overhead
-        while taken := outbox.take(now, session.next_number, chunk_bytes):
+        while taken := send_stream.take(now, session.next_number, chunk_bytes):
             packets = session.seal_data(link.number, *taken, chunk_bytes)
             self._transmit(link, packets, mtu.train_for(len(packets)) if len(packets) > 1 and link.up else 1)
 
@@ -259,7 +263,7 @@ class Peer:
     ) -> None:
         if link.endpoint:
             blamed = None if may_fail else self.id
-            self._shared.transmits.append(Transmit(link.number, link.endpoint, packets, train, blamed))
+            self._context.transmits.append(Transmit(link.number, link.endpoint, packets, train, blamed))
 
     # Reporting
 
@@ -284,6 +288,6 @@ class Peer:
         ]
 
     def _log(self, link: LinkState, news: str, *, warning: bool = False) -> None:
-        self._shared.notices.log(
+        self._context.notices.log(
             f"Link {link.number} to {self.name or 'a new peer'} {news}.", warning=warning
         )

@@ -25,9 +25,9 @@ class _Entry(Struct):
 
 
 class Resolver:
-    def __init__(self, complain: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._complain = complain
+        self._warn = warn
         self._entries: dict[str, _Entry] = {}
 
     def resolve(self, address: str, then: Callable[[list[Endpoint]], None]) -> None:
@@ -47,7 +47,7 @@ class Resolver:
         try:
             host, port = parse_address(address)
         except BadDriverSpec as error:
-            self._complain(str(error))
+            self._warn(str(error))
             return
         if endpoints := look_up_number(host, port):
             entry.endpoints = endpoints
@@ -58,7 +58,7 @@ class Resolver:
         try:
             entry.endpoints = await look_up(host, port)
         except OSError as error:
-            self._complain(f"The peer {host} cannot be resolved: {error.strerror}.")
+            self._warn(f"The peer {host} cannot be resolved: {error.strerror}.")
         else:
             for waiter in entry.waiters:
                 waiter(entry.endpoints)

@@ -30,14 +30,14 @@ SEND_TRIES = 3
 
 class LinkSocket:
     def __init__(
-        self, local: Endpoint, bounced: Callable[[Endpoint, int], None], *, may_be_absent: bool
+        self, local: Endpoint, on_icmp_error: Callable[[Endpoint, int], None], *, may_be_absent: bool
     ) -> None:
-        """`bounced` takes the destination and the errno of each ICMP error.
+        """`on_icmp_error` takes the destination and the errno of each ICMP error.
 
         With `may_be_absent`, an interface that lacks the address now is no obstacle.
         """
         self.local = local
-        self._bounced = bounced
+        self._on_icmp_error = on_icmp_error
         self.socket = socket.socket(socket.AF_INET6 if is_ipv6(local) else socket.AF_INET, socket.SOCK_DGRAM)
         try:
             self._set_options(may_be_absent)
@@ -98,7 +98,7 @@ class LinkSocket:
                 number, origin = EXTENDED_ERROR.unpack_from(note)
                 if origin != ORIGIN_LOCAL:
                     from_icmp = True
-                    self._bounced(destination, number)
+                    self._on_icmp_error(destination, number)
 
     def largest_interface_mtu(self) -> int:
         """Of all the interfaces by which this socket might send."""

@@ -79,7 +79,7 @@ class Introduction(msgspec.Struct, array_like=True):
 class Ack(msgspec.Struct, array_like=True, tag=0):
     complete: Count
     """Every byte before this has arrived."""
-    newest: Count
+    largest_number: Count
     """The highest number of a DATA packet that has arrived."""
     held: Annotated[list[tuple[Count, Count]], msgspec.Meta(max_length=MAX_ACK_RANGES)]
     """Later ranges that have arrived, in order."""

@@ -19,7 +19,7 @@ ACK_EVERY_BYTES = 8 << 10
 MAX_HELD_RANGES = 1024
 
 
-class Inbox:
+class ReceiveStream:
     def __init__(self) -> None:
         self.ack_at = inf
         self._buffer = bytearray()
@@ -28,13 +28,13 @@ class Inbox:
         self._complete = 0
         self._held: list[Range] = []
         """What has arrived past the first gap: in order, and none touching the next."""
-        self._newest = 0
+        self._largest_number = 0
         self._acknowledged = 0
 
     def add(self, now: float, number: int, offset: int, data: bytes) -> list[bytes]:
         """Gives the messages that are now whole. `number` is that of the last packet in `data`."""
-        if number > self._newest:
-            self._newest = number
+        if number > self._largest_number:
+            self._largest_number = number
         if offset == self._complete and not self._held:
             self._buffer += data
             self._complete += len(data)
@@ -49,7 +49,7 @@ class Inbox:
 
     def acknowledge(self) -> Ack:
         self.ack_at, self._acknowledged = inf, self._complete
-        return Ack(self._complete, self._newest, self._held[:MAX_ACK_RANGES])
+        return Ack(self._complete, self._largest_number, self._held[:MAX_ACK_RANGES])
 
     def _add_out_of_order(self, offset: int, data: bytes) -> None:
         start, end, held = max(offset, self._complete), offset + len(data), self._held

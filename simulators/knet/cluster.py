@@ -16,8 +16,8 @@ _LARGE_BYTES = 3000
 class Machine:
     """The oldest member of each view says who votes; a group runs once it has held every machine."""
 
-    def __init__(self, rig: Rig, name: str) -> None:
-        self.rig = rig
+    def __init__(self, cluster: SimulatedCluster, name: str) -> None:
+        self.cluster = cluster
         self.name = name
         self.address = f"{name}:7000"
         self.process: KnetProcess | None = None
@@ -29,91 +29,93 @@ class Machine:
     def active(self) -> KnetProcess | None:
         """The process, if it runs and has not begun to leave."""
         process = self.process
-        return process if process and not process.endpoint.paused and not self.stay.ended else None
+        return process if process and not process.transport.paused and not self.stay.ended else None
 
     def start(self) -> None:
-        rig = self.rig
+        cluster = self.cluster
         if self.process is None:
-            rig.world.note("%s starts", self.name)
+            cluster.world.note("%s starts", self.name)
             self.process = KnetProcess(
-                rig.network, self.name, self.address, rig.contacts, rig.timing, self._hear
+                cluster.network, self.name, self.address, cluster.contacts, cluster.timing, self._on_events
             )
             self._join(self.process)
 
     def kill(self) -> None:
         if self.process:
-            self.rig.world.note("%s ends", self.name)
+            self.cluster.world.note("%s ends", self.name)
             self.process.kill()
             self.process, self.stay.ended = None, True
 
     def stop(self) -> None:
         if process := self.active:
-            self.rig.world.note("%s says goodbye", self.name)
+            self.cluster.world.note("%s says goodbye", self.name)
             self.stay.ended = True
             process.leave(self.kill)
 
     def pause(self, duration_s: float) -> None:
-        if (process := self.process) and not process.endpoint.paused:
-            self.rig.world.note("%s pauses for %.2f s", self.name, duration_s)
+        if (process := self.process) and not process.transport.paused:
+            self.cluster.world.note("%s pauses for %.2f s", self.name, duration_s)
             process.pause()
-            self.rig.world.after(duration_s, process.resume)
+            self.cluster.world.after(duration_s, process.resume)
 
-    def say(self, text: bytes = b"", *, large: bool = False) -> None:
+    def send_message(self, text: bytes = b"", *, large: bool = False) -> None:
         if (process := self.active) and self.stay.chapters:
             number = len(self.stay.sent)
             self.stay.sent.append(number)
             process.send(number.to_bytes(_NUMBER_BYTES) + text + bytes(_LARGE_BYTES * large))
 
     def _join(self, process: KnetProcess) -> None:
-        self.stay, self.running = Stay(self.name, self.rig.world.random.randbytes(16)), False
-        self.rig.stays.append(self.stay)
+        self.stay, self.running = Stay(self.name, self.cluster.world.random.randbytes(16)), False
+        self.cluster.stays.append(self.stay)
         process.join(self.stay.incarnation)
 
-    def _hear(self, events: Sequence[Event]) -> None:
+    def _on_events(self, events: Sequence[Event]) -> None:
         assert self.process
         for event in events:
             if self.stay.ended:
                 raise Violation(f"{self.stay} got {event} after its end.")
             match event:
                 case Message():
-                    self._hear_message(self.process, event)
+                    self._on_message(self.process, event)
                 case View():
-                    self._hear_view(event)
+                    self._on_view(event)
                 case Evicted():
-                    self.rig.world.note("%s is evicted: %s", self.stay, event.reason)
+                    self.cluster.world.note("%s is evicted: %s", self.stay, event.reason)
                     self.evictions.append(event.reason)
                     self.stay.ended = True
                     self._join(self.process)
 
-    def _hear_view(self, view: View) -> None:
-        rig = self.rig
-        rig.world.note(
+    def _on_view(self, view: View) -> None:
+        cluster = self.cluster
+        cluster.world.note(
             "%s: view %d of %d, left: %s", self.stay, view.number, len(view.members), view.left.values()
         )
-        self.stay.chapters.append(Chapter(view, rig.world.now))
+        self.stay.chapters.append(Chapter(view, cluster.world.now))
         for incarnation in view.left:
-            rig.dropped_at.setdefault(incarnation, rig.world.now)
+            cluster.dropped_at.setdefault(incarnation, cluster.world.now)
         if view.members[0] == self.stay.incarnation:
-            self.announce(voteless=0)
+            self.announce_voters(non_voters=0)
 
-    def announce(self, voteless: int) -> None:
-        """Has all members set a standing, in which the youngest `voteless` of them have no vote."""
+    def announce_voters(self, non_voters: int) -> None:
+        """Has all members set a standing, in which the youngest `non_voters` of them have no vote."""
         if view := self.stay.view:
-            running = self.rig.may_run and (self.running or len(view.members) == len(self.rig.machines))
-            self.say(bytes((1 + running, voteless)))
+            running = self.cluster.may_run and (
+                self.running or len(view.members) == len(self.cluster.machines)
+            )
+            self.send_message(bytes((1 + running, non_voters)))
 
-    def _hear_message(self, process: KnetProcess, message: Message) -> None:
+    def _on_message(self, process: KnetProcess, message: Message) -> None:
         chapter, number = self.stay.chapters[-1], int.from_bytes(message.payload[:_NUMBER_BYTES])
         chapter.messages.append((message.sender, number))
         self.stay.heard[message.sender].append(number)
-        mode, voteless = message.payload[_NUMBER_BYTES : _NUMBER_BYTES + 2] or b"\0\0"
+        mode, non_voters = message.payload[_NUMBER_BYTES : _NUMBER_BYTES + 2] or b"\0\0"
         if mode:
             self.running = mode == 2
             members = chapter.view.members
-            process.set_standing(frozenset(members[: max(1, len(members) - voteless)]), self.running)
+            process.set_standing(frozenset(members[: max(1, len(members) - non_voters)]), self.running)
 
 
-class Rig:
+class SimulatedCluster:
     def __init__(self, world: World, size: int, timing: Timing) -> None:
         self.world = world
         self.timing = timing

@@ -9,14 +9,14 @@ from math import inf
 
 from msgspec import Struct
 
-from sheepgroup_drivers.knet.transport.congestion import Congestion
+from sheepgroup_drivers.knet.transport.congestion import CongestionController
 from sheepgroup_drivers.knet.transport.wire import MESSAGE_LENGTH, STREAM_WINDOW_BYTES, Ack, Range
 
-MAX_NUDGE_INTERVAL_S = 0.25
+MAX_PTO_S = 0.25
 MIN_REORDER_S = 0.001
 
 
-class Flight(Struct):
+class SentRange(Struct):
     """Packets with successive numbers, of `chunk_bytes` each."""
 
     number: int
@@ -26,7 +26,7 @@ class Flight(Struct):
     sent_at: float
 
 
-class Outbox:
+class SendStream:
     """A byte that the peer may lack is unsent, in flight, overtaken or lost.
 
     Only an acknowledgement of a later packet makes it lost. When none comes, one small packet nudges the
@@ -34,21 +34,21 @@ class Outbox:
     """
 
     def __init__(self) -> None:
-        self.congestion = Congestion()
-        self.nudge_at = inf
+        self.congestion = CongestionController()
+        self.pto_at = inf
         self.stalled_since = inf
         self._buffer = bytearray()
         self._complete = 0
         """Where the buffer begins in the stream."""
         self._sent = 0
         self._held: list[Range] = []
-        self._newest = -1
-        self._flights: deque[Flight] = deque()
+        self._largest_number = -1
+        self._in_flight: deque[SentRange] = deque()
         self._in_flight_bytes = 0
-        self._overtaken: deque[tuple[float, Flight]] = deque()
+        self._maybe_lost: deque[tuple[float, SentRange]] = deque()
         """With the time at which each counts as lost."""
         self._lost: deque[Range] = deque()
-        self._nudge_interval_s = 0.0
+        self._pto_s = 0.0
 
     @property
     def backlog_bytes(self) -> int:
@@ -56,7 +56,7 @@ class Outbox:
 
     @property
     def deadline(self) -> float:
-        return min(self.nudge_at, self._overtaken[0][0]) if self._overtaken else self.nudge_at
+        return min(self.pto_at, self._maybe_lost[0][0]) if self._maybe_lost else self.pto_at
 
     def add(self, message: bytes) -> None:
         self._buffer += MESSAGE_LENGTH.pack(len(message))
@@ -71,85 +71,93 @@ class Outbox:
         )
         if end - start > room:
             # Whole packets only, unless not even one fits the window.
-            end = start + (room - room % chunk_bytes or (0 if self._flights else room))
+            end = start + (room - room % chunk_bytes or (0 if self._in_flight else room))
         if end <= start:
             return None
         if start == self._sent:
             self._sent = end
         elif end < (lost_end := self._lost.popleft()[1]):
             self._lost.appendleft((end, lost_end))
-        self._flights.append(Flight(number, start, end, chunk_bytes, now))
+        self._in_flight.append(SentRange(number, start, end, chunk_bytes, now))
         self._in_flight_bytes += end - start
-        if self.nudge_at == inf:
-            self._expect_answer(now)
+        if self.pto_at == inf:
+            self._restart_pto(now)
         return start, self._read(start, end)
 
-    def nudge(self, now: float, size_bytes: int) -> tuple[int, bytes]:
-        """The first bytes that the peer lacks. For when `nudge_at` has come."""
-        self._nudge_interval_s = min(2 * self._nudge_interval_s, MAX_NUDGE_INTERVAL_S)
-        self.nudge_at = now + self._nudge_interval_s
+    def pto_data(self, now: float, size_bytes: int) -> tuple[int, bytes]:
+        """The first bytes that the peer lacks. For when `pto_at` has come."""
+        self._pto_s = min(2 * self._pto_s, MAX_PTO_S)
+        self.pto_at = now + self._pto_s
         return self._complete, self._read(self._complete, min(self._sent, self._complete + size_bytes))
 
     def acknowledged(self, now: float, ack: Ack) -> bool:
         """Whether it brought news."""
-        is_news = ack.newest > self._newest or ack.complete > self._complete
-        if not self._complete <= ack.complete <= self._sent or ack.newest < self._newest:
+        is_news = ack.largest_number > self._largest_number or ack.complete > self._complete
+        if not self._complete <= ack.complete <= self._sent or ack.largest_number < self._largest_number:
             return False
         if ack.complete > self._complete:
             self.stalled_since = now if ack.complete < self._complete + len(self._buffer) else inf
         del self._buffer[: ack.complete - self._complete]
-        self._complete, self._newest, self._held = ack.complete, ack.newest, ack.held
-        self._land_flights(now)
+        self._complete, self._largest_number, self._held = ack.complete, ack.largest_number, ack.held
+        self._process_acked(now)
         if self._complete == self._sent:
-            self._flights.clear()
-            self._overtaken.clear()
-            self._in_flight_bytes, self.nudge_at = 0, inf
+            self._in_flight.clear()
+            self._maybe_lost.clear()
+            self._in_flight_bytes, self.pto_at = 0, inf
         elif is_news:
-            self._expect_answer(now)
+            self._restart_pto(now)
         return is_news
 
     def find_losses(self, now: float) -> int:
         """Gives the size of the largest flight that has now lost something, or 0."""
         largest = 0
-        while self._overtaken and self._overtaken[0][0] <= now:
-            _, flight = self._overtaken.popleft()
-            if gaps := self._gaps(flight.start, flight.end):
+        while self._maybe_lost and self._maybe_lost[0][0] <= now:
+            _, sent_range = self._maybe_lost.popleft()
+            if gaps := self._gaps(sent_range.start, sent_range.end):
                 self._lost += gaps
                 self.congestion.lost_at = now
-                self.congestion.back_off(now, flight.sent_at)
-                largest = max(largest, flight.end - flight.start)
+                self.congestion.back_off(now, sent_range.sent_at)
+                largest = max(largest, sent_range.end - sent_range.start)
         if largest:
-            self._expect_answer(now)
+            self._restart_pto(now)
         return largest
 
     def change_path(self, now: float, round_trip_s: float) -> None:
-        self.congestion = Congestion(round_trip_s)
-        if self.nudge_at < inf:
-            self._expect_answer(now)
-            self.nudge_at = now
+        self.congestion = CongestionController(round_trip_s)
+        if self.pto_at < inf:
+            self._restart_pto(now)
+            self.pto_at = now
 
-    def _expect_answer(self, now: float) -> None:
-        self._nudge_interval_s = min(self.congestion.patience_s(now), MAX_NUDGE_INTERVAL_S)
-        self.nudge_at = now + self._nudge_interval_s
+    def _restart_pto(self, now: float) -> None:
+        self._pto_s = min(self.congestion.pto_s(now), MAX_PTO_S)
+        self.pto_at = now + self._pto_s
 
-    def _land_flights(self, now: float) -> None:
+    def _process_acked(self, now: float) -> None:
         """Whatever was sent before the newest packet that arrived has either arrived or been overtaken."""
-        flights, congestion, in_flight_bytes = self._flights, self.congestion, self._in_flight_bytes
-        while flights and flights[0].number <= self._newest:
-            flight = flights.popleft()
-            passed = flight.start + (self._newest + 1 - flight.number) * flight.chunk_bytes
-            if passed < flight.end:
-                flights.appendleft(
-                    Flight(self._newest + 1, passed, flight.end, flight.chunk_bytes, flight.sent_at)
+        in_flight, congestion, in_flight_bytes = self._in_flight, self.congestion, self._in_flight_bytes
+        while in_flight and in_flight[0].number <= self._largest_number:
+            sent_range = in_flight.popleft()
+            passed = (
+                sent_range.start + (self._largest_number + 1 - sent_range.number) * sent_range.chunk_bytes
+            )
+            if passed < sent_range.end:
+                in_flight.appendleft(
+                    SentRange(
+                        self._largest_number + 1,
+                        passed,
+                        sent_range.end,
+                        sent_range.chunk_bytes,
+                        sent_range.sent_at,
+                    )
                 )
-                flight.end = passed
-            if passed - flight.chunk_bytes < flight.end:
-                congestion.measured(now, flight.sent_at)
-            self._in_flight_bytes -= flight.end - flight.start
-            if flight.end > self._complete and self._gaps(flight.start, flight.end):
-                self._overtaken.append((now + max(MIN_REORDER_S, congestion.round_trip_s / 4), flight))
+                sent_range.end = passed
+            if passed - sent_range.chunk_bytes < sent_range.end:
+                congestion.on_round_trip(now, sent_range.sent_at)
+            self._in_flight_bytes -= sent_range.end - sent_range.start
+            if sent_range.end > self._complete and self._gaps(sent_range.start, sent_range.end):
+                self._maybe_lost.append((now + max(MIN_REORDER_S, congestion.round_trip_s / 4), sent_range))
             else:
-                congestion.delivered(flight.end - flight.start, in_flight_bytes, flight.sent_at)
+                congestion.on_acked(sent_range.end - sent_range.start, in_flight_bytes, sent_range.sent_at)
 
     def _next_lost(self) -> Range | None:
         while self._lost:

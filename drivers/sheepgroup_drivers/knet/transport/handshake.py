@@ -17,13 +17,13 @@ from sheepgroup_drivers.knet.transport.notices import Notices
 from sheepgroup_drivers.knet.transport.seal import Keyring, ReplayWindow
 from sheepgroup_drivers.knet.transport.wire import Greeting
 
-MAX_IDLE_CALLERS = 1024
+MAX_IDLE_HANDSHAKES = 1024
 FIRST_DIAL_S = 0.05
 ALIAS_SLOWDOWN = 10
 UNANSWERED_S = 5.0
 
 
-class Caller(Struct):
+class HandshakeState(Struct):
     id: PeerId
     token: int
     window: ReplayWindow = field(default_factory=ReplayWindow)
@@ -39,42 +39,42 @@ class _Dial(Struct):
     """Until when that peer is taken to be the one at the address."""
 
 
-class Greeter:
+class Handshaker:
     def __init__(self, keyring: Keyring, addresses: Sequence[str], notices: Notices) -> None:
         self.deadline = inf
         self._keyring = keyring
         self._addresses = addresses
         self._notices = notices
-        self._lonely_at: float | None = None
+        self._warn_no_answer_at: float | None = None
         """When to say that nobody has answered yet; infinite once that is said, or somebody has."""
         self._numbers = itertools.count()
         self._tokens = itertools.count(1)
         self._dials: dict[str, _Dial] = {}
         self._dial_numbers = itertools.count(1)
-        self._idle: dict[PeerId, Caller] = {}
+        self._idle: dict[PeerId, HandshakeState] = {}
         """Callers that are not peers, or not any more; oldest first."""
 
-    def caller(self, peer: PeerId) -> Caller:
+    def handshake(self, peer: PeerId) -> HandshakeState:
         if peer not in self._idle:
-            self.keep(Caller(peer, next(self._tokens)))
+            self.keep(HandshakeState(peer, next(self._tokens)))
         return self._idle[peer]
 
-    def take(self, peer: PeerId) -> Caller:
-        self.caller(peer)
+    def take(self, peer: PeerId) -> HandshakeState:
+        self.handshake(peer)
         return self._idle.pop(peer)
 
-    def keep(self, caller: Caller) -> None:
-        self._idle[caller.id] = caller
-        if len(self._idle) > MAX_IDLE_CALLERS:
+    def keep(self, handshake: HandshakeState) -> None:
+        self._idle[handshake.id] = handshake
+        if len(self._idle) > MAX_IDLE_HANDSHAKES:
             del self._idle[next(iter(self._idle))]
 
-    def renew(self, caller: Caller) -> None:
+    def renew(self, handshake: HandshakeState) -> None:
         """Makes every packet of the caller's earlier sessions worthless."""
-        caller.token = next(self._tokens)
+        handshake.token = next(self._tokens)
 
     def greet(
         self,
-        caller: Caller,
+        handshake: HandshakeState,
         link: int,
         to: Endpoint | str,
         echo: int,
@@ -84,9 +84,9 @@ class Greeter:
     ) -> Transmit:
         address = self._addresses[link]
         greeting = Greeting(
-            next(self._numbers), link, address, caller.id, caller.token, echo, dial, wants_answer
+            next(self._numbers), link, address, handshake.id, handshake.token, echo, dial, wants_answer
         )
-        return Transmit(link, to, [self._keyring.seal_greeting(greeting)], peer=caller.id)
+        return Transmit(link, to, [self._keyring.seal_greeting(greeting)], peer=handshake.id)
 
     def add_contact(self, address: str) -> None:
         if address not in self._dials and address not in self._addresses:
@@ -109,17 +109,17 @@ class Greeter:
                 is_alias = address != peer_address
                 dial.trusted_until = dial.sent_at + ALIAS_SLOWDOWN * interval_s if is_alias else inf
 
-    def met(self) -> None:
-        self._lonely_at = inf
+    def note_session(self) -> None:
+        self._warn_no_answer_at = inf
 
-    def dial(self, now: float, in_touch: Callable[[PeerId], bool]) -> list[Transmit]:
+    def dial(self, now: float, is_connected: Callable[[PeerId], bool]) -> list[Transmit]:
         """From every link, since an address does not say which network it is on."""
-        self._tell_if_lonely(now)
+        self._warn_if_no_answer(now)
         transmits = []
         for address, dial in self._dials.items():
             if dial.due_at > now:
                 continue
-            if dial.peer and now < dial.trusted_until and in_touch(dial.peer):
+            if dial.peer and now < dial.trusted_until and is_connected(dial.peer):
                 # All on the same beat, so that they share one wake-up.
                 dial.due_at, dial.interval_s = now // 1 + 1, FIRST_DIAL_S
                 continue
@@ -131,12 +131,14 @@ class Greeter:
         self.deadline = min((dial.due_at for dial in self._dials.values()), default=inf)
         return transmits
 
-    def _tell_if_lonely(self, now: float) -> None:
+    def _warn_if_no_answer(self, now: float) -> None:
         """A node with the wrong key is never answered, so silence is all that it can go by."""
-        if self._lonely_at is None:
-            self._lonely_at = now + UNANSWERED_S
-        elif self._lonely_at <= now and (silent := [at for at, dial in self._dials.items() if not dial.peer]):
-            self._lonely_at = inf
+        if self._warn_no_answer_at is None:
+            self._warn_no_answer_at = now + UNANSWERED_S
+        elif self._warn_no_answer_at <= now and (
+            silent := [at for at, dial in self._dials.items() if not dial.peer]
+        ):
+            self._warn_no_answer_at = inf
             self._notices.log(
                 f"No node has answered at {', '.join(silent)}. If one runs there, it has another cluster "
                 "key (its log would say so), or UDP does not pass between it and this node.",

@@ -13,7 +13,7 @@ Deliver = Callable[[list[TransportEvent]], None]
 """Takes all the events of one burst. What it sends is packed together, and goes out when it returns."""
 
 
-class Runner(ABC):
+class TransportAdapter(ABC):
     """No method calls `deliver`."""
 
     def __init__(self, core: Transport, deliver: Deliver) -> None:
@@ -22,13 +22,13 @@ class Runner(ABC):
         self.addresses = core.addresses
         self._deliver = deliver
         self._running = False
-        self._alarm_at = -inf
-        """When `_turn` is next called. While it is in the past, nothing needs to set an alarm."""
+        self._timer_at = -inf
+        """When `_dispatch` is next called. While it is in the past, nothing needs to set an alarm."""
 
     def contact(self, address: str) -> None:
         """Dials HOST:PORT whenever no live peer answers there."""
         self.core.contact(address)
-        self._arm()
+        self._arm_timer()
 
     def drop_contact(self, address: str) -> None:
         self.core.drop_contact(address)
@@ -36,22 +36,22 @@ class Runner(ABC):
     def connect(self, peer: PeerId, addresses: Sequence[str]) -> None:
         """Tries to reach a peer that others have told of, until it is forgotten."""
         self.core.connect(peer, addresses)
-        self._arm()
+        self._arm_timer()
 
     def send(self, peer: PeerId, payload: bytes) -> None:
         """Arrives once and in order, after any outage, unless the stream is reset."""
         self.core.send(peer, payload)
-        self._arm()
+        self._arm_timer()
 
     def send_datagram(self, peer: PeerId, payload: bytes) -> None:
         """Arrives once or not at all, and waits for no message."""
         self.core.send_datagram(peer, payload)
-        self._arm()
+        self._arm_timer()
 
     def forget(self, peer: PeerId) -> None:
         """Frees all that is kept for a peer. If it lives, it sees a `Reset`, and a new stream begins."""
         self.core.forget(peer)
-        self._arm()
+        self._arm_timer()
 
     def backlog(self, peer: PeerId) -> int:
         """The bytes that the peer has not acknowledged."""
@@ -72,7 +72,7 @@ class Runner(ABC):
 
     def reconfigure(self, options: KnetOptions) -> None:
         self.core.reconfigure(options)
-        self._arm()
+        self._arm_timer()
 
     def flush(self) -> None:
         """Sends now what would otherwise be sent when the caller has returned."""
@@ -82,37 +82,37 @@ class Runner(ABC):
             self._transmit(transmit)
         while self.core.notices.lines:
             self._log(*self.core.notices.lines.pop(0))
-        self._arm()
+        self._arm_timer()
 
     def _start(self) -> None:
-        self._running, self._alarm_at = True, inf
-        self._arm()
+        self._running, self._timer_at = True, inf
+        self._arm_timer()
 
-    def _turn(self) -> None:
+    def _dispatch(self) -> None:
         """Follows every burst of input."""
-        alarm_at, self._alarm_at = self._alarm_at, -inf
+        timer_at, self._timer_at = self._timer_at, -inf
         try:
             if events := self.core.take_events():
                 self._deliver(events)
         finally:
-            self._alarm_at = alarm_at
+            self._timer_at = timer_at
             self.flush()
 
-    def _ring(self) -> None:
-        self._alarm_at = inf
-        self._turn()
+    def _on_timer(self) -> None:
+        self._timer_at = inf
+        self._dispatch()
 
-    def _arm(self) -> None:
-        if self._alarm_at > -inf and self._running and (deadline := self.core.deadline) < self._alarm_at:
-            self._alarm_at = deadline
-            self._set_alarm(deadline)
+    def _arm_timer(self) -> None:
+        if self._timer_at > -inf and self._running and (deadline := self.core.deadline) < self._timer_at:
+            self._timer_at = deadline
+            self._set_timer(deadline)
 
     @abstractmethod
     def _now(self) -> float: ...
 
     @abstractmethod
-    def _set_alarm(self, time: float) -> None:
-        """Calls `_ring` at that time, in place of the alarm that was set before."""
+    def _set_timer(self, time: float) -> None:
+        """Calls `_on_timer` at that time, in place of the alarm that was set before."""
 
     @abstractmethod
     def _transmit(self, transmit: Transmit) -> None: ...

@@ -7,8 +7,8 @@ change of view needs no transfer: it cuts the stream at the last slot that all w
 from collections import deque
 
 from sheepgroup.driver import Event, Message
-from sheepgroup_drivers.knet.circle import Circle
-from sheepgroup_drivers.knet.messages import Ack, Order, Standing, Submit
+from sheepgroup_drivers.knet.channel import ViewChannel
+from sheepgroup_drivers.knet.messages import Order, SlotAck, Standing, Submit
 from sheepgroup_drivers.knet.quorum import Voters, voters_of
 from sheepgroup_drivers.knet.send_queue import SendQueue
 from sheepgroup_drivers.knet.sequencer import SEQUENCER, Sequencer
@@ -17,19 +17,19 @@ _GROUP_WINDOW_BYTES = 3 << 20
 _SMALLEST_WINDOW_BYTES = 64 << 10
 
 
-class Stream:
-    def __init__(self, circle: Circle, queue: SendQueue, standing: Standing | None) -> None:
-        self._circle = circle
+class OrderedLog:
+    def __init__(self, channel: ViewChannel, queue: SendQueue, standing: Standing | None) -> None:
+        self._channel = channel
         self._queue = queue
-        self._window_bytes = max(_SMALLEST_WINDOW_BYTES, _GROUP_WINDOW_BYTES // len(circle.members))
-        self._sequencer = Sequencer(circle) if circle.me == SEQUENCER else None
+        self._window_bytes = max(_SMALLEST_WINDOW_BYTES, _GROUP_WINDOW_BYTES // len(channel.members))
+        self._sequencer = Sequencer(channel) if channel.me == SEQUENCER else None
         self._held: deque[Order] = deque()
         self._submitted = 0
         self._acked = 0
         self._stable = 0
-        self._standings = [(0, circle.roster.standing)]
+        self._standings = [(0, channel.config.standing)]
         """The last that was delivered, then those that are only held, with their slots."""
-        self.electorates: list[Voters] = [voters_of(circle.members, circle.roster.standing)]
+        self.voter_sets: list[Voters] = [voters_of(channel.members, channel.config.standing)]
         """The voters of each of these. Any two members share one, since all hold what any has delivered."""
         self.unsent_standing = standing
         self.received = 0
@@ -52,7 +52,7 @@ class Stream:
         self._held.append(order)
         if order.standing is not None:
             self._standings.append((order.slot, order.standing))
-            self.electorates.append(voters_of(self._circle.members, order.standing))
+            self.voter_sets.append(voters_of(self._channel.members, order.standing))
 
     def on_ack(self, sender: int, slot: int) -> None:
         if self._sequencer:
@@ -71,10 +71,10 @@ class Stream:
                         self.on_order(order)
                 elif self._acked < self.received:
                     self._acked = self.received
-                    self._circle.send([SEQUENCER], Ack(*self._circle.key, self.received))
+                    self._channel.send([SEQUENCER], SlotAck(*self._channel.key, self.received))
             if self._sequencer:
-                self._stable = self._sequencer.settle()
-            elif self._circle.is_pair:
+                self._stable = self._sequencer.advance_stable()
+            elif self._channel.is_pair:
                 self._stable = self.received
             if self.delivered >= self._stable:
                 return
@@ -83,25 +83,25 @@ class Stream:
     def _submit(self) -> None:
         queue = self._queue
         while (
-            room := bool(queue.waiting) and queue.flying_bytes < self._window_bytes
+            room := bool(queue.waiting) and queue.in_flight_bytes < self._window_bytes
         ) or self.unsent_standing:
             self._submitted += 1
-            payloads = queue.launch() if room else ()
-            submit = Submit(*self._circle.key, self._submitted, self.unsent_standing, payloads)
+            payloads = queue.take_batch() if room else ()
+            submit = Submit(*self._channel.key, self._submitted, self.unsent_standing, payloads)
             self.unsent_standing = None
             if self._sequencer:
                 self._sequencer.submit(SEQUENCER, submit)
             else:
-                self._circle.send([SEQUENCER], submit)
+                self._channel.send([SEQUENCER], submit)
 
     def deliver(self, last_slot: int, events: list[Event]) -> None:
-        members, me = self._circle.members, self._circle.me
+        members, me = self._channel.members, self._channel.me
         while self.delivered < last_slot:
             order = self._held.popleft()
             self.delivered = order.slot
             if order.standing is not None:
-                del self._standings[0], self.electorates[0]
+                del self._standings[0], self.voter_sets[0]
             for part in order.parts:
-                payloads = self._queue.land() if part.sender == me else part.payloads or ()
+                payloads = self._queue.pop_delivered() if part.sender == me else part.payloads or ()
                 sender = members[part.sender].incarnation
                 events += [Message(sender, payload) for payload in payloads]

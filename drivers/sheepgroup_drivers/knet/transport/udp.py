@@ -9,12 +9,12 @@ from functools import partial
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
 from sheepgroup_drivers.hosts import Endpoint, is_ipv6, look_up
+from sheepgroup_drivers.knet.transport.adapter import Deliver, TransportAdapter
 from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.core import Transport
 from sheepgroup_drivers.knet.transport.events import Transmit
 from sheepgroup_drivers.knet.transport.options import KnetOptions, plan_links
 from sheepgroup_drivers.knet.transport.resolver import Resolver
-from sheepgroup_drivers.knet.transport.runner import Deliver, Runner
 from sheepgroup_drivers.knet.transport.sockets import LinkSocket
 from sheepgroup_drivers.knet.transport.wire import MIN_MTU_IPV6
 
@@ -28,7 +28,7 @@ def _entropy(size: int) -> bytes:
     return (int.from_bytes(os.urandom(size)) ^ time.time_ns() % (1 << 8 * size)).to_bytes(size)
 
 
-class UdpTransport(Runner):
+class UdpTransport(TransportAdapter):
     def __init__(self, settings: DriverSettings, deliver: Deliver) -> None:
         """Checks the settings without I/O, and raises `BadDriverSpec`."""
         options = settings.options if isinstance(settings.options, KnetOptions) else KnetOptions()
@@ -37,17 +37,17 @@ class UdpTransport(Runner):
         self._settings = settings
         self._first_mtu = options.mtu
         self._sockets: list[LinkSocket] = []
-        self._alarm: asyncio.Handle | None = None
+        self._timer: asyncio.Handle | None = None
 
     async def open(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._resolver = Resolver(self._complain)
+        self._resolver = Resolver(self._warn)
         try:
             for link, address in enumerate(self.addresses):
                 try:
                     local = await self._local_endpoint(link)
                     self._sockets.append(
-                        LinkSocket(local, partial(self._bounced, link), may_be_absent=link > 0)
+                        LinkSocket(local, partial(self._on_icmp_error, link), may_be_absent=link > 0)
                     )
                 except OSError as error:
                     raise DriverError(f"Cannot listen on UDP at {address}: {error.strerror}.") from None
@@ -63,8 +63,8 @@ class UdpTransport(Runner):
         """Sends what it can at once, and waits for nothing."""
         self.flush()
         self._running = False
-        if self._alarm:
-            self._alarm.cancel()
+        if self._timer:
+            self._timer.cancel()
         while self._sockets:
             with self._sockets.pop().socket as udp:
                 self._loop.remove_reader(udp)
@@ -100,12 +100,12 @@ class UdpTransport(Runner):
                 self.core.receive_train(now, link, source, data, size)
             else:
                 self.core.receive(now, link, source, data)
-        self._turn()
+        self._dispatch()
 
-    def _bounced(self, link: int, endpoint: Endpoint, number: int) -> None:
+    def _on_icmp_error(self, link: int, endpoint: Endpoint, number: int) -> None:
         if number != errno.EMSGSIZE:
             port_closed = number == errno.ECONNREFUSED
-            self.core.bounced(self._now(), link, endpoint, os.strerror(number), port_closed=port_closed)
+            self.core.on_icmp_error(self._now(), link, endpoint, os.strerror(number), port_closed=port_closed)
 
     def _transmit(self, transmit: Transmit) -> None:
         if isinstance(transmit.destination, str):
@@ -121,11 +121,11 @@ class UdpTransport(Runner):
             self._send(transmit, endpoint)
         # A dial goes out on every link, and needs only one of them to fit.
         if not usable and (transmit.peer or all(is_ipv6(link.local) == ipv6 for link in self._sockets)):
-            self._complain(
+            self._warn(
                 f"The peer {transmit.destination} has no IPv{6 if ipv6 else 4} address, "
                 f"which link {transmit.link} of this node needs."
             )
-        self._arm()
+        self._arm_timer()
 
     def _send(self, transmit: Transmit, destination: Endpoint) -> None:
         send, datagrams, train = self._sockets[transmit.link].send, transmit.datagrams, transmit.train
@@ -133,17 +133,19 @@ class UdpTransport(Runner):
             if (error := send(datagrams[start : start + train], destination)) and transmit.peer:
                 self.core.send_failed(self._now(), transmit.peer, transmit.link, str(error.strerror))
 
-    def _complain(self, text: str) -> None:
-        self.core.notices.complain(self._now(), text)
+    def _warn(self, text: str) -> None:
+        self.core.notices.warn(self._now(), text)
 
     def _now(self) -> float:
         return time.monotonic()
 
-    def _set_alarm(self, time: float) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+    def _set_timer(self, time: float) -> None:
+        if self._timer:
+            self._timer.cancel()
         loop = self._loop
-        self._alarm = loop.call_soon(self._ring) if time <= self._now() else loop.call_at(time, self._ring)
+        self._timer = (
+            loop.call_soon(self._on_timer) if time <= self._now() else loop.call_at(time, self._on_timer)
+        )
 
     def _log(self, warning: bool, line: str) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s", line)

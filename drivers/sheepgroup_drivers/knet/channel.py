@@ -1,0 +1,40 @@
+"""The members of one view, and the way to each of them."""
+
+from collections.abc import Iterable
+
+from sheepgroup_drivers.knet.effects import Output, Send
+from sheepgroup_drivers.knet.messages import InView, PeerId, ViewConfig
+
+
+class ViewChannel:
+    """Sends within a view. The roster goes ahead of the first packet, so that none arrives too early."""
+
+    def __init__(self, config: ViewConfig, me: PeerId, output: Output) -> None:
+        self.config = config
+        self.members = config.members
+        self.key = config.group, config.view
+        self.output = output
+        self.ranks = {member.peer: rank for rank, member in enumerate(config.members)}
+        self.me = self.ranks[me]
+        self.others = [rank for rank in range(len(config.members)) if rank != self.me]
+        self.is_pair = len(config.members) == 2
+        """Then whoever gets a slot knows that all hold it."""
+        self.lacking_config = set(self.others)
+        """Those who are not known to have the roster, or to have it coming."""
+
+    def send(self, ranks: Iterable[int], packet: InView) -> None:
+        peers = []
+        for rank in ranks:
+            if rank in self.lacking_config:
+                self.send_config(rank)
+            peers.append(self.members[rank].peer)
+        if peers:
+            self.output.effects.append(Send(peers, packet))
+
+    def send_config(self, rank: int) -> None:
+        if rank in self.lacking_config:
+            self.lacking_config.remove(rank)
+            self.output.send(self.members[rank].peer, self.config)
+
+    def names(self, ranks: Iterable[int]) -> str:
+        return ", ".join(sorted(self.members[rank].name for rank in ranks))

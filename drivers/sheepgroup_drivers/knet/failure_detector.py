@@ -1,0 +1,118 @@
+"""What one member knows of the health of the others: its own opinions, and those that they report."""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sheepgroup_drivers.knet.channel import ViewChannel
+from sheepgroup_drivers.knet.messages import HEALTHY, HealthReport, Member, PeerId
+from sheepgroup_drivers.knet.timing import NEVER
+
+# After an outage the transport takes a moment to send again.
+_RESEND_ALLOWANCE_S = 0.5
+
+
+class Suspicion(IntEnum):
+    """Of a member that is not heard as it should be."""
+
+    LATE = 1
+    """For half the timeout. It drops nobody, but shows who is the odd one out when the timeout comes."""
+    UNREACHABLE = 2
+    """Its port refuses datagrams, which a firewall may do as well as a dead process."""
+    SILENT = 3
+    ENDED = 4
+    """Proven: a later incarnation or process has spoken from its place."""
+
+
+Suspicions = dict[int, int]
+
+
+class MemberState(Struct):
+    member: Member
+    heard_at: float
+    stalled_since: float = NEVER
+    """Since when it has taken nothing from the reliable stream, even if its beats arrive."""
+    stuck_since: float = NEVER
+    """The same, less the time that is not its fault."""
+    port_refused: bool = False
+    ended: bool = False
+    leaving: bool = False
+    timestamp: float | None = None
+    health: HealthReport = HEALTHY
+    suspicions: Suspicions = {}
+
+
+class FailureDetector:
+    def __init__(
+        self, now: float, channel: ViewChannel, heartbeat_s: float, earlier: FailureDetector | None
+    ) -> None:
+        # A pause just short of the timeout may begin just before a beat is due.
+        self._grace_s = 1.25 * heartbeat_s
+        self._size = len(channel.members)
+        known = {state.member.incarnation: state for state in earlier.states.values()} if earlier else {}
+        self.states: dict[int, MemberState] = {}
+        for rank in channel.others:
+            member = channel.members[rank]
+            old = known.get(member.incarnation) or MemberState(member, now)
+            self.states[rank] = replace(old, timestamp=None, health=HEALTHY, suspicions={})
+        self.suspicions: Suspicions = {}
+        self.next_change_at = NEVER
+
+    def check_streams(self, stalled_since: Callable[[PeerId], float]) -> None:
+        for state in self.states.values():
+            if (since := stalled_since(state.member.peer)) != state.stalled_since:
+                state.stalled_since, state.stuck_since = since, since + _RESEND_ALLOWANCE_S
+
+    def discount_pause(self, now: float, paused_s: float) -> None:
+        """Time for which this process did not run counts against nobody."""
+        for state in self.states.values():
+            state.heard_at = min(now, state.heard_at + paused_s)
+            state.stuck_since += paused_s
+
+    def on_report(self, rank: int, health: HealthReport) -> list[int]:
+        """Notes what a fellow says, and returns those whom it has newly found unreachable."""
+        state = self.states[rank]
+        before = state.suspicions
+        state.health = health
+        state.leaving |= health.leaving
+        state.suspicions = {
+            about: level for about, level in enumerate(health.suspicions[: self._size]) if level
+        }
+        newly_refused = []
+        for about, level in state.suspicions.items():
+            if about in self.states and level != before.get(about):
+                self.states[about].ended |= level == Suspicion.ENDED
+                if level == Suspicion.UNREACHABLE:
+                    newly_refused.append(about)
+        return newly_refused
+
+    def update_suspicions(self, now: float) -> bool:
+        """Says whether one has become so much worse that the others should hear of it at once."""
+        suspicions: Suspicions = {}
+        self.next_change_at = NEVER
+        for rank, state in self.states.items():
+            since, timeout_s = min(state.heard_at, state.stuck_since), state.member.timeout_s
+            if state.ended:
+                suspicions[rank] = Suspicion.ENDED
+            elif state.port_refused or now >= since + timeout_s / 2:
+                silent_at = since + timeout_s + self._grace_s
+                if now >= silent_at:
+                    suspicions[rank] = Suspicion.SILENT
+                else:
+                    suspicions[rank] = Suspicion.UNREACHABLE if state.port_refused else Suspicion.LATE
+                    self.next_change_at = min(self.next_change_at, silent_at)
+        before, self.suspicions = self.suspicions, suspicions
+        return any(level > before.get(rank, Suspicion.LATE) for rank, level in suspicions.items())
+
+    def packed_suspicions(self) -> bytes:
+        return bytes(self.suspicions.get(rank, 0) for rank in range(self._size)) if self.suspicions else b""
+
+    def reachable(self, me: int, tolerated: int = 0) -> set[int]:
+        """This member, and those with whom neither side's opinion of the other is `tolerated` given."""
+        return {me} | {
+            rank
+            for rank, state in self.states.items()
+            if self.suspicions.get(rank, 0) <= tolerated and state.suspicions.get(me, 0) <= tolerated
+        }

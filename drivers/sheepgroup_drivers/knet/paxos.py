@@ -1,0 +1,92 @@
+"""Deciding the one successor of a view: single-decree Paxos among its members."""
+
+from collections.abc import Callable, Sequence
+
+from sheepgroup_drivers.knet.channel import ViewChannel
+from sheepgroup_drivers.knet.messages import MAX_MEMBERS, Accept, Accepted, Prepare, Promise, ViewConfig
+from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.quorum import is_quorum
+from sheepgroup_drivers.knet.timing import NEVER
+
+Plan = tuple[Sequence[int], Callable[[int], ViewConfig]]
+"""Who stays, and how to make the next roster once the cut is known."""
+
+
+class Acceptor:
+    """Every member answers ballots. Whether its answer counts is for the one who leads the ballot to say."""
+
+    def __init__(self, channel: ViewChannel, log: OrderedLog) -> None:
+        self._channel = channel
+        self._log = log
+        self._accepted: tuple[int, ViewConfig | None] = 0, None
+        self.promised = 0
+        self.first_promised_at = NEVER
+        self.first_accepted_at = NEVER
+
+    def prepare(self, now: float, ballot: int) -> Promise | None:
+        if not self._promise(now, ballot):
+            return None
+        return Promise(*self._channel.key, ballot, self._log.received, *self._accepted)
+
+    def accept(self, now: float, ballot: int, config: ViewConfig) -> Accepted | None:
+        if not self._promise(now, ballot):
+            return None
+        self._accepted = ballot, config
+        self.first_accepted_at = min(self.first_accepted_at, now)
+        return Accepted(*self._channel.key, ballot)
+
+    def _promise(self, now: float, ballot: int) -> bool:
+        if ballot < self.promised:
+            return False
+        self.promised = ballot
+        self.first_promised_at = min(self.first_promised_at, now)
+        self._log.frozen = True
+        return True
+
+
+class Proposer:
+    """One ballot, as the member that leads it sees it."""
+
+    def __init__(
+        self, now: float, channel: ViewChannel, log: OrderedLog, acceptor: Acceptor, above: int
+    ) -> None:
+        self._channel = channel
+        self._log = log
+        self._acceptor = acceptor
+        self._promises: dict[int, Promise] = {}
+        self._accepted_by: set[int] = set()
+        self._proposal: ViewConfig | None = None
+        self.began_at = now
+        self.ballot = (max(above, acceptor.promised) // MAX_MEMBERS + 1) * MAX_MEMBERS + channel.me
+        self.receive(channel.me, acceptor.prepare(now, self.ballot))
+        channel.send(channel.others, Prepare(*channel.key, self.ballot))
+
+    def receive(self, rank: int, answer: Promise | Accepted | None) -> None:
+        if answer is None or answer.ballot != self.ballot:
+            return
+        if isinstance(answer, Promise):
+            self._promises[rank] = answer
+        else:
+            self._accepted_by.add(rank)
+
+    def advance(self, now: float, plan: Plan | None) -> ViewConfig | None:
+        """The successor, once it is decided."""
+        channel, voter_sets = self._channel, self._log.voter_sets
+        if self._proposal is None and is_quorum(voter_sets, self._promises.keys()):
+            self._proposal = self._highest_accepted() or (plan and self._build_config(*plan))
+            if self._proposal is not None:
+                self.receive(channel.me, self._acceptor.accept(now, self.ballot, self._proposal))
+                if not is_quorum(voter_sets, self._accepted_by):
+                    channel.send(channel.others, Accept(*channel.key, self.ballot, self._proposal))
+        return self._proposal if is_quorum(voter_sets, self._accepted_by) else None
+
+    def _highest_accepted(self) -> ViewConfig | None:
+        """What an earlier ballot may have decided without anyone's knowing."""
+        return max(self._promises.values(), key=lambda promise: promise.accepted_ballot).accepted
+
+    def _build_config(
+        self, staying: Sequence[int], build_config: Callable[[int], ViewConfig]
+    ) -> ViewConfig | None:
+        if any(rank not in self._promises for rank in staying):
+            return None
+        return build_config(min(self._promises[rank].received for rank in staying))

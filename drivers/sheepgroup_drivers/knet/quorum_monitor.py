@@ -1,0 +1,77 @@
+"""A member without a quorum: whether it waits for the network to heal, or gives up, and what it says."""
+
+from sheepgroup_drivers.knet.channel import ViewChannel
+from sheepgroup_drivers.knet.failure_detector import FailureDetector, Suspicion
+from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.quorum import is_quorum, votes_lacking
+from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER
+
+
+class QuorumMonitor:
+    def __init__(
+        self, channel: ViewChannel, log: OrderedLog, detector: FailureDetector, timeout_s: float
+    ) -> None:
+        self._channel = channel
+        self._log = log
+        self._detector = detector
+        self._timeout_s = timeout_s
+        self._since = NEVER
+        self._last_at = LONG_AGO
+        self._restarted: tuple[float, int] | None = None
+
+    @property
+    def has_quorum(self) -> bool:
+        return self._since == NEVER
+
+    def recently_isolated(self, now: float) -> bool:
+        return not self.has_quorum or now < self._last_at + self._timeout_s / 2
+
+    def note_restart(self, now: float, rank: int) -> None:
+        """A later incarnation of this member's node has been met."""
+        if self._restarted is None and any(rank in voters for voters in self._log.voter_sets):
+            self._restarted = now, rank
+
+    def advance(self, now: float, running: bool) -> str | None:
+        """Returns why this member gives up, if it does."""
+        channel, voter_sets = self._channel, self._log.voter_sets
+        if not self.has_quorum:
+            self._last_at = now
+        if is_quorum(voter_sets, self._detector.reachable(channel.me)):
+            self._since = NEVER
+            return None
+        self._since = min(self._since, now)
+        if not running and not is_quorum(voter_sets, self._detector.reachable(channel.me, Suspicion.LATE)):
+            return "The group was not running and lost its majority, so its members gather anew."
+        ended = {rank for rank, state in self._detector.states.items() if state.ended}
+        if self._restarted and not is_quorum(voter_sets, {channel.me, *channel.others} - ended):
+            return f"The group cannot have a majority again: {channel.names(ended)} started anew."
+        if self._restarted and now >= max(self._since, self._restarted[0]) + self._timeout_s:
+            name = channel.members[self._restarted[1]].name
+            return f"The group still had no majority a timeout after {name} came back."
+        return None
+
+    def trouble(self) -> str:
+        channel = self._channel
+        present = self._detector.reachable(channel.me)
+        voters = max(self._log.voter_sets, key=lambda voters: votes_lacking(voters, present))
+        lacking = votes_lacking(voters, present)
+        if not lacking:
+            return "This node waits for a majority to answer it."
+        reached = channel.names(present - {channel.me}) or "no other member"
+        text = (
+            f"This node reaches {reached}, and cannot reach {channel.names(set(channel.others) - present)}: "
+            f"it has {len(present & set(voters))} of {len(voters)} votes, and lacks {lacking}."
+        )
+        if len(voters) % 2 == 0 and lacking > 1 and voters[0] not in present:
+            text += f" Half will do with {channel.names(voters[:1])}, the oldest."
+        return text
+
+    def warning(self) -> str | None:
+        voters = self._log.voter_sets[-1]
+        if len(voters) != 2:
+            return None
+        oldest, other = (self._channel.members[rank].name for rank in voters)
+        return (
+            f"With two nodes, the cluster stops if {oldest} is lost without a goodbye; it survives the "
+            f"loss of {other}. Add a third node, which may be a witness started with --no-store."
+        )

@@ -1,0 +1,151 @@
+"""A member's time in one view: the stream, the beats and the ballots, put together."""
+
+from collections.abc import Callable
+
+from sheepgroup_drivers.knet.channel import ViewChannel
+from sheepgroup_drivers.knet.failure_detector import FailureDetector
+from sheepgroup_drivers.knet.heartbeat import Heartbeater
+from sheepgroup_drivers.knet.join_queue import JoinQueue
+from sheepgroup_drivers.knet.lease import Lease
+from sheepgroup_drivers.knet.messages import (
+    HEALTHY,
+    Accept,
+    Accepted,
+    HealthReport,
+    Heartbeat,
+    InView,
+    Order,
+    PeerId,
+    Prepare,
+    Promise,
+    SlotAck,
+    Stable,
+    Submit,
+    ViewConfig,
+)
+from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.paxos import Acceptor
+from sheepgroup_drivers.knet.quorum_monitor import QuorumMonitor
+from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
+from sheepgroup_drivers.knet.view_change import ViewChange
+
+# Lower than any ballot. It asks for a new view, which mends whatever the stream has lost.
+_BROKEN_LOG = 1
+
+
+class ViewState:
+    def __init__(
+        self,
+        now: float,
+        channel: ViewChannel,
+        log: OrderedLog,
+        join_queue: JoinQueue,
+        timing: Timing,
+        renewed_at: float,
+        earlier: ViewState | None,
+    ) -> None:
+        group_timing = Timing(min(member.timeout_s for member in channel.members), timing.ticks_per_timeout)
+        heartbeat_s = group_timing.heartbeat_s(len(channel.members))
+        self.tick_s = group_timing.tick_s
+        self.channel = channel
+        self.log = log
+        self.acceptor = Acceptor(channel, log)
+        self.detector: FailureDetector = FailureDetector(
+            now, channel, heartbeat_s, earlier.detector if earlier else None
+        )
+        self.lease = Lease(channel.me, log, self.acceptor, timing.timeout_s, renewed_at)
+        round_at = earlier.heartbeater.round_at if earlier else LONG_AGO
+        self.heartbeater: Heartbeater = Heartbeater(
+            round_at, channel, self.detector, self.acceptor, self.lease, heartbeat_s
+        )
+        self.quorum_monitor = QuorumMonitor(channel, log, self.detector, timing.timeout_s)
+        self.view_change = ViewChange(channel, log, self.acceptor, self.detector, join_queue, timing)
+        self.review_at = now
+        """Reviews are kept out of the way of ordinary traffic: one is due when something has changed."""
+
+    def receive(self, now: float, rank: int, packet: InView) -> None:
+        state = self.detector.states[rank]
+        state.heard_at, state.port_refused = now, False
+        self.channel.lacking_config.discard(rank)
+        if rank in self.detector.suspicions:
+            self.review_at = now
+        match packet:
+            case Heartbeat():
+                if self.heartbeater.receive(rank, packet):
+                    self.review_at = now
+            case Order():
+                self.log.on_order(packet)
+            case Submit():
+                self.log.on_submit(rank, packet)
+            case SlotAck():
+                self.log.on_ack(rank, packet.slot)
+            case Stable():
+                self.log.on_stable(packet.slot)
+            case Prepare():
+                self._answer(now, rank, self.acceptor.prepare(now, packet.ballot))
+            case Accept():
+                self._answer(now, rank, self.acceptor.accept(now, packet.ballot, packet.config))
+            case Promise() | Accepted() if self.view_change.proposer:
+                self.view_change.proposer.receive(rank, packet)
+                self.review_at = now
+
+    def _answer(self, now: float, rank: int, answer: Promise | Accepted | None) -> None:
+        if answer is None:
+            # A beat tells of the higher ballot.
+            self.heartbeater.schedule(rank)
+        else:
+            self.channel.send([rank], answer)
+            if isinstance(answer, Promise):
+                self.view_change.back_off(now)
+        self.review_at = now
+
+    def reset(self, now: float, rank: int) -> None:
+        self.channel.lacking_config.add(rank)
+        self.log.frozen = True
+        self.view_change.proposer = None
+        self.review_at = now
+
+    def tick(self, now: float, paused_s: float, stalled_since: Callable[[PeerId], float]) -> None:
+        self.detector.check_streams(stalled_since)
+        if paused_s:
+            self.detector.discount_pause(now, paused_s)
+        if self.detector.update_suspicions(now):
+            self.heartbeater.schedule_all()
+        self.heartbeater.tick(now, self.tick_s)
+        if not self._all_healthy(now):
+            self.review_at = now
+
+    def _all_healthy(self, now: float) -> bool:
+        return not (
+            self.detector.suspicions or self.log.frozen or self.quorum_monitor.recently_isolated(now)
+        ) and all(
+            health == HEALTHY
+            for health in (
+                self.heartbeater.health,
+                *(state.health for state in self.detector.states.values()),
+            )
+        )
+
+    def review(
+        self, now: float, running: bool, leaving: bool, expels: tuple[int, ...]
+    ) -> ViewConfig | str | None:
+        """Returns the successor if this member has had it decided, or why it gives up."""
+        worsened = self.detector.update_suspicions(now)
+        if reason := self.quorum_monitor.advance(now, running):
+            return reason
+        promised = self.acceptor.promised or (_BROKEN_LOG if self.log.frozen else 0)
+        before = self.heartbeater.health
+        own = HealthReport(
+            self.detector.packed_suspicions(),
+            expels,
+            promised,
+            self.quorum_monitor.recently_isolated(now),
+            leaving,
+        )
+        self.heartbeater.health = own
+        broken = promised == _BROKEN_LOG != before.promised
+        if worsened or broken or (leaving, expels) != (before.leaving, before.expels):
+            self.heartbeater.schedule_all()
+        next_config = self.view_change.advance(now, own, self.quorum_monitor.has_quorum)
+        self.review_at = min(self.detector.next_change_at, self.view_change.wake_at)
+        return next_config
