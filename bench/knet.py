@@ -131,7 +131,9 @@ def form(bench: Bench, cluster: Cluster, count: int) -> None:
 
 
 def stay_together(bench: Bench, cluster: Cluster, seconds: float) -> None:
-    """A message goes round every second, so a stream that hangs does not pass for a steady cluster."""
+    """Measures a steady cluster. It sends a message every second, so that a hung cluster does not pass as
+    steady.
+    """
     count, term, pids = len(cluster.up), cluster.info().term, cluster.pids(*cluster.up)
     began, used_s, samples = time.monotonic(), sum(map(cpu_s, pids)), []
     while time.monotonic() < began + seconds:

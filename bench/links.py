@@ -23,7 +23,7 @@ JUMBO, HOLE = 9000, 1500
 SIZES = (8 << 10, 128 << 10)
 PATIENCE_S = 120
 COROSYNC_HEADERS = 103
-"""It shows what is left of a 1500-byte packet, to within a block of its cipher."""
+"""Corosync shows the MTU less its headers. This is their size, to within a block of its cipher."""
 
 
 @dataclass

@@ -14,7 +14,9 @@ _LARGE_BYTES = 3000
 
 
 class Machine:
-    """The oldest member of each view says who votes; a group runs once it has held every machine."""
+    """The oldest member of each view announces the voters. A group runs once all machines have been in it
+    together.
+    """
 
     def __init__(self, cluster: SimulatedCluster, name: str) -> None:
         self.cluster = cluster
@@ -142,7 +144,9 @@ class SimulatedCluster:
         )
 
     def run(self, duration_s: float) -> None:
-        """Lets time pass, and looks at the leases of the dropped before any that was too long has run out."""
+        """Advances time in steps short enough to catch a dropped member's overlong lease before it
+        expires.
+        """
         end = self.world.now + duration_s
         while (remaining_s := end - self.world.now) > 1e-9:
             self.world.run(min(remaining_s, self.timing.timeout_s / 4))

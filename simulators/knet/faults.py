@@ -1,4 +1,4 @@
-"""Ways to break a model network, chosen by chance."""
+"""Network faults for the knet simulator."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ def partition(network: PacketNetwork, *sides: Sequence[str], cut: Cut = Cut.DROP
 
 
 def inject_fault(network: PacketNetwork, addresses: Sequence[str], timeout_s: float) -> None:
-    """One fault of any shape, which lasts until the network is healed."""
+    """Starts one random fault, which lasts until the network is healed."""
     world = network.world
     rng = world.random
     order = rng.sample(addresses, len(addresses))

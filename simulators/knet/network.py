@@ -40,7 +40,8 @@ class _Stream:
 class ModelTransport:
     """One process's transport.
 
-    `tell(method, *arguments)` hands its core an event, and `on_tcp_closed` takes a peer whose TCP port has closed.
+    `notify_core(method, *arguments)` hands its core an event. `on_tcp_closed` takes a peer whose TCP port has
+    closed.
     """
 
     def __init__(
@@ -117,7 +118,9 @@ class PacketNetwork:
         self._decided: dict[tuple[GroupId, int], ViewConfig] = {}
 
     def check_decision(self, config: ViewConfig) -> None:
-        """Also of views that change no member, or that nobody lives to deliver."""
+        """Fails if a view is decided in two ways, even one that changes no member or that nobody lives to
+        deliver.
+        """
         if self._decided.setdefault((config.group, config.view), config) != config:
             raise Violation(f"The group split: view {config.view - 1} has two successors.")
 
@@ -128,7 +131,7 @@ class PacketNetwork:
         self.retry_soon()
 
     def retry_soon(self) -> None:
-        """Something has changed that may let a handshake or a waiting stream through."""
+        """Call after a change that may let a handshake or a waiting stream through."""
         if not self._retry_due:
             self._retry_due = True
             self.world.after(3 * self._delay(), self._retry)
@@ -204,7 +207,7 @@ class PacketNetwork:
     def _arrive(
         self, sender: ModelTransport, receiver: ModelTransport, stream: _Stream, packet: Packet
     ) -> None:
-        # Of what a dead process had sent last, only a beginning arrives.
+        # When the sender has died, its stream may break off at any packet.
         if not sender.alive and self.world.random.random() < 0.5:
             stream.session = None
         self._deliver_packet(sender, receiver, stream.session, packet)

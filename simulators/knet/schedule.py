@@ -17,12 +17,12 @@ from simulators.knet.network import Cut
 from simulators.world import Violation, World
 
 TIMEOUT_S = 1.0
-# A node that has flapped is barred for up to eight timeouts.
+# A node that was dropped repeatedly must wait up to eight timeouts to rejoin.
 HEALING_TIMEOUTS = 20
 
 
 def random_timing(world: World) -> Timing:
-    """Beats are most of a schedule's cost, so most schedules have fewer than the product."""
+    """Heartbeats are most of a schedule's cost, so most schedules send fewer than the product does."""
     return Timing(TIMEOUT_S) if world.random.random() < 0.03 else Timing(TIMEOUT_S, ticks_per_timeout=4)
 
 
@@ -49,7 +49,9 @@ def contract_schedule(world: World) -> None:
 
 
 def one_bad_node_schedule(world: World) -> None:
-    """One node has a fault that lasts. The rest hiccup, but all stay and get their messages through."""
+    """One node has a lasting fault. The rest pause briefly, but must all stay and get their
+    messages through.
+    """
     rng = world.random
     cluster = SimulatedCluster(world, rng.randint(3, 6), Timing(TIMEOUT_S, ticks_per_timeout=10))
     cluster.network.closed_ports_refuse = rng.random() < 0.5
@@ -133,7 +135,9 @@ def _random_fault(cluster: SimulatedCluster) -> None:
 
 
 def _fail_mid_send(cluster: SimulatedCluster, machine: Machine, kind: type[Packet]) -> None:
-    """A fault in the middle of a ballot or a broadcast, when only some have been told."""
+    """Kills or isolates the machine in the middle of a ballot or broadcast, when only some have the
+    packet.
+    """
     rng, process = cluster.world.random, machine.process
     if process is None:
         return

@@ -13,7 +13,7 @@ from simulators.world import Violation, World, run_batch
 
 
 def schedule_with_any_windows(world):
-    """One in four runs with windows and batches so small that every message meets their edges."""
+    """One schedule in four has windows and batches so small that every message reaches their limits."""
     with pytest.MonkeyPatch.context() as patch:
         if world.seed % 4 == 3:
             for module in send_queue, sequencer:

@@ -1,4 +1,4 @@
-"""What each kind of fault may cost, at the product's own pace and default timeout."""
+"""What each kind of fault may cost, with the product's own intervals and default timeout."""
 
 import itertools
 
@@ -15,7 +15,7 @@ TIMEOUT_S = 3.0
 
 
 def running(size, seed=0, timeout_s=TIMEOUT_S, may_run=True):
-    """A whole group, at some point between two beats, and its machines by age."""
+    """A running group at a random point between two heartbeats, and its machines, oldest first."""
     cluster = SimulatedCluster(World(seed), size, Timing(timeout_s))
     cluster.may_run = may_run
     for machine in cluster.machines:
@@ -50,7 +50,7 @@ def leased(cluster, machine):
 @pytest.mark.parametrize("victim", range(3))
 @pytest.mark.parametrize("timeout_s", [3, 60])
 @pytest.mark.parametrize(("tcp_passes", "within_s"), [(True, 0.02), (False, 0.2)])
-def test_a_dead_process_is_dropped_at_once_or_behind_a_firewall_at_the_next_beat(
+def test_a_dead_process_is_dropped_at_once_or_behind_a_firewall_at_the_next_heartbeat(
     victim, timeout_s, tcp_passes, within_s
 ):
     cluster, nodes = running(3, victim, timeout_s)
@@ -94,7 +94,7 @@ def test_a_node_paused_for_11_s_of_10_is_dropped_knows_why_and_rejoins(victim):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_nodes_that_are_all_paused_accuse_nobody(seed):
+def test_nodes_that_are_all_paused_drop_nobody(seed):
     cluster, nodes = running(5, seed)
     for machine in nodes:
         machine.pause(20 + cluster.world.random.uniform(0, 2))
@@ -151,7 +151,7 @@ def test_a_firewall_that_briefly_rejects_between_two_nodes_costs_nothing():
 
 @pytest.mark.parametrize("cut", [Cut.DROP, Cut.REJECT])
 @pytest.mark.parametrize("seed", range(4))
-def test_a_group_without_a_majority_stalls_and_resumes_unchanged(seed, cut):
+def test_a_group_without_a_majority_waits_and_resumes_unchanged(seed, cut):
     cluster, nodes = running(3, seed)
     partition(cluster.network, *([address] for address in cluster.addresses), cut=cut)
     nodes[1].send_message()
@@ -184,7 +184,7 @@ def test_members_that_are_not_admitted_have_no_vote():
     assert not leased(cluster, nodes[2])
 
 
-def test_a_stall_ends_a_timeout_after_a_voter_comes_back():
+def test_the_wait_for_a_quorum_ends_a_timeout_after_a_voter_comes_back():
     cluster, nodes = running(5)
     for machine in nodes[:3]:
         machine.kill()
@@ -196,14 +196,14 @@ def test_a_stall_ends_a_timeout_after_a_voter_comes_back():
     assert any("still had no majority" in machine.evictions[0] for machine in nodes[3:])
 
 
-def test_a_stall_ends_at_once_when_no_majority_is_left_to_wait_for():
+def test_the_wait_for_a_quorum_ends_at_once_when_no_majority_is_left_to_wait_for():
     cluster, nodes = running(2)
     nodes[0].kill()
     nodes[0].start()
     cluster.settle(nodes, 0.6)
 
 
-def test_an_operator_ends_the_stall_of_all_who_share_it_and_nobody_elses_group():
+def test_an_operator_ends_the_wait_of_a_whole_minority_and_leaves_the_majority_alone():
     cluster, nodes = running(5)
     partition(cluster.network, addresses(nodes[:3]), addresses(nodes[3:]))
     cluster.run(2 * TIMEOUT_S)
@@ -237,7 +237,7 @@ def test_two_running_groups_that_meet_both_say_so():
     assert nodes[0].name in nodes[2].process.report().notices[-1]
 
 
-def test_a_node_that_cannot_join_a_stalled_group_says_so():
+def test_a_node_that_cannot_join_a_group_without_a_quorum_says_so():
     cluster, nodes = running(3)
     partition(cluster.network, *([address] for address in cluster.addresses))
     cluster.run(2 * TIMEOUT_S)
@@ -287,7 +287,7 @@ def test_a_large_group_outlasts_heavy_loss_on_one_node_and_loses_only_a_dead_one
     assert changes(nodes[1]) == [[Departure.GONE]]
 
 
-def test_views_in_quick_succession_do_not_stop_the_beats(monkeypatch):
+def test_views_in_quick_succession_do_not_stop_the_heartbeats(monkeypatch):
     cluster, nodes = running(17)
     pair, send_datagram, posted_at = (
         (nodes[3].process.transport, nodes[4].process.transport),
@@ -307,7 +307,7 @@ def test_views_in_quick_succession_do_not_stop_the_beats(monkeypatch):
     assert len(posted_at) >= 4
 
 
-def test_a_stuck_member_is_dropped_although_the_sequencer_keeps_hiccuping():
+def test_a_stuck_member_is_dropped_although_the_sequencer_keeps_pausing():
     cluster, nodes = running(3)
     block(cluster.network, [nodes[0].address], [nodes[2].address], Cut.STREAM)
     nodes[1].send_message()
@@ -353,7 +353,7 @@ def test_many_large_messages_at_once_do_not_pile_up_towards_a_slow_member():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_joiner_that_hiccups_neither_gives_up_nor_founds_a_rival_group(seed):
+def test_a_joiner_that_pauses_neither_gives_up_nor_starts_a_second_group(seed):
     cluster, nodes = running(3, seed)
     cluster.network.delay_s = 0.01
     newcomer = Machine(cluster, "new")

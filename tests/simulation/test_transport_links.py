@@ -106,7 +106,7 @@ def test_a_fixed_mtu_that_the_path_cannot_carry_is_named_and_stops_nothing(world
 
 @pytest.mark.parametrize("phase_s", [0, 0.03, 0.06])
 @pytest.mark.parametrize("direction", ["there", "back", "both"])
-def test_traffic_leaves_a_failed_link_quickly_and_returns_when_it_has_been_sound(world, phase_s, direction):
+def test_traffic_leaves_a_failed_link_quickly_and_returns_once_it_has_stayed_up(world, phase_s, direction):
     network, a, b = pair(world, JUMBO, priorities=(0, 5))
     network.both_ways(a.hosts[0], b.hosts[0], mtu=1400)
     longest_stall_s(world, a, b, 2 + phase_s)

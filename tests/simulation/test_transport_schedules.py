@@ -1,4 +1,4 @@
-"""Random weather on every path, and then a calm in which everything must come right."""
+"""Random faults on every path, and then a healthy network on which messages and links must recover."""
 
 import itertools
 

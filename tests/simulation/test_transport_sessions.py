@@ -112,7 +112,7 @@ def test_a_peer_with_another_key_gets_no_answer_and_one_log_line_a_minute(world)
     assert member.notices() == ()
 
 
-def test_many_strangers_can_neither_flood_the_log_nor_crowd_other_troubles_out(world):
+def test_senders_without_the_key_can_neither_flood_the_log_nor_crowd_other_troubles_out(world):
     member = Talker(DatagramNetwork(world), 0)
     for port in range(1, 1000):
         member.core.receive(0, 0, (RECORDER[0], port), wire.MAGIC + bytes([port % 2]) + bytes(60))
@@ -135,7 +135,7 @@ def test_peers_talk_at_every_step_of_a_key_rotation(world, ours, theirs):
     assert longest_stall_s(world, b, a, 0.01) < 0.01
 
 
-def test_a_killed_peer_is_hinted_at_and_its_successor_is_a_new_peer(world):
+def test_a_killed_peer_is_reported_unreachable_and_its_successor_is_a_new_peer(world):
     network, a, b = pair(world)
     b.close()
     a.send_datagram(b.id, b"")
@@ -170,7 +170,7 @@ def test_a_forgotten_peer_that_is_dead_costs_nothing(world):
     assert (recorded, b.links(), b.backlog(a.id)) == ([], (), 0)
 
 
-def test_a_peer_that_dies_before_it_is_announced_is_forgotten_unasked(world):
+def test_a_peer_that_dies_before_it_is_announced_is_forgotten_by_the_transport(world):
     network = DatagramNetwork(world)
     a, b = Talker(network, 0), Talker(network, 1)
     a.contact(b.addresses[0])
@@ -234,7 +234,7 @@ def test_a_node_that_dials_only_another_name_of_its_own_says_nothing_and_dials_s
     assert a.logged == [] and 0 < len(recorded) < 15
 
 
-def test_a_peer_that_is_replaced_before_it_is_announced_is_forgotten_unasked(world):
+def test_a_peer_that_is_replaced_before_it_is_announced_is_forgotten_by_the_transport(world):
     network = DatagramNetwork(world)
     b = Talker(network, 1)
     a = Talker(network, 0)

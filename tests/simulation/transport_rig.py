@@ -9,13 +9,13 @@ from sheepgroup_drivers.knet.transport.options import KnetOptions, LinkOptions
 from simulators.network import KEY, DatagramNetwork, Path, SimulatedTransport
 from simulators.world import Violation
 
-LABEL = struct.Struct("!II")
+MESSAGE_HEADER = struct.Struct("!II")
 NOISE = random.Random(0).randbytes((2 << 20) + 256)
 
 
 def message(number, size):
     start = number % 251
-    return LABEL.pack(number, size) + NOISE[start : start + size - LABEL.size]
+    return MESSAGE_HEADER.pack(number, size) + NOISE[start : start + size - MESSAGE_HEADER.size]
 
 
 def host(node, link=0, ipv6=False):
@@ -44,7 +44,9 @@ class Talker(SimulatedTransport):
         self._ended(peer)
 
     def abandon(self, other):
-        """If nothing has reached the other yet, it may have had no stream whose end it could be told of."""
+        """Forgets the other. If it has received nothing yet it may see no `Reset`, so it may skip messages
+        without one.
+        """
         self.forget(other.id)
         if not other.heard[self.id]:
             other._may_skip.add(self.id)
@@ -82,7 +84,7 @@ class Talker(SimulatedTransport):
                     self._ended(event.peer)
 
     def _check_message(self, event):
-        number, size = LABEL.unpack_from(event.payload)
+        number, size = MESSAGE_HEADER.unpack_from(event.payload)
         due = self.heard[event.peer]
         if number < due or (number > due and event.peer not in self._may_skip):
             raise Violation(f"{self.name} got message {number} when {due} was due")
@@ -94,7 +96,7 @@ class Talker(SimulatedTransport):
 
 
 def pair(world, path=Path, **options):
-    """Two that have met, the first by dialling the second, and have found their MTU."""
+    """Two connected transports that have found their MTU. The first dialled the second."""
     network = DatagramNetwork(world, path)
     a, b = Talker(network, 0, **options), Talker(network, 1, **options)
     a.contact(b.addresses[0])

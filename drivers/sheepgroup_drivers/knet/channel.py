@@ -1,4 +1,4 @@
-"""The members of one view, and the way to each of them."""
+"""The members of one view by rank, and sending to them. Rank 0 is the oldest."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,9 @@ from sheepgroup_drivers.knet.messages import InView, PeerId, ViewConfig
 
 
 class ViewChannel:
-    """Sends within a view. The roster goes ahead of the first packet, so that none arrives too early."""
+    """A member ignores packets of a view that it has not installed, so the configuration is sent ahead of
+    them.
+    """
 
     def __init__(self, config: ViewConfig, me: PeerId, output: Output) -> None:
         self.config = config
@@ -18,9 +20,9 @@ class ViewChannel:
         self.me = self.ranks[me]
         self.others = [rank for rank in range(len(config.members)) if rank != self.me]
         self.is_pair = len(config.members) == 2
-        """Then whoever gets a slot knows that all hold it."""
+        """With two members, the receiver of a slot knows that both hold it, and needs no `Stable`."""
         self.lacking_config = set(self.others)
-        """Those who are not known to have the roster, or to have it coming."""
+        """The members that may not have this view's configuration, and have not been sent it."""
 
     def send(self, ranks: Iterable[int], packet: InView) -> None:
         peers = []

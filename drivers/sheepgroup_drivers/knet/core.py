@@ -1,6 +1,6 @@
-"""One knet process, without I/O: events and the time go in, and the outbox says what to do.
+"""One knet process, without I/O: events and the time go in, and `output` says what to do.
 
-After any call, `advance` must be called before long; it does the sending, so that a burst is one batch.
+Call `advance` soon after any other method. It does the sending, so that a burst of calls makes one batch.
 """
 
 from collections.abc import Callable, Iterable
@@ -128,16 +128,16 @@ class Core:
         trouble = "" if self.lease_until(now) > now else view_state.quorum_monitor.trouble()
         return Report(trouble, tuple(filter(None, notices)))
 
-    # What the network tells.
+    # What the transport reports.
 
     @property
     def watched_member(self) -> Member | None:
-        """Whose TCP port to watch: the next older member's, in a ring."""
+        """The member whose TCP port this one watches for a crash: the next older, in a ring."""
         channel = self._membership.view_state.channel if self._membership else None
         return channel.members[channel.me - 1] if channel and channel.others else None
 
     def probe(self, peer: PeerId) -> None:
-        """The peer may have died. It gets a beat now, which its port will refuse if so."""
+        """Sends a heartbeat to a peer that may have died. If it has, its port refuses the datagram."""
         if self._membership and (rank := self._membership.rank_of(peer)) is not None:
             self._membership.view_state.heartbeater.schedule(rank)
 
@@ -152,6 +152,7 @@ class Core:
             self._membership.on_port_refused(now, peer)
 
     def replaced(self, now: float, peer: PeerId) -> None:
+        """Another process answers at the peer's address, so the peer has ended."""
         self.unreachable(now, peer)
         if self._membership and (rank := self._membership.rank_of(peer)) is not None:
             self._membership.on_incarnation_ended(now, rank, restarted=True)
@@ -187,6 +188,9 @@ class Core:
                     phase.ended = phase.ended or dropped_because(packet.departure)
 
     def _on_hello(self, now: float, peer: PeerId, hello: Hello) -> None:
+        """A hello can show that a member has restarted, that this node has missed a view, or a group to merge
+        into.
+        """
         self._peer_table.receive(now, peer, hello)
         if hello.wants_reply:
             self._send_hello(now, [peer], wants_reply=False, is_reply=True)
@@ -220,11 +224,15 @@ class Core:
 
     @staticmethod
     def _would_merge(membership: Membership) -> bool:
+        """A running group never dissolves into another: their histories may differ."""
         return not membership.running and not membership.leaving
 
     def _disband(
         self, membership: Membership, introducer: tuple[PeerId, tuple[str, ...]] | None, why: str
     ) -> None:
+        """Ends this incarnation and asks the other members to end theirs; with an `introducer`, to join its
+        group.
+        """
         channel = membership.view_state.channel
         channel.send(channel.others, Disband(*channel.key, introducer))
         membership.ended = why
@@ -239,7 +247,7 @@ class Core:
             membership.ended = _MERGING
             self._merging_peers = tuple(membership.view_state.channel.ranks)
 
-    # Time.
+    # Timers.
 
     def advance(self, now: float) -> None:
         if now >= self._tick_at:
@@ -264,6 +272,9 @@ class Core:
             self.deadline = min(self._tick_at, membership.view_state.review_at, membership.leave_by)
 
     def _tick(self, now: float) -> None:
+        """A tick that comes late shows that this process was paused. That time is not counted against its
+        peers.
+        """
         membership, timing = self._membership, self._timing
         late_s = now - self._tick_at
         if late_s > timing.timeout_s / 3:
@@ -333,6 +344,9 @@ class Core:
         self._end()
 
     def _end(self) -> None:
+        """The new generation shows the others that this incarnation has ended, without their waiting for a
+        timeout.
+        """
         self._me = replace(self._me, incarnation=b"", generation=self._me.generation + 1)
         self._discovery = self._membership = None
         self._tick_at = NEVER

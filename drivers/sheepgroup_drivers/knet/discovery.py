@@ -1,4 +1,4 @@
-"""An incarnation before its first view: it finds the best group and applies, or founds one."""
+"""An incarnation before its first view: it finds the best group and asks to join, or starts a new one."""
 
 from collections.abc import Callable
 
@@ -35,7 +35,7 @@ class Discovery:
         self._send_hello = send_hello
         self._began_at = now
         self._request: JoinRequest | None = None
-        """An incarnation applies to one group only, or two might list it."""
+        """An incarnation asks only one group. If it asked two, both might make it a member."""
         self._last_steps: dict[str, tuple[object, float]] = {}
         self._unreached: list[Member] = []
         self._deferral: tuple[str, float] = "", LONG_AGO
@@ -54,14 +54,16 @@ class Discovery:
         self._deferral = reason, now
 
     def discount_pause(self, now: float, paused_s: float) -> None:
-        """After a pause of its own, the answers that this node waits for may lie unread."""
+        """Extends the waits by a pause of this process, since replies may be lying unread in its socket."""
         self._began_at += paused_s
         for known in self._peer_table.known.values():
             known.hello_at = min(now, known.hello_at + paused_s)
             known.wanted_at = now
 
     def advance(self, now: float) -> ViewConfig | None:
-        """Returns the first view of a new group, if it is for this node to found one."""
+        """Takes the next step towards joining. Returns the first view of a new group if this node should
+        start one.
+        """
         group_infos = {
             peer: group_info
             for peer, group_info in self._peer_table.group_infos(now).items()
@@ -88,7 +90,8 @@ class Discovery:
             if self._due(now, "ask", (group_info.group, group_info.view), self._peer_table.hello_interval_s):
                 self._output.send(introducer, ConfigRequest())
             return
-        # A joiner that some member cannot reach would hold up the whole group until it was dropped again.
+        # Ask only once every member answers. A joiner that some member cannot reach would hold up the whole
+        # group until it was dropped again.
         known, fresh = self._peer_table.known, self._peer_table.fresh_since(now)
         self._unreached = [
             member
@@ -106,7 +109,7 @@ class Discovery:
             self._output.send(config.members[0].peer, self._request)
 
     def _due(self, now: float, step: str, about: object, interval_s: float) -> bool:
-        """A step is taken at once when it is about something new, and repeated at intervals."""
+        """Whether to take a step now: at once if `about` has changed, otherwise once per interval."""
         last = self._last_steps.get(step)
         if last and last[0] == about and now < last[1] + interval_s:
             return False
@@ -114,7 +117,11 @@ class Discovery:
         return True
 
     def _may_bootstrap(self, now: float) -> bool:
-        """Of nodes that start together the least incarnation founds, which saves a merge."""
+        """Whether to start a new group now.
+
+        It waits briefly for peers that have not answered, and for those with a lower incarnation that are
+        also looking. Otherwise nodes that start together would each start a group, and have to merge.
+        """
         self._unreached = []
         if now < self._began_at + self._timing.discovery_s:
             return False

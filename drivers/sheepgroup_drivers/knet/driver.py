@@ -30,7 +30,7 @@ from sheepgroup_drivers.tripwire import Tripwire
 log = logging.getLogger(__name__)
 PACKETS = Codec[Packet](AnyPacket)
 _REFUSAL_S = 0.005
-"""How long a doubted port is given to refuse a beat, before it is dialled again."""
+"""How long a probed member's port is given to refuse the heartbeat, before TCP is dialled again."""
 
 
 class KnetDriver(Driver):
@@ -136,6 +136,9 @@ class KnetDriver(Driver):
         )
 
     async def _watch(self, watched_member: Member) -> None:
+        """Probes the member whenever a TCP connection to it ends, so that a crash shows before the
+        timeout.
+        """
         tripwire = Tripwire(*parse_address(watched_member.addresses[0]), self.settings.timeout_s)
         while True:
             await tripwire.wait()
@@ -187,12 +190,13 @@ class KnetDriver(Driver):
             core.advance(time.monotonic())
             self._apply_effects()
         except Exception as error:
-            # Half a step leaves a state that nobody should vote or serve on.
+            # The core may be half updated, and voting or serving on such a state could split the group.
             log.exception("knet has failed.")
             self._shut()
             self.fail(DriverError(f"The knet driver stopped on a fault of its own: {error!r}."))
             return
-        # A timer that fires early costs one idle step, which is less than moving it at every step.
+        # The timer is only ever moved earlier. Firing early costs one idle step, which is cheaper than
+        # resetting it at every step.
         if core.deadline < self._timer_at:
             if self._timer:
                 self._timer.cancel()
@@ -224,5 +228,5 @@ class KnetDriver(Driver):
                 case Warn():
                     log.warning("%s", effect.text)
         if effects:
-            # The others get on with their part while this node's group layer does its own.
+            # Send before events are delivered, so that the peers need not wait for this node's group layer.
             transport.flush()

@@ -1,4 +1,4 @@
-"""What the core asks of the world."""
+"""The core's output: I/O for the driver to perform, and events for the group layer."""
 
 from collections.abc import Sequence
 

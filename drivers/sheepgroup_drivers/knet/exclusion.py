@@ -1,4 +1,4 @@
-"""Whom the next view leaves out. Every member works it out, so that they agree on who leads the ballot."""
+"""Which members the next view leaves out. Every member computes this, so that they agree on who proposes."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -7,11 +7,11 @@ from sheepgroup.driver import Departure
 from sheepgroup_drivers.knet.failure_detector import Suspicion, Suspicions
 
 Reports = Mapping[int, Suspicions]
-"""The opinions of this member, and of those that it hears."""
+"""The suspicions of this member and of each member that it hears, by the reporter's rank."""
 
 
 def unreachable_by_all(me: int, reports: Reports) -> list[int]:
-    """Those whom nobody hears, and who have had their time or whose port refuses everyone."""
+    """The members that every reporter suspects, if one has timed them out or their port refuses all."""
     levels = {rank: [suspicions.get(rank, 0) for suspicions in reports.values()] for rank in reports[me]}
     return [
         rank
@@ -23,9 +23,10 @@ def unreachable_by_all(me: int, reports: Reports) -> list[int]:
 def break_bad_links(
     reports: Reports, gone: Set[int], tie_break: Callable[[int], object], spared: int | None
 ) -> list[int]:
-    """Few members without whom the rest hear each other: first the one with the most bad links.
+    """Picks members to drop until the rest all hear each other, starting with the one that has most bad
+    links.
 
-    `tie_break` decides between members that have as many, and is greater for the one that goes.
+    Among equals, the one with the greatest `tie_break` goes.
     """
     suspect_links, broken = set(), set()
     for author, suspicions in reports.items():
@@ -47,9 +48,10 @@ def break_bad_links(
 def expelled(
     requests: Mapping[int, Sequence[int]], late: Set[int], departures: Mapping[int, Departure]
 ) -> list[int]:
-    """Older members are heard first, and the expelled not at all.
+    """The members to expel. Requests count oldest first, and those of an expelled member are ignored.
 
-    While a member is late it holds up the stream, and makes everyone else look idle: then only it can go.
+    A late member holds up the log and makes healthy ones look idle, so while any is late only the late are
+    expelled.
     """
     chosen: list[int] = []
     for author in sorted(requests):

@@ -1,4 +1,4 @@
-"""What one member knows of the health of the others: its own opinions, and those that they report."""
+"""The failure detector: whom this member suspects, and whom the others report that they suspect."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -10,32 +10,36 @@ from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.messages import HEALTHY, HealthReport, Member, PeerId
 from sheepgroup_drivers.knet.timing import NEVER
 
-# After an outage the transport takes a moment to send again.
+# After an outage the transport takes a moment to retransmit, which is not the peer's fault.
 _RESEND_ALLOWANCE_S = 0.5
 
 
 class Suspicion(IntEnum):
-    """Of a member that is not heard as it should be."""
+    """How strongly a member is suspected. The values are on the wire."""
 
     LATE = 1
-    """For half the timeout. It drops nobody, but shows who is the odd one out when the timeout comes."""
+    """Not heard for half the timeout. This drops nobody, but helps to pick whom to drop when the timeout
+    comes.
+    """
     UNREACHABLE = 2
     """Its port refuses datagrams, which a firewall may do as well as a dead process."""
     SILENT = 3
     ENDED = 4
-    """Proven: a later incarnation or process has spoken from its place."""
+    """Certain: a later incarnation of its process, or another process at its address, has been heard."""
 
 
 Suspicions = dict[int, int]
 
 
 class MemberState(Struct):
+    """What this member knows about another."""
+
     member: Member
     heard_at: float
     stalled_since: float = NEVER
-    """Since when it has taken nothing from the reliable stream, even if its beats arrive."""
+    """Since when it has acknowledged nothing on the reliable stream, even if its heartbeats arrive."""
     stuck_since: float = NEVER
-    """The same, less the time that is not its fault."""
+    """`stalled_since`, moved later by our own pauses and the time allowed for retransmission."""
     port_refused: bool = False
     ended: bool = False
     leaving: bool = False
@@ -48,7 +52,8 @@ class FailureDetector:
     def __init__(
         self, now: float, channel: ViewChannel, heartbeat_s: float, earlier: FailureDetector | None
     ) -> None:
-        # A pause just short of the timeout may begin just before a beat is due.
+        # A member may pause just before its heartbeat is due. Without this grace, a pause shorter than the
+        # timeout could get it dropped.
         self._grace_s = 1.25 * heartbeat_s
         self._size = len(channel.members)
         known = {state.member.incarnation: state for state in earlier.states.values()} if earlier else {}
@@ -66,13 +71,17 @@ class FailureDetector:
                 state.stalled_since, state.stuck_since = since, since + _RESEND_ALLOWANCE_S
 
     def discount_pause(self, now: float, paused_s: float) -> None:
-        """Time for which this process did not run counts against nobody."""
+        """While this process was paused it could hear nobody, so that time does not count as their
+        silence.
+        """
         for state in self.states.values():
             state.heard_at = min(now, state.heard_at + paused_s)
             state.stuck_since += paused_s
 
     def on_report(self, rank: int, health: HealthReport) -> list[int]:
-        """Notes what a fellow says, and returns those whom it has newly found unreachable."""
+        """Stores a member's report. Returns the ranks that it has newly found unreachable, for us to probe
+        too.
+        """
         state = self.states[rank]
         before = state.suspicions
         state.health = health
@@ -89,7 +98,9 @@ class FailureDetector:
         return newly_refused
 
     def update_suspicions(self, now: float) -> bool:
-        """Says whether one has become so much worse that the others should hear of it at once."""
+        """Returns whether a suspicion has risen above LATE or further, which the others should hear
+        at once.
+        """
         suspicions: Suspicions = {}
         self.next_change_at = NEVER
         for rank, state in self.states.items():
@@ -110,7 +121,7 @@ class FailureDetector:
         return bytes(self.suspicions.get(rank, 0) for rank in range(self._size)) if self.suspicions else b""
 
     def reachable(self, me: int, tolerated: int = 0) -> set[int]:
-        """This member, and those with whom neither side's opinion of the other is `tolerated` given."""
+        """This member, and each other for which neither suspects the other more strongly than `tolerated`."""
         return {me} | {
             rank
             for rank, state in self.states.items()

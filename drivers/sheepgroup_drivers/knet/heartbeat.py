@@ -1,4 +1,4 @@
-"""Beats: they show that a member lives, carry its condition, and earn its lease."""
+"""Heartbeats: they show that a member is alive, carry its health report, and renew leases."""
 
 from heapq import nsmallest
 
@@ -29,14 +29,16 @@ class Heartbeater:
         self._heartbeat_s = heartbeat_s
         self._me = channel.members[channel.me]
         self._scheduled: dict[int, bool] = {}
-        """Who gets a beat with the next batch, and whether it asks for an answer."""
+        """The ranks that get a heartbeat at the next `flush`, and whether it asks for a reply."""
         self._probed_at = [LONG_AGO] * len(channel.members)
         self.round_at = round_at
-        """When all were last sent a beat. It carries over, or a quick run of views would stop the beats."""
+        """When all members were last sent a heartbeat. The next view inherits it; otherwise frequent view
+        changes would keep putting the next round off.
+        """
         self.health = HealthReport()
 
     def receive(self, rank: int, heartbeat: Heartbeat) -> bool:
-        """Says whether the sender's condition has changed."""
+        """Returns whether the sender's health report has changed."""
         state = self._detector.states[rank]
         if heartbeat.wants_reply:
             self.schedule(rank)
@@ -59,7 +61,11 @@ class Heartbeater:
             self.schedule(rank)
 
     def tick(self, now: float, tick_s: float) -> None:
-        """Trouble adds few beats: its cause may be that a large group is short of processor time."""
+        """Schedules the regular round, and extra probes of a few suspects.
+
+        The probes are limited because the suspects may only be short of processor time, which more traffic
+        would make worse.
+        """
         if now + tick_s / 2 >= self.round_at + self._heartbeat_s:
             self.round_at = now
             if self._lease.until(now) - now < self._me.timeout_s / 2:

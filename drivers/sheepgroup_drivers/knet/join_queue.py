@@ -1,4 +1,4 @@
-"""Who has asked to join, and when they may."""
+"""Join requests that wait for a view, and the backoff for a process that keeps being dropped."""
 
 from msgspec import Struct
 
@@ -17,7 +17,8 @@ from sheepgroup_drivers.knet.timing import NEVER, Timing
 _REMEMBERED_DEPARTURES = 4 * MAX_MEMBERS
 _MAX_BACKOFF_TIMEOUTS = 8
 _BACKOFF_RESET_TIMEOUTS = 20
-# A view costs each member a message to every other, so a large group takes its joiners in fewer views.
+# A view change costs each member a message to every other. A gap between views makes a large group take its
+# joiners in batches.
 _VIEW_GAP_PER_MEMBER_S = 0.005
 
 
@@ -33,18 +34,21 @@ class JoinQueue:
         self._pending: dict[PeerId, _PendingJoin] = {}
         self._departed: dict[Incarnation, tuple[int, Departure]] = {}
         self._complete_since_view = first_view
-        """Every departure after this view is in `_departed`, so that no incarnation is let in twice."""
+        """Every departure after this view is in `_departed`. An older request may come from an incarnation
+        that has since joined and left, so it is refused.
+        """
         self._drops: dict[PeerId, tuple[int, float]] = {}
-        """How often, and when last, a process that lived on was dropped."""
+        """For each process that was dropped while it was alive: how many times, and when last."""
         self._next_view_at = 0.0
         self._size = 0
 
     def dropped_notice(self, incarnation: Incarnation) -> Dropped:
+        """The packet that tells an incarnation that it is out, with the reason if that is still known."""
         known = self._departed.get(incarnation)
         return Dropped(incarnation, known[1] if known else None)
 
     def add_request(self, now: float, request: JoinRequest) -> Dropped | JoinDeferred | None:
-        """Puts an application on the list, or returns why not."""
+        """Queues the request, or returns the answer that refuses or defers it."""
         member = request.member
         if request.since < self._complete_since_view or member.incarnation in self._departed:
             return self.dropped_notice(member.incarnation)
@@ -65,7 +69,11 @@ class JoinQueue:
         self._pending.pop(peer, None)
 
     def due_at(self, now: float, present: set[PeerId]) -> float:
-        """When the applicants are worth a view. The members of a dissolved group are awaited together."""
+        """When the queued requests should start a view change. Drops those that are no longer repeated.
+
+        A joiner from a dissolved group waits briefly for the rest of that group, so that a merge takes one
+        view.
+        """
         if not self._pending:
             return NEVER
         oldest = now - self._timing.timeout_s

@@ -1,4 +1,8 @@
-"""The lease: it runs from the last moment at which a quorum says that this view had no successor."""
+"""A member's lease. It lasts one timeout from the latest heartbeat of ours that a quorum has echoed.
+
+A member stops echoing once it accepts a next view. Any two quorums overlap, so no view that drops this member
+was decided before that heartbeat was sent.
+"""
 
 from sheepgroup_drivers.knet.ordered_log import OrderedLog
 from sheepgroup_drivers.knet.paxos import Acceptor
@@ -24,7 +28,7 @@ class Lease:
         self._counted = None
 
     def renewed_at(self, now: float) -> float:
-        # Echoes are counted when somebody asks: a large group hears far more of them than it is asked.
+        # Count on demand: in a large group, echoes arrive far more often than the lease is read.
         inputs = self._log.voter_sets, self._acceptor.first_accepted_at
         if inputs != self._counted:
             self._counted = list(inputs[0]), inputs[1]
@@ -35,6 +39,10 @@ class Lease:
         return self.renewed_at(now) + self._length_s
 
     def _count(self) -> None:
+        """Renews the lease to the latest timestamp that a quorum has echoed.
+
+        This member's own vote counts up to the time at which it first accepted a next view.
+        """
         echoes = {**self._echoes, self._me: self._acceptor.first_accepted_at}
         self._is_quorum_alone = False
         present = set()

@@ -36,6 +36,8 @@ def dropped_because(departure: Departure | None) -> str:
 
 
 class Membership:
+    """Holds what outlives a view, such as unsent messages and join requests, and installs each new view."""
+
     def __init__(
         self,
         now: float,
@@ -72,6 +74,7 @@ class Membership:
         return self.view_state.channel.ranks.get(peer)
 
     def _events(self) -> list[Event]:
+        """Where delivered events go. They are discarded once the group layer has asked to leave."""
         return [] if self.leaving else self._output.events
 
     def group_info(self, now: float) -> GroupInfo:
@@ -98,7 +101,10 @@ class Membership:
         self.view_state.review_at = now
 
     def receive(self, now: float, peer: PeerId, packet: InView) -> bool:
-        """Takes a packet of this group, and says whether it is from a member of this view."""
+        """Takes a packet of this group, and returns whether it is from a member of the current view.
+
+        A sender that is in an older view is sent the current one, or told that it was dropped.
+        """
         channel = self.view_state.channel
         rank = channel.ranks.get(peer)
         if packet.view == channel.config.view and rank is not None:
@@ -136,6 +142,7 @@ class Membership:
             self.view_state.quorum_monitor.note_restart(now, rank)
 
     def on_config(self, now: float, config: ViewConfig) -> None:
+        """Moves to a later view: delivers the old log up to the cut, and queues our other messages again."""
         old = self.view_state
         if self.ended or config.group != old.channel.config.group or config.view <= old.channel.config.view:
             return
@@ -144,7 +151,8 @@ class Membership:
             return
         old.log.deliver(config.cut, self._events())
         self.queue.requeue_in_flight()
-        # Only those who promised are in the new view, so it was decided after this member's promise.
+        # A member stays in the new view only if it promised, so the view was decided after our promise. The
+        # lease may safely count from then.
         renewed_at = max(old.lease.renewed_at(old.acceptor.first_promised_at), old.acceptor.first_promised_at)
         self.view_state = self._install_view(now, config, renewed_at, old)
 
@@ -164,7 +172,8 @@ class Membership:
             elif departure and not (departure is Departure.GONE and state.ended):
                 dropped_alive.append(state.member.peer)
         self._join_queue.on_view(now, config, dropped_alive)
-        # Whoever seemed idle may only have been held up by the silent member.
+        # A silent member holds up the log and makes healthy members look idle. Once it is dropped, requests
+        # to expel them are void.
         self._expelling &= set() if Departure.SILENT in left.values() else set(incarnations)
         channel = ViewChannel(config, self._me.peer, self._output)
         for rank in channel.others:
@@ -203,7 +212,9 @@ class Membership:
             self.ended = dropped_because(Departure.GOODBYE)
 
     def _vote_is_needed(self) -> bool:
-        """A leaver stays for as long as somebody may need it for the view without it."""
+        """Whether a live member may need this leaving one's vote for a quorum to decide the view
+        without it.
+        """
         detector = self.view_state.detector
         return any(
             not (state.leaving and self._goodbye) and detector.suspicions.get(rank, 0) <= Suspicion.LATE

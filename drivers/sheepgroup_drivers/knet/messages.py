@@ -1,4 +1,7 @@
-"""What knet daemons say to each other. Inside a view, a member is named by its place in the roster."""
+"""The packets that knet daemons exchange. Within a view a member is named by its rank: 0 is the oldest.
+
+Structs are encoded as arrays with integer tags. The order of fields is on the wire; their names are not.
+"""
 
 from typing import ClassVar
 
@@ -11,7 +14,7 @@ PeerId = bytes
 GroupId = bytes
 """The incarnation that founded the group."""
 
-# A beat holds a byte for each member, and must fit the smallest datagram.
+# A heartbeat holds a byte for each member, and must fit the smallest datagram.
 MAX_MEMBERS = 256
 MAX_EXPELS = 32
 
@@ -24,30 +27,36 @@ class Member(_Value, frozen=True):
     incarnation: Incarnation
     peer: PeerId
     generation: int
-    """Grows whenever an incarnation of this process ends, so a greater one proves that this one has."""
+    """How many incarnations this process has ended. Seeing a higher number proves that this one is over."""
     name: str
     addresses: tuple[str, ...]
     timeout_s: float
 
 
 class Standing(_Value, frozen=True):
+    """What the group layer last gave to `set_standing`: which members vote, and whether the group runs."""
+
     admitted: tuple[Incarnation, ...] = ()
     running: bool = False
     basis: tuple[int, int] = (0, 0)
-    """The view and slot that its author had delivered, so that a slow member cannot undo a later standing."""
+    """The view and slot that its author had delivered. It keeps a slow member from overwriting a newer
+    standing.
+    """
 
 
 class Part(_Value, frozen=True):
+    """One sender's messages within a slot."""
+
     sender: int
     payloads: tuple[bytes, ...] | None
-    """None in the copy for the sender, who has them."""
+    """None in the copy that goes back to their sender, which still has them."""
 
 
 class HealthReport(_Value, frozen=True):
-    """What a member has to say about itself and the others."""
+    """What a member reports in each heartbeat: whom it suspects or wants expelled, and its own state."""
 
     suspicions: bytes = b""
-    """An `Suspicion` of each member; empty when all is well."""
+    """One byte for each rank: its `Suspicion`, or 0. Empty if nobody is suspected."""
     expels: tuple[int, ...] = ()
     promised: int = 0
     recently_isolated: bool = False
@@ -58,18 +67,18 @@ HEALTHY = HealthReport()
 
 
 class GroupInfo(_Value, frozen=True):
-    """A group, as it is shown to outsiders."""
+    """What a member tells non-members about its group."""
 
     group: GroupId
     view: int
     size: int
     running: bool
     open: bool
-    """Whether it can decide views, as far as the speaker knows."""
+    """Whether it has a quorum and can take joiners, as far as the sender knows."""
 
     @property
     def precedence(self) -> tuple[bool, int, bytes]:
-        """When groups meet, the one of highest rank stays."""
+        """When two groups meet, the one with the lower precedence dissolves and joins the other."""
         return self.running, self.size, self.group
 
 
@@ -78,6 +87,8 @@ class Packet(_Value, frozen=True):
 
 
 class Hello(Packet, frozen=True, tag=1):
+    """Discovery: who the sender is, and which group it is in, if any."""
+
     reliable: ClassVar[bool] = False
     generation: int
     incarnation: Incarnation | None
@@ -91,7 +102,9 @@ class ConfigRequest(Packet, frozen=True, tag=2):
 
 
 class ViewConfig(Packet, frozen=True, tag=3):
-    """A view: proposed inside a ballot, and decided when it travels alone."""
+    """The members of a view. Inside a Paxos message it is a proposal; sent on its own, it has been
+    decided.
+    """
 
     group: GroupId
     view: int
@@ -100,17 +113,19 @@ class ViewConfig(Packet, frozen=True, tag=3):
     """How many members, counted from the end, are new."""
     left: tuple[tuple[Incarnation, Departure], ...]
     cut: int
-    """The last slot of the view before that is delivered."""
+    """The last slot of the previous view that is delivered. Later slots are discarded."""
     standing: Standing
 
 
 class JoinRequest(Packet, frozen=True, tag=4):
     group: GroupId
     since: int
-    """A view that the applicant was not in, and before which it had not applied."""
+    """The group's view when the joiner first asked. It cannot have been a member of this or any
+    earlier one.
+    """
     member: Member
     merging_peers: tuple[PeerId, ...]
-    """Those who come from the same dissolved group."""
+    """The members of the joiner's dissolved group, which will ask to join too."""
 
 
 class JoinDeferred(Packet, frozen=True, tag=5):
@@ -125,7 +140,7 @@ class Dropped(Packet, frozen=True, tag=6):
 
 
 class InView(Packet, frozen=True):
-    """Means something only to members of the same view."""
+    """A packet that is valid only between members of the same view."""
 
     group: GroupId
     view: int
@@ -136,28 +151,38 @@ class Heartbeat(InView, frozen=True, tag=7):
     incarnation: Incarnation
     timestamp: float
     echo: float | None
-    """The receiver's latest stamp: the sender had then accepted no successor of this view."""
+    """The latest timestamp from the receiver, to renew its lease. None once the sender has accepted a next
+    view.
+    """
     wants_reply: bool
     health: HealthReport
 
 
 class Submit(InView, frozen=True, tag=8):
+    """From a member to the sequencer: messages to put in order."""
+
     number: int
     standing: Standing | None
     payloads: tuple[bytes, ...]
 
 
 class Order(InView, frozen=True, tag=9):
+    """From the sequencer to all members: the contents of one slot."""
+
     slot: int
     standing: Standing | None
     parts: tuple[Part, ...]
 
 
 class SlotAck(InView, frozen=True, tag=10):
+    """From a member to the sequencer: it holds every slot up to this one."""
+
     slot: int
 
 
 class Stable(InView, frozen=True, tag=11):
+    """From the sequencer to all members: all hold every slot up to this one, so those may be delivered."""
+
     slot: int
 
 
@@ -182,7 +207,9 @@ class Accepted(InView, frozen=True, tag=15):
 
 
 class Disband(InView, frozen=True, tag=16):
-    """Asks the members to end their incarnations: to follow `introducer` into its group, or to end a stall."""
+    """Asks the members to end their incarnations: to join the group of `introducer`, or to stop waiting for a
+    quorum.
+    """
 
     introducer: tuple[PeerId, tuple[str, ...]] | None
 

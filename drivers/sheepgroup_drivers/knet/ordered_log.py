@@ -1,7 +1,8 @@
-"""The ordered stream of one view, as one member has it.
+"""One member's copy of the totally ordered messages of one view. The log is in memory, in numbered slots.
 
-A slot is delivered once every member holds it. So whoever stays holds all that anyone has delivered, and a
-change of view needs no transfer: it cuts the stream at the last slot that all who stay hold.
+A slot is delivered only once every member holds it (safe delivery). So the members that stay hold all that
+anyone has delivered, and a view change transfers no data: it cuts the log at the last slot that all of them
+hold.
 """
 
 from collections import deque
@@ -28,14 +29,18 @@ class OrderedLog:
         self._acked = 0
         self._stable = 0
         self._standings = [(0, channel.config.standing)]
-        """The last that was delivered, then those that are only held, with their slots."""
+        """The last standing that was delivered, then those received but not yet delivered, each with its
+        slot.
+        """
         self.voter_sets: list[Voters] = [voters_of(channel.members, channel.config.standing)]
-        """The voters of each of these. Any two members share one, since all hold what any has delivered."""
+        """The voters under each entry of `_standings`. All members hold what any has delivered, so any two
+        have a set in common, and their quorums overlap.
+        """
         self.unsent_standing = standing
         self.received = 0
         self.delivered = 0
         self.frozen = False
-        """From then on `received` stays as it is, and only a new view moves the stream on."""
+        """Set by a Paxos promise or a lost packet. No more slots are taken until the next view."""
 
     def standing_at(self, slot: int) -> Standing:
         return next(standing for since, standing in reversed(self._standings) if since <= slot)

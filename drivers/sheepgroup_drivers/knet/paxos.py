@@ -1,4 +1,4 @@
-"""Deciding the one successor of a view: single-decree Paxos among its members."""
+"""Deciding the next view: single-decree Paxos among the members of the current one."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,11 +9,11 @@ from sheepgroup_drivers.knet.quorum import is_quorum
 from sheepgroup_drivers.knet.timing import NEVER
 
 Plan = tuple[Sequence[int], Callable[[int], ViewConfig]]
-"""Who stays, and how to make the next roster once the cut is known."""
+"""The ranks of the members that stay, and a function that builds the next configuration from the cut."""
 
 
 class Acceptor:
-    """Every member answers ballots. Whether its answer counts is for the one who leads the ballot to say."""
+    """The Paxos acceptor. Every member runs one; the proposer counts only the answers of voters."""
 
     def __init__(self, channel: ViewChannel, log: OrderedLog) -> None:
         self._channel = channel
@@ -36,6 +36,11 @@ class Acceptor:
         return Accepted(*self._channel.key, ballot)
 
     def _promise(self, now: float, ballot: int) -> bool:
+        """False if a higher ballot has been promised.
+
+        Freezes the log. The cut is chosen from the slots that promises report, so a slot acknowledged later
+        could be delivered by some members and cut off for others.
+        """
         if ballot < self.promised:
             return False
         self.promised = ballot
@@ -45,7 +50,9 @@ class Acceptor:
 
 
 class Proposer:
-    """One ballot, as the member that leads it sees it."""
+    """The Paxos proposer, for one ballot. The ballot number holds its rank, so no two members use
+    the same.
+    """
 
     def __init__(
         self, now: float, channel: ViewChannel, log: OrderedLog, acceptor: Acceptor, above: int
@@ -70,7 +77,7 @@ class Proposer:
             self._accepted_by.add(rank)
 
     def advance(self, now: float, plan: Plan | None) -> ViewConfig | None:
-        """The successor, once it is decided."""
+        """Proposes once a quorum has promised. Returns the next configuration once a quorum has accepted."""
         channel, voter_sets = self._channel, self._log.voter_sets
         if self._proposal is None and is_quorum(voter_sets, self._promises.keys()):
             self._proposal = self._highest_accepted() or (plan and self._build_config(*plan))
@@ -81,12 +88,17 @@ class Proposer:
         return self._proposal if is_quorum(voter_sets, self._accepted_by) else None
 
     def _highest_accepted(self) -> ViewConfig | None:
-        """What an earlier ballot may have decided without anyone's knowing."""
+        """The value accepted in the highest earlier ballot. It may have been chosen, so it must be proposed
+        again.
+        """
         return max(self._promises.values(), key=lambda promise: promise.accepted_ballot).accepted
 
     def _build_config(
         self, staying: Sequence[int], build_config: Callable[[int], ViewConfig]
     ) -> ViewConfig | None:
+        """Waits for a promise from every member that stays, because the cut is the last slot that all of them
+        hold.
+        """
         if any(rank not in self._promises for rank in staying):
             return None
         return build_config(min(self._promises[rank].received for rank in staying))

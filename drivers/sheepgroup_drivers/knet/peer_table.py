@@ -16,7 +16,7 @@ class KnownPeer(Struct):
     name: str
     addresses: tuple[str, ...]
     wanted_at: float
-    """When it last spoke, or was needed."""
+    """When it was last heard from or needed as a member. It is forgotten some time after."""
     hello: Hello | None = None
     hello_at: float = LONG_AGO
     answered_at: float = LONG_AGO
@@ -38,11 +38,11 @@ class PeerTable:
         return self._timing.hello_interval_s(len(self.known))
 
     def fresh_since(self, now: float) -> float:
-        """What was heard before this time no longer counts."""
+        """A hello that arrived before this time is too old to rely on."""
         return now - 3 * self.hello_interval_s
 
     def add(self, now: float, peer: PeerId, name: str, addresses: tuple[str, ...]) -> bool:
-        """Keeps a way to the peer open, and says whether it is new."""
+        """Has the transport connect to the peer, unless it is known already. Returns whether it is new."""
         if peer == self._me:
             return False
         if known := self.known.get(peer):
@@ -68,7 +68,7 @@ class PeerTable:
             known.hello, known.answered_at, known.wanted_at = None, LONG_AGO, now
 
     def group_infos(self, now: float) -> dict[PeerId, GroupInfo]:
-        """The groups that are about, by who says so."""
+        """The group that each peer has recently said it is in."""
         fresh = self.fresh_since(now)
         return {
             peer: known.hello.group_info
@@ -79,7 +79,7 @@ class PeerTable:
     def other_groups_notice(
         self, now: float, group: GroupId, members: Container[PeerId], running: bool
     ) -> str | None:
-        """What to tell an operator of running groups other than this node's."""
+        """A notice for the operator if peers are in another running group with the same key."""
         others = {
             self.known[peer].name: group_info
             for peer, group_info in self.group_infos(now).items()
@@ -95,7 +95,7 @@ class PeerTable:
         )
 
     def no_answer_notice(self, own: Container[str]) -> str | None:
-        """What to tell an operator who gave this node peers, if it knows none. A wrong key gets no answer."""
+        """A notice for the operator if no seed address answers. A wrong key looks like that too."""
         others = [address for address in self._seeds if address not in own]
         if self.known or not others:
             return None
@@ -103,7 +103,9 @@ class PeerTable:
         return f"No peer answers at {shown}: each is down, cut off from UDP, or has another cluster key."
 
     def remember_address(self, address: str) -> None:
-        """A member's address is worth dialling after it has gone: groups that were apart meet that way."""
+        """Keeps dialling a member's address after it is dropped, so that both sides of a partition meet
+        again.
+        """
         if address not in self._seeds and address not in self._learnt_addresses:
             self._learnt_addresses[address] = None
             self._output.effects.append(Contact(address, True))

@@ -1,11 +1,11 @@
-"""Who must agree to a view, or vouch for a lease."""
+"""Which sets of members may decide a view or renew a lease."""
 
 from collections.abc import Iterable, Sequence, Set
 
 from sheepgroup_drivers.knet.messages import Member, Standing
 
 Voters = tuple[int, ...]
-"""Places in the roster, oldest first."""
+"""The ranks of the members that vote, oldest first."""
 
 
 def voters_of(members: Sequence[Member], standing: Standing) -> Voters:
@@ -22,5 +22,7 @@ def votes_lacking(voters: Voters, present: Set[int]) -> int:
 
 
 def is_quorum(voter_sets: Iterable[Voters], present: Set[int]) -> bool:
-    """While a change of voters is under way, a quorum is one of the old voters and of the new."""
+    """As in Raft's joint consensus: while the voters change, both the old set and the new must have a
+    majority.
+    """
     return not any(votes_lacking(voters, present) for voters in voter_sets)

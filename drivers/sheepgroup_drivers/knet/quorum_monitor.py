@@ -1,4 +1,4 @@
-"""A member without a quorum: whether it waits for the network to heal, or gives up, and what it says."""
+"""Whether this member reaches a quorum and, if it does not, whether it keeps waiting or gives up."""
 
 from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.failure_detector import FailureDetector, Suspicion
@@ -24,10 +24,13 @@ class QuorumMonitor:
         return self._since == NEVER
 
     def recently_isolated(self, now: float) -> bool:
+        """Whether it lacks a quorum, or did within half a timeout. Its suspicions may then be its
+        own fault.
+        """
         return not self.has_quorum or now < self._last_at + self._timeout_s / 2
 
     def note_restart(self, now: float, rank: int) -> None:
-        """A later incarnation of this member's node has been met."""
+        """Notes the first voter that is seen to have restarted. Its old vote will never come back."""
         if self._restarted is None and any(rank in voters for voters in self._log.voter_sets):
             self._restarted = now, rank
 
@@ -51,6 +54,7 @@ class QuorumMonitor:
         return None
 
     def trouble(self) -> str:
+        """Tells the operator whom this member cannot reach, and how many votes it lacks."""
         channel = self._channel
         present = self._detector.reachable(channel.me)
         voters = max(self._log.voter_sets, key=lambda voters: votes_lacking(voters, present))
@@ -67,6 +71,7 @@ class QuorumMonitor:
         return text
 
     def warning(self) -> str | None:
+        """With two voters, tells the operator which one the cluster cannot lose."""
         voters = self._log.voter_sets[-1]
         if len(voters) != 2:
             return None

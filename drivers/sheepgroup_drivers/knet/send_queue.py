@@ -33,7 +33,7 @@ class SendQueue:
         self._waiting_bytes += len(payload) + _OVERHEAD_BYTES
 
     def take_batch(self) -> Batch:
-        """The next batch, which is kept until it has landed."""
+        """The next batch to submit. It is kept until it is delivered, in case a view change discards it."""
         waiting, payloads, size = self.waiting, [], 0
         while waiting and size < BATCH_BYTES:
             payloads.append(payload := waiting.popleft())
@@ -50,7 +50,9 @@ class SendQueue:
         return batch
 
     def requeue_in_flight(self) -> None:
-        """What a view has not delivered is sent again in the next."""
+        """Puts the batches that the old view did not deliver back at the front, to be submitted in
+        the next.
+        """
         while self._in_flight:
             self.waiting.extendleft(reversed(self._in_flight.pop()[0]))
         self._waiting_bytes += self.in_flight_bytes

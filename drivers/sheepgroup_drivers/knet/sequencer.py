@@ -1,4 +1,4 @@
-"""The oldest member puts what all members submit into numbered slots."""
+"""The sequencer, which the oldest member runs: it puts the messages of all members into numbered slots."""
 
 from collections import deque
 
@@ -7,9 +7,11 @@ from sheepgroup_drivers.knet.messages import Order, Part, Stable, Standing, Subm
 from sheepgroup_drivers.knet.send_queue import BATCH_BYTES, batch_bytes
 
 SEQUENCER = 0
-# Below this, it is cheaper to send a member its own payloads than to encode a copy without them.
+# A sender's own payloads are left out of its copy of a slot only above this size. For less, a second encoding
+# costs more than it saves.
 _ELIDE_BYTES = 2048
-# Each sender may have one message out, however large. This bounds what all of them queue for one slow member.
+# Each sender may have one message in flight, however large. This bounds the total that can pile up on the way
+# to one slow member.
 UNSTABLE_BYTES = 8 << 20
 
 
@@ -22,7 +24,7 @@ class Sequencer:
         self._standing_changed = False
         self._parts: deque[tuple[Part, int]] = deque()
         self._unstable: deque[int] = deque()
-        """The size of each slot that not all hold yet."""
+        """The size of each slot that some member has not yet acknowledged."""
         self._unstable_bytes = 0
         self._slot = 0
         self._stable = 0
@@ -44,7 +46,7 @@ class Sequencer:
         self._acked[member] = slot
 
     def order(self) -> list[Order]:
-        """Sends out what was submitted, and returns it for this member's own stream."""
+        """Sends the submitted messages out in new slots, and returns those for this member's own log."""
         orders = []
         while (self._parts or self._standing_changed) and self._unstable_bytes < UNSTABLE_BYTES:
             parts, size = [], 0
@@ -69,7 +71,7 @@ class Sequencer:
         return order
 
     def advance_stable(self) -> int:
-        """The last slot that is safe to deliver, of which the others are told."""
+        """Returns the last slot that every member holds, and tells the others when that has advanced."""
         if self._stable < self._slot and (stable := self.held_by_all()) > self._stable:
             self._unstable_bytes -= sum(self._unstable.popleft() for _ in range(stable - self._stable))
             self._stable = stable

@@ -7,7 +7,8 @@ from msgspec import Struct
 NEVER = math.inf
 LONG_AGO = -math.inf
 
-# A longer timeout is patience with silence. It should not slow the notice of a dead process.
+# Intervals grow with the timeout only up to this. A longer timeout should tolerate more silence, and not
+# delay noticing a dead process.
 _MAX_SCALED_TIMEOUT_S = 3.0
 _MEMBERS_PER_TICK = 8
 
@@ -21,7 +22,9 @@ class Timing(Struct, frozen=True):
         return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / self.ticks_per_timeout
 
     def heartbeat_s(self, members: int) -> float:
-        """Everyone beats to everyone, so large groups beat less often: at least four times a timeout."""
+        """Heartbeats go from all to all, so large groups send them less often, but at least four times a
+        timeout.
+        """
         return self.tick_s * min(math.ceil(members / _MEMBERS_PER_TICK), max(1, self.ticks_per_timeout // 4))
 
     def hello_interval_s(self, peers: int) -> float:
@@ -29,10 +32,10 @@ class Timing(Struct, frozen=True):
 
     @property
     def discovery_s(self) -> float:
-        """How long a node looks for a group when nobody that it knows of keeps it waiting."""
+        """How long a node looks for a group before it starts one, if no known peer has yet to answer."""
         return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / 20
 
     @property
     def straggler_wait_s(self) -> float:
-        """How long a node waits for others who are expected, but not needed."""
+        """How long to wait for peers that are expected, before going on without them."""
         return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / 3

@@ -1,4 +1,4 @@
-"""When a view needs a successor, who leads the ballot, and what it proposes."""
+"""When the view must change, which member proposes the next one, and what it proposes."""
 
 from collections.abc import Mapping
 
@@ -38,14 +38,18 @@ class ViewChange:
         self.wake_at = NEVER
 
     def back_off(self, now: float) -> None:
-        """Another member leads a ballot. Each time that happens, this one holds back for longer."""
+        """Yields to another proposer. The wait grows each time, and with rank, so that two do not preempt
+        each other for ever.
+        """
         self.proposer = None
         self._preemptions += 1
         wait_s = self._timing.discovery_s * (self._preemptions + self._channel.me)
         self._retry_at = now + min(wait_s, self._timing.timeout_s)
 
     def advance(self, now: float, own: HealthReport, has_quorum: bool) -> ViewConfig | None:
-        """Returns the successor when a ballot that this member leads has decided it."""
+        """The oldest member that stays proposes. Returns the next configuration if this member got it
+        decided.
+        """
         me, timeout_s = self._channel.me, self._timing.timeout_s
         healths = {rank: state.health for rank, state in self._detector.states.items()} | {me: own}
         highest = max(health.promised for health in healths.values())
@@ -57,7 +61,8 @@ class ViewChange:
         self.wake_at = min((at for at in (joiners_at, self._retry_at) if at > now), default=NEVER)
         leads = me not in departures and all(rank in departures for rank in range(me))
         if not leads and now > self.needed_since + timeout_s * (1 + me / 2):
-            # Members that hear different things may each leave it to another. Then they try in turn.
+            # Members with different reports may each expect another to propose. So after a timeout each tries
+            # in turn, by rank.
             departures = self._departures(healths, spared=me)
             leads = me not in departures
         if not leads:
@@ -68,7 +73,9 @@ class ViewChange:
         return self._advance_proposer(now, departures)
 
     def _advance_proposer(self, now: float, departures: Departures | None) -> ViewConfig | None:
-        """A member that no longer leads drafts nothing, but sees through what it has proposed."""
+        """With `departures` None this member no longer leads: it finishes what it has proposed, but builds
+        nothing new.
+        """
         if self.proposer is None:
             return None
         if departures is None:
@@ -87,6 +94,9 @@ class ViewChange:
         )
 
     def _departures(self, healths: Mapping[int, HealthReport], spared: int | None) -> Departures:
+        """The members that the next view leaves out, and why. `spared` is never picked as the end of a bad
+        link.
+        """
         me, states, suspicions = self._channel.me, self._detector.states, self._detector.suspicions
         departures = {rank: Departure.GONE for rank, state in states.items() if state.ended}
         departures |= {rank: Departure.GOODBYE for rank, state in states.items() if state.leaving}
@@ -94,7 +104,8 @@ class ViewChange:
             departures[me] = Departure.GOODBYE
         reports = {rank: state.suspicions for rank, state in states.items() if rank not in suspicions}
         reports[me] = suspicions
-        # A member that has just been cut off lets the network settle before it blames anyone.
+        # A member that was just isolated drops nobody for silence: the network may still be healing, link by
+        # link.
         if any(reports.values()) and not healths[me].recently_isolated:
             for rank in unreachable_by_all(me, reports):
                 departures.setdefault(rank, Departure.GONE if states[rank].port_refused else Departure.SILENT)

@@ -1,4 +1,4 @@
-"""A member's time in one view: the stream, the beats and the ballots, put together."""
+"""All that a member keeps for one view: the log, heartbeats, failure detector, lease and view change."""
 
 from collections.abc import Callable
 
@@ -29,7 +29,8 @@ from sheepgroup_drivers.knet.quorum_monitor import QuorumMonitor
 from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
 from sheepgroup_drivers.knet.view_change import ViewChange
 
-# Lower than any ballot. It asks for a new view, which mends whatever the stream has lost.
+# Reported in place of a promised ballot, and lower than any real one. It makes the leader start a view
+# change, which is how a log with a gap is repaired.
 _BROKEN_LOG = 1
 
 
@@ -61,7 +62,9 @@ class ViewState:
         self.quorum_monitor = QuorumMonitor(channel, log, self.detector, timing.timeout_s)
         self.view_change = ViewChange(channel, log, self.acceptor, self.detector, join_queue, timing)
         self.review_at = now
-        """Reviews are kept out of the way of ordinary traffic: one is due when something has changed."""
+        """When `review` is next due. It is too costly for every packet, so it runs when something has
+        changed.
+        """
 
     def receive(self, now: float, rank: int, packet: InView) -> None:
         state = self.detector.states[rank]
@@ -91,7 +94,7 @@ class ViewState:
 
     def _answer(self, now: float, rank: int, answer: Promise | Accepted | None) -> None:
         if answer is None:
-            # A beat tells of the higher ballot.
+            # There is no rejection packet: the proposer learns of the higher ballot from our heartbeat.
             self.heartbeater.schedule(rank)
         else:
             self.channel.send([rank], answer)
@@ -100,6 +103,7 @@ class ViewState:
         self.review_at = now
 
     def reset(self, now: float, rank: int) -> None:
+        """The stream to a member was reset. Slots or Paxos messages may be lost, so a new view is needed."""
         self.channel.lacking_config.add(rank)
         self.log.frozen = True
         self.view_change.proposer = None
@@ -129,7 +133,11 @@ class ViewState:
     def review(
         self, now: float, running: bool, leaving: bool, expels: tuple[int, ...]
     ) -> ViewConfig | str | None:
-        """Returns the successor if this member has had it decided, or why it gives up."""
+        """Updates suspicions, this member's health report and the view change.
+
+        Returns the next configuration if this member got it decided, or the reason if it gives up for lack of
+        a quorum.
+        """
         worsened = self.detector.update_suspicions(now)
         if reason := self.quorum_monitor.advance(now, running):
             return reason

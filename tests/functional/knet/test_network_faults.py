@@ -120,7 +120,8 @@ def test_a_node_that_is_cut_off_says_what_it_lacks_and_rejoins_when_the_link_is_
 
 def test_a_cluster_split_three_ways_resumes_in_the_same_epoch(network, cluster_on_network):
     term = run_three(cluster_on_network, SHORT_TIMEOUT_S).info().term
-    # The rules go in and out one by one, and a running majority would rightly act on the first.
+    # Firewall rules are changed one by one. Freeze the nodes meanwhile, or two of them would drop the first
+    # that is cut off.
     cluster_on_network.freeze(0, 1, 2)
     network.partition([0], [1], [2], reject=True)
     cluster_on_network.thaw(0, 1, 2).wait_status("isolated").freeze(0, 1, 2)

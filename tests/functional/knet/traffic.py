@@ -9,7 +9,7 @@ from sheepgroup.testing.cluster_host import PATIENCE_S, wait_until
 
 
 class Traffic:
-    """On leaving: all these nodes saw one order, which holds each acknowledged message once."""
+    """On exit it checks that all these nodes saw the same order, with each acknowledged message once."""
 
     def __init__(self, cluster, numbers, sizes=(100,)):
         self._clients = {number: cluster.client(number) for number in numbers}

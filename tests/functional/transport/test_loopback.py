@@ -1,4 +1,4 @@
-"""The shell on real sockets, where no privileges are needed."""
+"""The UDP transport on loopback sockets, where no privileges are needed."""
 
 import asyncio
 import socket
@@ -75,7 +75,7 @@ def test_the_largest_message_passes_between_addresses_of_every_kind(host, listen
     run()
 
 
-def test_a_closed_port_is_a_hint_that_costs_other_peers_no_datagram():
+def test_a_closed_port_is_reported_and_costs_other_peers_no_datagram():
     @on_a_machine
     async def run(machine):
         a, dead, alive = [await machine.open() for _ in range(3)]
@@ -172,7 +172,7 @@ def test_a_name_is_followed_when_it_resolves_late_and_when_it_changes(monkeypatc
     run()
 
 
-def test_a_closed_port_is_a_hint_on_ipv6_too():
+def test_a_closed_port_is_reported_on_ipv6_too():
     @on_a_machine
     async def run(machine):
         a, dead = [await machine.open("::1") for _ in range(2)]

@@ -31,7 +31,7 @@ def test_every_kind_of_packet_that_schedules_send_survives_the_wire(monkeypatch)
     assert not unseen
 
 
-def test_the_largest_beat_fits_a_datagram():
+def test_the_largest_heartbeat_fits_a_datagram():
     health = HealthReport(bytes(MAX_MEMBERS), (MAX_MEMBERS - 1,) * MAX_EXPELS, 1 << 40, True, True)
     heartbeat = Heartbeat(bytes(16), 1 << 40, bytes(16), 1.5, 1.5, True, health)
     assert len(PACKETS.encode(heartbeat)) <= MAX_DATAGRAM_BYTES

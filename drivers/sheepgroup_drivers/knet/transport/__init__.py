@@ -1,1 +1,1 @@
-"""Sealed, redundant UDP links. `core` is the protocol, with no I/O; `shell` runs it on sockets."""
+"""Encrypted, redundant UDP links. `core` is the protocol, with no I/O; `udp` runs it on sockets."""

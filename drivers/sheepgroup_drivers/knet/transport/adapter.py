@@ -1,4 +1,4 @@
-"""What the user of a transport calls, the same on real sockets and in the simulator."""
+"""The transport's interface to its user, and its timer: the same on real sockets and in the simulator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,7 +14,9 @@ Deliver = Callable[[list[TransportEvent]], None]
 
 
 class TransportAdapter(ABC):
-    """No method calls `deliver`."""
+    """Runs a `Transport` on a subclass's clock and sockets. No public method calls `deliver`, so it is never
+    reentered.
+    """
 
     def __init__(self, core: Transport, deliver: Deliver) -> None:
         self.core = core
@@ -23,7 +25,9 @@ class TransportAdapter(ABC):
         self._deliver = deliver
         self._running = False
         self._timer_at = -inf
-        """When `_dispatch` is next called. While it is in the past, nothing needs to set an alarm."""
+        """When the timer fires. It is -inf before the start and during `_dispatch`, which both set the timer
+        when done.
+        """
 
     def contact(self, address: str) -> None:
         """Dials HOST:PORT whenever no live peer answers there."""
@@ -89,7 +93,7 @@ class TransportAdapter(ABC):
         self._arm_timer()
 
     def _dispatch(self) -> None:
-        """Follows every burst of input."""
+        """Delivers the events of a burst of input, and then sends all that is due."""
         timer_at, self._timer_at = self._timer_at, -inf
         try:
             if events := self.core.take_events():
@@ -112,7 +116,7 @@ class TransportAdapter(ABC):
 
     @abstractmethod
     def _set_timer(self, time: float) -> None:
-        """Calls `_on_timer` at that time, in place of the alarm that was set before."""
+        """Calls `_on_timer` at that time, and cancels the timer that was set before."""
 
     @abstractmethod
     def _transmit(self, transmit: Transmit) -> None: ...

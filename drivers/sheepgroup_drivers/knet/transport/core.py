@@ -1,6 +1,6 @@
 """The transport with no I/O: datagrams and the time go in, and datagrams and events come out.
 
-After any call, and at `deadline`, the owner takes the events, polls, and sends what that gives.
+After any call, and at `deadline`, call `take_events` and `poll`, and send the datagrams that `poll` returns.
 """
 
 import heapq
@@ -28,7 +28,7 @@ from sheepgroup_drivers.knet.transport.seal import Entropy, Keyring
 from sheepgroup_drivers.knet.transport.wire import Greeting, Introduction
 
 UNANNOUNCED_PEER_S = 10.0
-"""How long a peer is kept that fell silent before its user was told of it."""
+"""How long a silent peer is kept if the user never learnt of it, and so will never call `forget`."""
 
 
 class Transport:
@@ -57,9 +57,11 @@ class Transport:
         self._dirty: dict[PeerId, Peer] = {}
         """Peers that may have something to send."""
         self._timers: list[tuple[float, PeerId]] = []
-        """A heap, in which only an entry that matches its peer's `wake_at` counts."""
+        """A heap. Entries are not removed when a timer moves; one that differs from its peer's `wake_at` is
+        stale.
+        """
 
-    # What the user asks
+    # Calls from the user
 
     def contact(self, address: str) -> None:
         self._handshaker.add_contact(address)
@@ -129,7 +131,7 @@ class Transport:
             for link in (link for peer in self._peers.values() for link in peer.links if link.up):
                 link.fix_mtu(options.mtu)
 
-    # What the network brings
+    # Input from the network
 
     def receive(self, now: float, link: int, source: Endpoint, datagram: bytes) -> None:
         if datagram.startswith(wire.MAGIC):
@@ -177,7 +179,7 @@ class Transport:
             if port_closed:
                 self._emit(peer, Unreachable)
 
-    # What comes out
+    # Output
 
     def take_events(self) -> list[TransportEvent]:
         events, self._context.events = self._context.events, []
@@ -216,6 +218,7 @@ class Transport:
     # Peers and sessions
 
     def _mark_dirty(self, peer_id: PeerId) -> Peer:
+        """Returns the peer, creating it if need be, and has the next `poll` visit it."""
         peer = self._peers.get(peer_id)
         if not peer:
             peer = self._peers[peer_id] = Peer(self._handshaker.take(peer_id), self._context)
@@ -247,7 +250,9 @@ class Transport:
         self._emit(peer, Reset)
 
     def _end_session(self, peer: Peer) -> None:
-        """Tells the peer at once; if that is lost, it will greet us when its pings go unanswered."""
+        """Tells the peer at once. If that greeting is lost, the peer starts a handshake when its pings go
+        unanswered.
+        """
         self._by_token.pop(peer.handshake.token.to_bytes(4), None)
         self._handshaker.renew(peer.handshake)
         if peer.session and (endpoint := peer.active.endpoint):
@@ -311,7 +316,10 @@ class Transport:
     def _on_fresh_greeting(
         self, now: float, peer: Peer, link: int, source: Endpoint, key: bytes, token: int
     ) -> None:
-        """Takes a greeting that cannot be a replay. Tokens only grow, so a smaller one is out of date."""
+        """Takes a greeting that echoed our current token, and so is no replay.
+
+        Tokens only grow, so only a token above the session's starts a new session.
+        """
         peer.last_heard = now
         self._handshaker.note_session()
         if not peer.session or token > peer.session.remote_token:
@@ -325,7 +333,8 @@ class Transport:
         if earlier := self._by_endpoint.get((link, source)):
             self._set_endpoint(earlier, link, None)
             self._dirty[earlier.id] = earlier
-            # A greeting that echoes the older token may be a dead process's, and merely late.
+            # The process that we gave the later token is the newer one. Without that check, a late greeting
+            # from a dead process would mark its successor as replaced.
             if not (earlier.replaced or peer.replaced) and earlier.handshake.token < peer.handshake.token:
                 earlier.replaced = True
                 self._emit(earlier, Replaced)

@@ -9,7 +9,7 @@ PeerId = bytes
 
 
 class PeerUp(Struct):
-    """A stream has begun. Nothing of that stream comes before this."""
+    """A stream to the peer has begun. This comes before any of its messages."""
 
     peer: PeerId
     name: str
@@ -56,4 +56,6 @@ class Transmit(Struct):
     train: int = 1
     """How many of them to hand to the kernel as one buffer."""
     peer: PeerId | None = None
-    """Whose link is at fault if sending fails; None where failure is to be expected."""
+    """The peer whose link shows the error if sending fails. None if failure is expected, as for an
+    MTU probe.
+    """

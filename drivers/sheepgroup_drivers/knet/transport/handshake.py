@@ -1,8 +1,9 @@
-"""Greetings: dialling addresses, and agreeing on a session with whoever has the key.
+"""The handshake: dialling addresses, and agreeing on a session with any process that has the key.
 
-Each side gives the other a token, and a session begins when a greeting echoes ours. Until then a caller has
-cost one small entry, and our answers go only to the address sealed in its greeting. So whoever replays a
-recording is never answered, even by a process too young to have seen it before.
+Its packets are called greetings. Each side gives the other a token, and a session begins when a greeting
+echoes ours. Until then the sender costs one small entry, and our answers go only to the address sealed in its
+greeting. So whoever replays a recorded greeting gets no answer, even from a process that has not seen it
+before.
 """
 
 import itertools
@@ -24,6 +25,8 @@ UNANSWERED_S = 5.0
 
 
 class HandshakeState(Struct):
+    """For one remote process: the token that we gave it, and which of its greetings we have seen."""
+
     id: PeerId
     token: int
     window: ReplayWindow = field(default_factory=ReplayWindow)
@@ -36,7 +39,9 @@ class _Dial(Struct):
     interval_s: float = FIRST_DIAL_S
     peer: PeerId | None = None
     trusted_until: float = -inf
-    """Until when that peer is taken to be the one at the address."""
+    """Until then `peer` is assumed to be at this address, which is not dialled while that peer is
+    connected.
+    """
 
 
 class Handshaker:
@@ -46,13 +51,13 @@ class Handshaker:
         self._addresses = addresses
         self._notices = notices
         self._warn_no_answer_at: float | None = None
-        """When to say that nobody has answered yet; infinite once that is said, or somebody has."""
+        """When to warn that nobody has answered. Infinite after the warning, or after an answer."""
         self._numbers = itertools.count()
         self._tokens = itertools.count(1)
         self._dials: dict[str, _Dial] = {}
         self._dial_numbers = itertools.count(1)
         self._idle: dict[PeerId, HandshakeState] = {}
-        """Callers that are not peers, or not any more; oldest first."""
+        """The handshakes of processes that are not peers, or no longer; oldest first."""
 
     def handshake(self, peer: PeerId) -> HandshakeState:
         if peer not in self._idle:
@@ -60,6 +65,7 @@ class Handshaker:
         return self._idle[peer]
 
     def take(self, peer: PeerId) -> HandshakeState:
+        """Hands the state over to a `Peer`, so that it cannot be evicted from the idle entries."""
         self.handshake(peer)
         return self._idle.pop(peer)
 
@@ -69,7 +75,7 @@ class Handshaker:
             del self._idle[next(iter(self._idle))]
 
     def renew(self, handshake: HandshakeState) -> None:
-        """Makes every packet of the caller's earlier sessions worthless."""
+        """Changes our token, so that no packet of an earlier session with this process is accepted."""
         handshake.token = next(self._tokens)
 
     def greet(
@@ -97,10 +103,10 @@ class Handshaker:
         self._dials.pop(address, None)
 
     def answered(self, number: int, peer: PeerId, peer_address: str) -> None:
-        """A dial has reached that process, which may be our own.
+        """Notes which process answered a dial; it may be this one.
 
-        If it calls itself by another address, it may have got a recording of a dial that was meant for
-        somebody else. So that only slows the dialling down.
+        If it advertises another address, the dialled one may be its alias, or somebody may have replayed our
+        dial to it. In case of the latter, dialling slows down but does not stop.
         """
         interval_s = self._longest_interval_s()
         for address, dial in self._dials.items():
@@ -113,14 +119,16 @@ class Handshaker:
         self._warn_no_answer_at = inf
 
     def dial(self, now: float, is_connected: Callable[[PeerId], bool]) -> list[Transmit]:
-        """From every link, since an address does not say which network it is on."""
+        """Greets each contact that is due. It sends on every link, since an address does not say which
+        network it is on.
+        """
         self._warn_if_no_answer(now)
         transmits = []
         for address, dial in self._dials.items():
             if dial.due_at > now:
                 continue
             if dial.peer and now < dial.trusted_until and is_connected(dial.peer):
-                # All on the same beat, so that they share one wake-up.
+                # Round to a whole second, so that all connected contacts are checked in one wake-up.
                 dial.due_at, dial.interval_s = now // 1 + 1, FIRST_DIAL_S
                 continue
             dial.sent_at, dial.due_at = now, now + dial.interval_s
@@ -132,7 +140,7 @@ class Handshaker:
         return transmits
 
     def _warn_if_no_answer(self, now: float) -> None:
-        """A node with the wrong key is never answered, so silence is all that it can go by."""
+        """A node with the wrong key is never answered, so silence is the only sign that it can report."""
         if self._warn_no_answer_at is None:
             self._warn_no_answer_at = now + UNANSWERED_S
         elif self._warn_no_answer_at <= now and (

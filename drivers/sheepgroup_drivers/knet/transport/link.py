@@ -1,4 +1,4 @@
-"""One path to one peer: whether it works, how well, and when to ask again."""
+"""One link to one peer: whether it is up, its latency and loss, and when to ping it next."""
 
 from math import inf
 
@@ -11,17 +11,21 @@ from sheepgroup_drivers.knet.transport.wire import Ping, Pong
 
 RETRY_S = 0.25
 WATCHED_RETRY_S = 0.04
-"""For a link whose traffic has somewhere else to go."""
+"""The shorter retry for a busy link that has another to fail over to."""
 FAILOVER_MISSES = 3
 """A link is down after so many pings were lost while another link answered."""
 MISSES, SILENCE_S = 6, 1.5
-"""Or after so many, for so long, when none did."""
+"""If no link answers, the peer may only be paused: a link is then down after this many misses and
+this long.
+"""
 LOSS_SAMPLES = 100
 REFUSAL_MEMORY_S = 3.0
 
 
 class ProbeIntervals(Struct):
-    """Each link is asked less often as peers are added, so that a large cluster idles as a small one does."""
+    """Intervals of pings and MTU probes. They grow with the number of peers, which keeps idle traffic
+    constant.
+    """
 
     peers: int = 0
 
@@ -43,7 +47,9 @@ class ProbeIntervals(Struct):
 
     @property
     def first_probe_s(self) -> float:
-        """Spreads the probes that a newcomer gets from everyone."""
+        """The delay before a link's first MTU probe, so that a new node is not probed by all its peers at
+        once.
+        """
         return 0.005 * (self.peers - 1)
 
 
@@ -96,14 +102,15 @@ class LinkState:
         self.restart()
 
     def restart(self) -> None:
-        """The link has everything to prove again, and starts on it at once."""
+        """Marks the link down, forgets its MTU, and pings it at once."""
         self._mark_down()
         self.misses, self._awaiting, self._ping_at, self._probes_in = 0, False, -inf, (0, 0, False)
 
     def fix_mtu(self, fixed: int) -> None:
         self.mtu.fix(fixed)
         if fixed > self.settled_mtu:
-            # So that a path which cannot carry it is named, even if its size stays as it was.
+            # Has the result reported again even if the size does not change, so that the operator is warned
+            # when the path cannot carry the new setting.
             self.settled_mtu = 0
 
     def ping_soon(self, now: float) -> None:
@@ -115,12 +122,14 @@ class LinkState:
         self.last_error, self._refused_at = error, now
 
     def note_symptom(self, now: float, symptom: str) -> None:
-        """Sets the last error to a symptom, and keeps the kernel's word if that was just given."""
+        """Sets the last error to the symptom, followed by the kernel's error if there was a recent one."""
         cause = self.last_error.rpartition(": ")[2] if now - self._refused_at < REFUSAL_MEMORY_S else ""
         self.last_error = f"{symptom}: {cause}" if cause else symptom
 
     def ping(self, now: float, peer_answered_at: float) -> Ping | None:
-        """The ping that is due, if one is. `peer_answered_at` is the latest answer on any sound link."""
+        """The ping that is due, if any. `peer_answered_at` is the latest answer on any link that has no
+        misses.
+        """
         if now >= self._ping_at:
             if self._awaiting:
                 self._miss(now, peer_answered_at)
@@ -135,10 +144,11 @@ class LinkState:
         return Ping(self._pings, self.mtu.size)
 
     def answered(self, now: float) -> None:
-        """Something has gone there and back."""
+        """A pong or an acknowledgement has shown that the link works in both directions."""
         self.answered_at, self.misses, self._failover_misses = now, 0, 0
 
     def on_probe(self, round_number: int, size: int, is_train: bool) -> None:
+        """Notes an MTU probe from the peer. The next pong reports the largest of the latest round."""
         latest, largest, train_arrived = self._probes_in
         if round_number != latest:
             largest, train_arrived = 0, False
@@ -166,7 +176,8 @@ class LinkState:
             )
             mtu.conclude(now, largest, train, max(0.25, 8 * self.latency_s), self._intervals.mtu_s)
         if self._pinged_at >= mtu.ping_after:
-            # The ping that ends the round is still on its way, or lost.
+            # The ping that ends the round of MTU probes is still on its way, or lost, so be ready to repeat
+            # it.
             self._ping_at = now + self._retry_s()
         elif mtu.settled and self._told_mtu != mtu.size:
             self._ping_at = now
@@ -179,7 +190,11 @@ class LinkState:
         return overdue / min(self._pings, LOSS_SAMPLES) if overdue else 0.0
 
     def _miss(self, now: float, peer_answered_at: float) -> None:
-        """A pause of our own is one miss however long it was, and a pause of the peer's blames no link."""
+        """Counts an unanswered ping, and marks the link down after too many.
+
+        A pause of this process is one miss, however long. A pause of the peer silences all links, so it
+        causes no failover.
+        """
         if not self.misses:
             self._missing_since = self._pinged_at
         self.misses += 1
@@ -194,7 +209,7 @@ class LinkState:
         self.up, self.up_since = True, now
         self.mtu.fix(fixed_mtu)
         self.mtu.start_at = now + self._intervals.first_probe_s
-        # An outage is not loss.
+        # Forget the pings sent while the link was down, which would otherwise show as loss.
         self._unanswered = {ping: at for ping, at in self._unanswered.items() if at < self._down_at}
 
     def _mark_down(self) -> None:
@@ -209,7 +224,7 @@ class LinkState:
         return min(max(WATCHED_RETRY_S if self.watched else RETRY_S, 2 * self.latency_s), 1.0)
 
     def _measure(self, sample_s: float) -> None:
-        # Answers that waited for a paused peer say nothing of the path, and are soon forgotten.
+        # Pongs from a paused peer inflate the estimate. A much faster sample restarts it.
         if not self.latency_s or sample_s < self.latency_s / 4:
             self.latency_s, self._jitter_s = sample_s, sample_s / 8
         self._jitter_s += (abs(sample_s - self.latency_s) - self._jitter_s) / 4

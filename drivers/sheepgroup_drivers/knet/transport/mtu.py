@@ -1,10 +1,10 @@
-"""The largest packet that one link carries in one direction, found by trying and with no help from ICMP.
+"""Path MTU discovery for one direction of one link, by probing and without ICMP (compare RFC 8899).
 
-A round sends several probes side by side, and then a small ping. The pong names the largest probe that
-arrived, so a size fails at once and in the light of a small packet that passed, never by a timeout.
+A round sends probes of several sizes, and then a small ping. The pong names the largest probe that arrived.
+So a size is judged too large only when a small packet passed just after it, and never by a timeout.
 
-A train is many packets handed to the kernel as one buffer. A packet filter may see it as one huge packet and
-drop it, so trains too are used only up to a length that has passed.
+A train is many packets handed to the kernel as one buffer (UDP segmentation offload). A packet filter may see
+it as one huge packet and drop it, so trains too are used only up to a length that has passed.
 """
 
 from math import inf
@@ -23,14 +23,16 @@ class MtuSearch:
     def __init__(self, floor: int, fixed: int, start_at: float) -> None:
         self.floor = floor
         self.size = floor
-        """The largest that has passed."""
+        """The largest size that has passed."""
         self.black_hole_suspected = False
         self.round = 0
         self.start_at = start_at
         self.ping_after = inf
         """Only a ping from this time on can end the round; an earlier one might overtake the probes."""
         self._ceiling = self._limit = max(floor, fixed or MAX_MTU)
-        """No size above the limit is thought to pass."""
+        """`_ceiling` is the configured maximum. `_limit` is the search's upper bound: larger probes have
+        failed.
+        """
         self._tried: list[int] = []
         self._tries = 0
         self._trusted_until = -inf
@@ -53,7 +55,9 @@ class MtuSearch:
         self._start_over()
 
     def suspect_black_hole(self, now: float) -> None:
-        """Large packets were lost. Until that is explained, only the smallest are sent."""
+        """Large packets were lost. Only the smallest size is used until probes show whether the MTU has
+        shrunk.
+        """
         if not self.black_hole_suspected and now >= self._trusted_until:
             self._train_bytes = 0
             if self.size > self.floor:
@@ -82,7 +86,7 @@ class MtuSearch:
         return self._tried, train
 
     def conclude(self, now: float, largest: int, train_arrived: bool, trust_s: float, rest_s: float) -> None:
-        """`largest` is 0 if no probe arrived."""
+        """Ends the round with what the pong reported. `largest` is 0 if no probe arrived."""
         self.ping_after = inf
         if self._train_tried_bytes:
             self._train_failed = not train_arrived
@@ -105,7 +109,8 @@ class MtuSearch:
         if self.black_hole_suspected:
             return [size] * TRIES
         if limit == size:
-            # The size itself has only just passed, unless the search is long over.
+            # Try one byte more, to notice a larger MTU. Once settled, try the current size too, to notice a
+            # smaller one; before that it has only just passed.
             again = [size] if self.settled and size > self.floor else []
             return [*again, size + 1] if size < self._ceiling else again
         if size == self.floor and limit == self._ceiling:

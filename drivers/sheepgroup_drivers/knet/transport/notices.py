@@ -1,4 +1,4 @@
-"""Lines for the log. Those that a stranger can cause are limited in rate and in number."""
+"""Lines for the log. Those that a sender without the key can cause are limited in rate and in number."""
 
 from msgspec import Struct
 
@@ -22,7 +22,10 @@ class Notices:
         self.lines.append((warning, text))
 
     def warn(self, now: float, text: str, *, unauthenticated: bool = False) -> None:
-        """For a trouble that shows again and again while it lasts. Strangers get only half the room."""
+        """Logs a recurring problem once in `REPEAT_S`.
+
+        Unauthenticated senders may fill only half the table, so that they cannot crowd out other warnings.
+        """
         notice = self._notices.get(text)
         if notice and now - notice.logged_at < REPEAT_S:
             notice.seen_at = now

@@ -1,4 +1,4 @@
-"""All that passes between us and one other process: a session, its stream, and the links under them."""
+"""The connection to one other process: its session, its stream, and the links that carry them."""
 
 from collections.abc import Sequence
 from math import inf
@@ -26,14 +26,14 @@ from sheepgroup_drivers.knet.transport.wire import CONTROLS, INTRODUCTIONS, OVER
 FAILBACK_DELAY_S = 3.0
 """How long a better link must have been up before traffic goes back to it."""
 TOGETHER_S = 0.5
-"""Links that come up this close together have the same record."""
+"""A link that came up at most this long after the active one is as proven, and need not wait for failback."""
 BUSY_S = 3.0
-"""How long after its last traffic the active link is watched closely."""
+"""How long after its last traffic the active link is still pinged at the fast rate."""
 PTO_BYTES = wire.MAX_DATAGRAM_BYTES
 
 
 class PeerContext(Struct):
-    """What a transport has in common with all its peers."""
+    """The state that a transport shares with all its peers."""
 
     handshaker: Handshaker
     introduction: bytes
@@ -54,7 +54,9 @@ class Peer:
         self.wake_at = inf
         self.replaced = False
         self.known_to_user = False
-        """Whether the user knows of it, and so will forget it one day."""
+        """If so, the user will call `forget`. Otherwise the transport must drop the peer when it falls
+        silent.
+        """
         self.links = [LinkState(number, context.intervals) for number in range(len(context.priorities))]
         self.active = self.links[0]
         self._context = context
@@ -95,7 +97,8 @@ class Peer:
     def receive(self, now: float, link: LinkState, kind: int, number: int, value: int, body: bytes) -> None:
         """Takes a packet that the session has opened."""
         if kind in (wire.PROBE, wire.TRAIN_PROBE):
-            # No sign of life: many are meant to be lost, and a recording of those would pass as new.
+            # A probe does not count as hearing from the peer. Many are lost by design, so a recording of
+            # those would pass the replay check and make a dead peer seem alive.
             size = len(body) + OVERHEAD_BYTES + link.ip_udp_bytes
             link.on_probe(min(value, wire.MAX_COUNT), min(size, wire.MAX_MTU), kind == wire.TRAIN_PROBE)
             return
@@ -154,7 +157,7 @@ class Peer:
     # Sending
 
     def poll(self, now: float) -> float:
-        """Sends what is due, and tells when more will be."""
+        """Sends what is due, and returns when to poll again."""
         redundant = len(self.links) > 1 and self._is_redundant()
         if redundant:
             self._watch_links(now)
@@ -176,11 +179,17 @@ class Peer:
         return min(deadline, self._receive_stream.ack_at)
 
     def _is_redundant(self) -> bool:
-        """An endpoint is enough: the addresses come in the stream, which may need another link first."""
+        """Whether there is a second link.
+
+        A known endpoint counts too: addresses arrive in the stream, which may itself need the second link to
+        get through.
+        """
         return any(link.address or link.endpoint for link in self.links[1:])
 
     def _watch_links(self, now: float) -> None:
-        """Traffic must learn quickly that its link has failed, and by then which of the others works."""
+        """Pings a busy active link fast, and after a miss all the others too, so that failover finds one that
+        works.
+        """
         if self._had_traffic:
             self._had_traffic, self._busy_until = False, now + BUSY_S
         busy, troubled = now < self._busy_until, self.active.misses > 0
@@ -191,7 +200,7 @@ class Peer:
             link.watched = watched
 
     def _choose_link(self, now: float) -> None:
-        """If no link works, the traffic stays where it is."""
+        """Moves traffic to the proven link of highest priority. If no link works, it stays where it is."""
         active, priorities = self.active, self._context.priorities
         for link in sorted(self.links, key=lambda link: -priorities[link.number]):
             if link is active and link.up:
@@ -214,7 +223,8 @@ class Peer:
         self._send_control(link, ping)
         if was_up and not link.up and self._is_redundant():
             self._log(link, f"is down. {link.last_error}", warning=True)
-        # The peer may have lost the session, or moved, and neither can be told without the cluster key.
+        # Greet again. The peer may have lost the session or changed its address, and then only a handshake
+        # reaches it.
         if not link.up and (link.misses or not (session and link.endpoint)):
             echo = session.remote_token if session else 0
             to = link.address or link.endpoint or ""

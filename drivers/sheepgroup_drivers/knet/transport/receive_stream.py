@@ -27,7 +27,7 @@ class ReceiveStream:
         self._base = 0
         self._complete = 0
         self._held: list[Range] = []
-        """What has arrived past the first gap: in order, and none touching the next."""
+        """The ranges that have arrived beyond the first gap: sorted, and merged where they touch."""
         self._largest_number = 0
         self._acknowledged = 0
 

@@ -11,7 +11,9 @@ from sheepgroup_drivers.hosts import Endpoint, look_up, look_up_number
 from sheepgroup_drivers.knet.transport.address import parse_address
 
 FRESH_S = 2.0
-"""Only addresses that do not answer are asked for again, so this can be short."""
+"""How long a result is cached. Only addresses that do not answer are looked up again, so this can
+be short.
+"""
 MAX_ENTRIES = 1024
 MAX_WAITERS = 8
 

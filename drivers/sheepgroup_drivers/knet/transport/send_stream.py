@@ -27,10 +27,11 @@ class SentRange(Struct):
 
 
 class SendStream:
-    """A byte that the peer may lack is unsent, in flight, overtaken or lost.
+    """Loss recovery, much as in QUIC. An unacknowledged byte is unsent, in flight, maybe lost, or lost.
 
-    Only an acknowledgement of a later packet makes it lost. When none comes, one small packet nudges the
-    peer for it; so a pause or an outage causes no flood, and a black hole cannot hide the loss.
+    Data counts as lost only after a later packet has been acknowledged. If no acknowledgement comes within
+    the probe timeout (PTO), one small packet is sent to draw one. So a pause or an outage causes no flood of
+    retransmissions, and the loss shows even on a path that drops all large packets.
     """
 
     def __init__(self) -> None:
@@ -46,7 +47,9 @@ class SendStream:
         self._in_flight: deque[SentRange] = deque()
         self._in_flight_bytes = 0
         self._maybe_lost: deque[tuple[float, SentRange]] = deque()
-        """With the time at which each counts as lost."""
+        """Ranges that a later packet has overtaken, each with the time at which it counts as lost and not
+        reordered.
+        """
         self._lost: deque[Range] = deque()
         self._pto_s = 0.0
 
@@ -85,13 +88,15 @@ class SendStream:
         return start, self._read(start, end)
 
     def pto_data(self, now: float, size_bytes: int) -> tuple[int, bytes]:
-        """The first bytes that the peer lacks. For when `pto_at` has come."""
+        """The offset and the first bytes that the peer lacks, to send at `pto_at`. Doubles the
+        probe timeout.
+        """
         self._pto_s = min(2 * self._pto_s, MAX_PTO_S)
         self.pto_at = now + self._pto_s
         return self._complete, self._read(self._complete, min(self._sent, self._complete + size_bytes))
 
     def acknowledged(self, now: float, ack: Ack) -> bool:
-        """Whether it brought news."""
+        """Takes an acknowledgement, and returns whether it covers anything new."""
         is_news = ack.largest_number > self._largest_number or ack.complete > self._complete
         if not self._complete <= ack.complete <= self._sent or ack.largest_number < self._largest_number:
             return False
@@ -109,7 +114,7 @@ class SendStream:
         return is_news
 
     def find_losses(self, now: float) -> int:
-        """Gives the size of the largest flight that has now lost something, or 0."""
+        """Queues lost data for retransmission. Returns the size of the largest range that lost some, or 0."""
         largest = 0
         while self._maybe_lost and self._maybe_lost[0][0] <= now:
             _, sent_range = self._maybe_lost.popleft()
@@ -133,7 +138,9 @@ class SendStream:
         self.pto_at = now + self._pto_s
 
     def _process_acked(self, now: float) -> None:
-        """Whatever was sent before the newest packet that arrived has either arrived or been overtaken."""
+        """Takes packets up to the largest acknowledged number out of flight: each has arrived, or may be
+        lost.
+        """
         in_flight, congestion, in_flight_bytes = self._in_flight, self.congestion, self._in_flight_bytes
         while in_flight and in_flight[0].number <= self._largest_number:
             sent_range = in_flight.popleft()

@@ -24,7 +24,9 @@ GRO_SPACE = socket.CMSG_SPACE(GRO_SIZE.size)
 BUFFER_BYTES = 4 << 20
 READ_BYTES = 1 << 16
 BURST_BYTES, READ_COST_BYTES = 512 << 10, 1024
-"""After this much, acknowledgements and the rest of the daemon get their turn."""
+"""Reading stops after this much, so that a flood cannot starve acknowledgements and the rest of the
+daemon.
+"""
 SEND_TRIES = 3
 
 
@@ -63,9 +65,11 @@ class LinkSocket:
         return None
 
     def receive(self) -> list[tuple[Endpoint, int, list[bytes]]]:
-        """One burst, as trains: each has its source, the size of its datagrams, and the pieces of its bytes.
+        """Reads one burst, as trains: each has its source, the size of its datagrams, and the pieces of its
+        bytes.
 
-        Like datagrams that come one by one are joined as the kernel joins them, since a train opens faster.
+        Successive datagrams of one source and size are joined as UDP_GRO would, since a train is decrypted
+        faster.
         """
         trains: list[tuple[Endpoint, int, list[bytes]]] = []
         read, total = self.socket.recvmsg, 0
@@ -87,7 +91,9 @@ class LinkSocket:
         return trains
 
     def drain_errors(self) -> bool:
-        """The socket stays readable while any is queued. Tells whether one was from ICMP."""
+        """Empties the error queue, which would keep the socket readable. Returns whether any error came from
+        ICMP.
+        """
         from_icmp = False
         while True:
             try:
@@ -101,7 +107,7 @@ class LinkSocket:
                     self._on_icmp_error(destination, number)
 
     def largest_interface_mtu(self) -> int:
-        """Of all the interfaces by which this socket might send."""
+        """The largest MTU among the interfaces by which this socket might send."""
         host = ipaddress.ip_address(self.local[0])
         sizes = []
         for _, name in socket.if_nameindex():

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 def _entropy(size: int) -> bytes:
-    """The clock sets apart copies of a virtual machine whose kernel was not told that it had been copied."""
+    """Random bytes mixed with the clock: clones of a virtual machine may get the same bytes from their
+    kernels.
+    """
     return (int.from_bytes(os.urandom(size)) ^ time.time_ns() % (1 << 8 * size)).to_bytes(size)
 
 
@@ -80,7 +82,7 @@ class UdpTransport(TransportAdapter):
         if listen_host and listen_host not in WILDCARDS:
             return (await look_up(listen_host, settings.port))[0]
         endpoint = (await look_up(links[link].host, settings.port))[0]
-        # A wildcard would take the port from the other links.
+        # Bind the wildcard only with one link: it would take the port from the sockets of the others.
         if listen_host and len(links) == 1:
             return (WILDCARDS[is_ipv6(endpoint)], settings.port)
         return endpoint

@@ -53,7 +53,9 @@ Range = tuple[int, int]
 
 
 class Greeting(msgspec.Struct, array_like=True):
-    """A session is a pair of tokens. A process never gives a token twice, so an echo of it is fresh."""
+    """A handshake packet. A process never gives a token twice, so a greeting that echoes one is newer than
+    it.
+    """
 
     number: Count
     link: Count
