@@ -131,9 +131,7 @@ def form(bench: Bench, cluster: Cluster, count: int) -> None:
 
 
 def stay_together(bench: Bench, cluster: Cluster, seconds: float) -> None:
-    """Measures a steady cluster. It sends a message every second, so that a hung cluster does not pass as
-    steady.
-    """
+    """Sends a message every second, so that a hung cluster does not pass for a steady one."""
     count, term, pids = len(cluster.up), cluster.info().term, cluster.pids(*cluster.up)
     began, used_s, samples = time.monotonic(), sum(map(cpu_s, pids)), []
     while time.monotonic() < began + seconds:

@@ -14,9 +14,7 @@ _LARGE_BYTES = 3000
 
 
 class Machine:
-    """The oldest member of each view announces the voters. A group runs once all machines have been in it
-    together.
-    """
+    """The oldest member of a view announces the voters. A group runs once it has held every machine."""
 
     def __init__(self, cluster: SimulatedCluster, name: str) -> None:
         self.cluster = cluster
@@ -144,9 +142,7 @@ class SimulatedCluster:
         )
 
     def run(self, duration_s: float) -> None:
-        """Advances time in steps short enough to catch a dropped member's overlong lease before it
-        expires.
-        """
+        """Advances in short steps, to catch a dropped member's overlong lease before it expires."""
         end = self.world.now + duration_s
         while (remaining_s := end - self.world.now) > 1e-9:
             self.world.run(min(remaining_s, self.timing.timeout_s / 4))

@@ -118,9 +118,7 @@ class PacketNetwork:
         self._decided: dict[tuple[GroupId, int], ViewConfig] = {}
 
     def check_decision(self, config: ViewConfig) -> None:
-        """Fails if a view is decided in two ways, even one that changes no member or that nobody lives to
-        deliver.
-        """
+        """Fails if a view is decided in two ways, even if no member changes or lives to deliver it."""
         if self._decided.setdefault((config.group, config.view), config) != config:
             raise Violation(f"The group split: view {config.view - 1} has two successors.")
 

@@ -49,9 +49,7 @@ def contract_schedule(world: World) -> None:
 
 
 def one_bad_node_schedule(world: World) -> None:
-    """One node has a lasting fault. The rest pause briefly, but must all stay and get their
-    messages through.
-    """
+    """One node has a lasting fault. The rest pause briefly, but must stay and get messages through."""
     rng = world.random
     cluster = SimulatedCluster(world, rng.randint(3, 6), Timing(TIMEOUT_S, ticks_per_timeout=10))
     cluster.network.closed_ports_refuse = rng.random() < 0.5
@@ -135,9 +133,7 @@ def _random_fault(cluster: SimulatedCluster) -> None:
 
 
 def _fail_mid_send(cluster: SimulatedCluster, machine: Machine, kind: type[Packet]) -> None:
-    """Kills or isolates the machine in the middle of a ballot or broadcast, when only some have the
-    packet.
-    """
+    """Kills or isolates the machine midway through a broadcast, when only some have the packet."""
     rng, process = cluster.world.random, machine.process
     if process is None:
         return

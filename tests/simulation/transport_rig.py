@@ -44,9 +44,7 @@ class Talker(SimulatedTransport):
         self._ended(peer)
 
     def abandon(self, other):
-        """Forgets the other. If it has received nothing yet it may see no `Reset`, so it may skip messages
-        without one.
-        """
+        """Forgets the other. If that has received nothing yet, it may miss messages without a `Reset`."""
         self.forget(other.id)
         if not other.heard[self.id]:
             other._may_skip.add(self.id)

@@ -7,9 +7,7 @@ from sheepgroup_drivers.knet.messages import InView, PeerId, ViewConfig
 
 
 class ViewChannel:
-    """A member ignores packets of a view that it has not installed, so the configuration is sent ahead of
-    them.
-    """
+    """A member ignores packets of a view that it lacks, so the configuration is sent ahead of them."""
 
     def __init__(self, config: ViewConfig, me: PeerId, output: Output) -> None:
         self.config = config

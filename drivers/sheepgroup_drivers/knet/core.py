@@ -188,9 +188,7 @@ class Core:
                     phase.ended = phase.ended or dropped_because(packet.departure)
 
     def _on_hello(self, now: float, peer: PeerId, hello: Hello) -> None:
-        """A hello can show that a member has restarted, that this node has missed a view, or a group to merge
-        into.
-        """
+        """A hello can reveal a member's restart, a view that this node missed, or a group to merge into."""
         self._peer_table.receive(now, peer, hello)
         if hello.wants_reply:
             self._send_hello(now, [peer], wants_reply=False, is_reply=True)
@@ -230,9 +228,7 @@ class Core:
     def _disband(
         self, membership: Membership, introducer: tuple[PeerId, tuple[str, ...]] | None, why: str
     ) -> None:
-        """Ends this incarnation and asks the other members to end theirs; with an `introducer`, to join its
-        group.
-        """
+        """Ends this incarnation and tells the other members to. With an `introducer`, all join its group."""
         channel = membership.view_state.channel
         channel.send(channel.others, Disband(*channel.key, introducer))
         membership.ended = why
@@ -272,9 +268,7 @@ class Core:
             self.deadline = min(self._tick_at, membership.view_state.review_at, membership.leave_by)
 
     def _tick(self, now: float) -> None:
-        """A tick that comes late shows that this process was paused. That time is not counted against its
-        peers.
-        """
+        """A late tick shows that this process was paused. That time is not counted against its peers."""
         membership, timing = self._membership, self._timing
         late_s = now - self._tick_at
         if late_s > timing.timeout_s / 3:
@@ -344,9 +338,7 @@ class Core:
         self._end()
 
     def _end(self) -> None:
-        """The new generation shows the others that this incarnation has ended, without their waiting for a
-        timeout.
-        """
+        """The new generation tells the others that this incarnation has ended, without a timeout."""
         self._me = replace(self._me, incarnation=b"", generation=self._me.generation + 1)
         self._discovery = self._membership = None
         self._tick_at = NEVER

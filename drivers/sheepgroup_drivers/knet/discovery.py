@@ -61,9 +61,7 @@ class Discovery:
             known.wanted_at = now
 
     def advance(self, now: float) -> ViewConfig | None:
-        """Takes the next step towards joining. Returns the first view of a new group if this node should
-        start one.
-        """
+        """Takes the next step towards joining. Returns a new group's first view, if it starts one."""
         group_infos = {
             peer: group_info
             for peer, group_info in self._peer_table.group_infos(now).items()

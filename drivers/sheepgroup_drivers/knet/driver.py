@@ -136,9 +136,7 @@ class KnetDriver(Driver):
         )
 
     async def _watch(self, watched_member: Member) -> None:
-        """Probes the member whenever a TCP connection to it ends, so that a crash shows before the
-        timeout.
-        """
+        """Probes the member whenever a TCP connection to it ends, to find a crash before the timeout."""
         tripwire = Tripwire(*parse_address(watched_member.addresses[0]), self.settings.timeout_s)
         while True:
             await tripwire.wait()

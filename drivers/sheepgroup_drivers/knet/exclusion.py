@@ -23,8 +23,7 @@ def unreachable_by_all(me: int, reports: Reports) -> list[int]:
 def break_bad_links(
     reports: Reports, gone: Set[int], tie_break: Callable[[int], object], spared: int | None
 ) -> list[int]:
-    """Picks members to drop until the rest all hear each other, starting with the one that has most bad
-    links.
+    """Picks members to drop until the rest all hear each other: first the one with most bad links.
 
     Among equals, the one with the greatest `tie_break` goes.
     """

@@ -18,9 +18,7 @@ class Suspicion(IntEnum):
     """How strongly a member is suspected. The values are on the wire."""
 
     LATE = 1
-    """Not heard for half the timeout. This drops nobody, but helps to pick whom to drop when the timeout
-    comes.
-    """
+    """Not heard for half the timeout. It drops nobody, but helps to pick whom to drop at the timeout."""
     UNREACHABLE = 2
     """Its port refuses datagrams, which a firewall may do as well as a dead process."""
     SILENT = 3
@@ -71,17 +69,13 @@ class FailureDetector:
                 state.stalled_since, state.stuck_since = since, since + _RESEND_ALLOWANCE_S
 
     def discount_pause(self, now: float, paused_s: float) -> None:
-        """While this process was paused it could hear nobody, so that time does not count as their
-        silence.
-        """
+        """A paused process hears nobody, so its own pause does not count as the others' silence."""
         for state in self.states.values():
             state.heard_at = min(now, state.heard_at + paused_s)
             state.stuck_since += paused_s
 
     def on_report(self, rank: int, health: HealthReport) -> list[int]:
-        """Stores a member's report. Returns the ranks that it has newly found unreachable, for us to probe
-        too.
-        """
+        """Stores a member's report. Returns the ranks that it newly finds unreachable, for us to probe."""
         state = self.states[rank]
         before = state.suspicions
         state.health = health
@@ -98,9 +92,7 @@ class FailureDetector:
         return newly_refused
 
     def update_suspicions(self, now: float) -> bool:
-        """Returns whether a suspicion has risen above LATE or further, which the others should hear
-        at once.
-        """
+        """Returns whether one has worsened to more than LATE, which the others should hear at once."""
         suspicions: Suspicions = {}
         self.next_change_at = NEVER
         for rank, state in self.states.items():

@@ -212,9 +212,7 @@ class Membership:
             self.ended = dropped_because(Departure.GOODBYE)
 
     def _vote_is_needed(self) -> bool:
-        """Whether a live member may need this leaving one's vote for a quorum to decide the view
-        without it.
-        """
+        """Whether a live member may still need this one's vote to decide the view without it."""
         detector = self.view_state.detector
         return any(
             not (state.leaving and self._goodbye) and detector.suspicions.get(rank, 0) <= Suspicion.LATE

@@ -39,9 +39,7 @@ class Standing(_Value, frozen=True):
     admitted: tuple[Incarnation, ...] = ()
     running: bool = False
     basis: tuple[int, int] = (0, 0)
-    """The view and slot that its author had delivered. It keeps a slow member from overwriting a newer
-    standing.
-    """
+    """The view and slot that its author had delivered, so a slow member cannot undo a newer standing."""
 
 
 class Part(_Value, frozen=True):
@@ -102,9 +100,7 @@ class ConfigRequest(Packet, frozen=True, tag=2):
 
 
 class ViewConfig(Packet, frozen=True, tag=3):
-    """The members of a view. Inside a Paxos message it is a proposal; sent on its own, it has been
-    decided.
-    """
+    """The members of a view. Inside a Paxos message it is a proposal; sent alone, it is decided."""
 
     group: GroupId
     view: int
@@ -120,9 +116,7 @@ class ViewConfig(Packet, frozen=True, tag=3):
 class JoinRequest(Packet, frozen=True, tag=4):
     group: GroupId
     since: int
-    """The group's view when the joiner first asked. It cannot have been a member of this or any
-    earlier one.
-    """
+    """The group's view when the joiner first asked. It was not a member of that or any earlier one."""
     member: Member
     merging_peers: tuple[PeerId, ...]
     """The members of the joiner's dissolved group, which will ask to join too."""
@@ -151,9 +145,7 @@ class Heartbeat(InView, frozen=True, tag=7):
     incarnation: Incarnation
     timestamp: float
     echo: float | None
-    """The latest timestamp from the receiver, to renew its lease. None once the sender has accepted a next
-    view.
-    """
+    """The receiver's latest timestamp, to renew its lease. None once the sender accepts a next view."""
     wants_reply: bool
     health: HealthReport
 
@@ -207,9 +199,7 @@ class Accepted(InView, frozen=True, tag=15):
 
 
 class Disband(InView, frozen=True, tag=16):
-    """Asks the members to end their incarnations: to join the group of `introducer`, or to stop waiting for a
-    quorum.
-    """
+    """Asks the members to end their incarnations: to join `introducer`'s group, or give up on a quorum."""
 
     introducer: tuple[PeerId, tuple[str, ...]] | None
 

@@ -29,9 +29,7 @@ class OrderedLog:
         self._acked = 0
         self._stable = 0
         self._standings = [(0, channel.config.standing)]
-        """The last standing that was delivered, then those received but not yet delivered, each with its
-        slot.
-        """
+        """The last delivered standing, then those received but not yet delivered, each with its slot."""
         self.voter_sets: list[Voters] = [voters_of(channel.members, channel.config.standing)]
         """The voters under each entry of `_standings`. All members hold what any has delivered, so any two
         have a set in common, and their quorums overlap.

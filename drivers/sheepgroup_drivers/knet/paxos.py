@@ -50,9 +50,7 @@ class Acceptor:
 
 
 class Proposer:
-    """The Paxos proposer, for one ballot. The ballot number holds its rank, so no two members use
-    the same.
-    """
+    """The Paxos proposer for one ballot. The ballot number includes its rank, so no two are equal."""
 
     def __init__(
         self, now: float, channel: ViewChannel, log: OrderedLog, acceptor: Acceptor, above: int
@@ -88,17 +86,13 @@ class Proposer:
         return self._proposal if is_quorum(voter_sets, self._accepted_by) else None
 
     def _highest_accepted(self) -> ViewConfig | None:
-        """The value accepted in the highest earlier ballot. It may have been chosen, so it must be proposed
-        again.
-        """
+        """The value of the highest earlier ballot. It may have been chosen, so it must be proposed again."""
         return max(self._promises.values(), key=lambda promise: promise.accepted_ballot).accepted
 
     def _build_config(
         self, staying: Sequence[int], build_config: Callable[[int], ViewConfig]
     ) -> ViewConfig | None:
-        """Waits for a promise from every member that stays, because the cut is the last slot that all of them
-        hold.
-        """
+        """Needs a promise from every member that stays: the cut is the last slot that all of them hold."""
         if any(rank not in self._promises for rank in staying):
             return None
         return build_config(min(self._promises[rank].received for rank in staying))

@@ -103,9 +103,7 @@ class PeerTable:
         return f"No peer answers at {shown}: each is down, cut off from UDP, or has another cluster key."
 
     def remember_address(self, address: str) -> None:
-        """Keeps dialling a member's address after it is dropped, so that both sides of a partition meet
-        again.
-        """
+        """Keeps dialling a member after it is dropped, so that both sides of a partition meet again."""
         if address not in self._seeds and address not in self._learnt_addresses:
             self._learnt_addresses[address] = None
             self._output.effects.append(Contact(address, True))

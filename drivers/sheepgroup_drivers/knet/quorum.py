@@ -22,7 +22,5 @@ def votes_lacking(voters: Voters, present: Set[int]) -> int:
 
 
 def is_quorum(voter_sets: Iterable[Voters], present: Set[int]) -> bool:
-    """As in Raft's joint consensus: while the voters change, both the old set and the new must have a
-    majority.
-    """
+    """As in Raft's joint consensus: while the voters change, a majority of both old and new is needed."""
     return not any(votes_lacking(voters, present) for voters in voter_sets)

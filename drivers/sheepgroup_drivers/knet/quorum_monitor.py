@@ -24,9 +24,7 @@ class QuorumMonitor:
         return self._since == NEVER
 
     def recently_isolated(self, now: float) -> bool:
-        """Whether it lacks a quorum, or did within half a timeout. Its suspicions may then be its
-        own fault.
-        """
+        """Whether it lacks a quorum or just did. Its suspicions may then come from its own outage."""
         return not self.has_quorum or now < self._last_at + self._timeout_s / 2
 
     def note_restart(self, now: float, rank: int) -> None:

@@ -50,9 +50,7 @@ class SendQueue:
         return batch
 
     def requeue_in_flight(self) -> None:
-        """Puts the batches that the old view did not deliver back at the front, to be submitted in
-        the next.
-        """
+        """Puts the batches that the old view did not deliver back at the front, for the next view."""
         while self._in_flight:
             self.waiting.extendleft(reversed(self._in_flight.pop()[0]))
         self._waiting_bytes += self.in_flight_bytes

@@ -22,9 +22,7 @@ class Timing(Struct, frozen=True):
         return min(self.timeout_s, _MAX_SCALED_TIMEOUT_S) / self.ticks_per_timeout
 
     def heartbeat_s(self, members: int) -> float:
-        """Heartbeats go from all to all, so large groups send them less often, but at least four times a
-        timeout.
-        """
+        """All send to all, so large groups send heartbeats less often, but at least four a timeout."""
         return self.tick_s * min(math.ceil(members / _MEMBERS_PER_TICK), max(1, self.ticks_per_timeout // 4))
 
     def hello_interval_s(self, peers: int) -> float:

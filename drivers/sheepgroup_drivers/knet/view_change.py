@@ -38,18 +38,14 @@ class ViewChange:
         self.wake_at = NEVER
 
     def back_off(self, now: float) -> None:
-        """Yields to another proposer. The wait grows each time, and with rank, so that two do not preempt
-        each other for ever.
-        """
+        """Yields to another proposer. The wait grows with rank and each time, so that duels end."""
         self.proposer = None
         self._preemptions += 1
         wait_s = self._timing.discovery_s * (self._preemptions + self._channel.me)
         self._retry_at = now + min(wait_s, self._timing.timeout_s)
 
     def advance(self, now: float, own: HealthReport, has_quorum: bool) -> ViewConfig | None:
-        """The oldest member that stays proposes. Returns the next configuration if this member got it
-        decided.
-        """
+        """The oldest member that stays proposes. Returns the next view if this member got it decided."""
         me, timeout_s = self._channel.me, self._timing.timeout_s
         healths = {rank: state.health for rank, state in self._detector.states.items()} | {me: own}
         highest = max(health.promised for health in healths.values())
@@ -73,9 +69,7 @@ class ViewChange:
         return self._advance_proposer(now, departures)
 
     def _advance_proposer(self, now: float, departures: Departures | None) -> ViewConfig | None:
-        """With `departures` None this member no longer leads: it finishes what it has proposed, but builds
-        nothing new.
-        """
+        """With no `departures` it no longer leads: it finishes its proposal, but builds no new one."""
         if self.proposer is None:
             return None
         if departures is None:
@@ -94,9 +88,7 @@ class ViewChange:
         )
 
     def _departures(self, healths: Mapping[int, HealthReport], spared: int | None) -> Departures:
-        """The members that the next view leaves out, and why. `spared` is never picked as the end of a bad
-        link.
-        """
+        """Who leaves in the next view, and why. If `spared` has a bad link, the other end is dropped."""
         me, states, suspicions = self._channel.me, self._detector.states, self._detector.suspicions
         departures = {rank: Departure.GONE for rank, state in states.items() if state.ended}
         departures |= {rank: Departure.GOODBYE for rank, state in states.items() if state.leaving}

@@ -62,9 +62,7 @@ class ViewState:
         self.quorum_monitor = QuorumMonitor(channel, log, self.detector, timing.timeout_s)
         self.view_change = ViewChange(channel, log, self.acceptor, self.detector, join_queue, timing)
         self.review_at = now
-        """When `review` is next due. It is too costly for every packet, so it runs when something has
-        changed.
-        """
+        """When `review` is next due: after a change, since it costs too much to run for every packet."""
 
     def receive(self, now: float, rank: int, packet: InView) -> None:
         state = self.detector.states[rank]

@@ -14,9 +14,7 @@ Deliver = Callable[[list[TransportEvent]], None]
 
 
 class TransportAdapter(ABC):
-    """Runs a `Transport` on a subclass's clock and sockets. No public method calls `deliver`, so it is never
-    reentered.
-    """
+    """Runs a `Transport` on a subclass's clock and sockets. No public method calls `deliver`."""
 
     def __init__(self, core: Transport, deliver: Deliver) -> None:
         self.core = core
@@ -25,9 +23,7 @@ class TransportAdapter(ABC):
         self._deliver = deliver
         self._running = False
         self._timer_at = -inf
-        """When the timer fires. It is -inf before the start and during `_dispatch`, which both set the timer
-        when done.
-        """
+        """When the timer fires; -inf before the start and during `_dispatch`, which set it when done."""
 
     def contact(self, address: str) -> None:
         """Dials HOST:PORT whenever no live peer answers there."""

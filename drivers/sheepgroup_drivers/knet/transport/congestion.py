@@ -46,9 +46,7 @@ class CongestionController:
             self.back_off(now, sent_at)
 
     def on_acked(self, size_bytes: int, in_flight_bytes: int, sent_at: float) -> None:
-        """Grows the window, but only if half of it was in use: light traffic does not show what the path can
-        carry.
-        """
+        """Grows the window if half was in use. Light traffic does not show what the path can carry."""
         if 2 * in_flight_bytes < self.window_bytes or sent_at <= self._backed_off_at:
             return
         if self.window_bytes >= self._slow_start_threshold_bytes:
@@ -56,9 +54,7 @@ class CongestionController:
         self.window_bytes = min(self.window_bytes + size_bytes, STREAM_WINDOW_BYTES)
 
     def back_off(self, now: float, sent_at: float) -> None:
-        """Shrinks the window, once for all packets that were in flight together: they met the same
-        congestion.
-        """
+        """Shrinks the window once for all packets that were in flight together, not once for each loss."""
         if sent_at > self._backed_off_at:
             self._backed_off_at = now
             self.window_bytes = self._slow_start_threshold_bytes = max(

@@ -57,9 +57,7 @@ class Transport:
         self._dirty: dict[PeerId, Peer] = {}
         """Peers that may have something to send."""
         self._timers: list[tuple[float, PeerId]] = []
-        """A heap. Entries are not removed when a timer moves; one that differs from its peer's `wake_at` is
-        stale.
-        """
+        """A heap. A moved timer leaves a stale entry, which differs from its peer's `wake_at`."""
 
     # Calls from the user
 
@@ -250,9 +248,7 @@ class Transport:
         self._emit(peer, Reset)
 
     def _end_session(self, peer: Peer) -> None:
-        """Tells the peer at once. If that greeting is lost, the peer starts a handshake when its pings go
-        unanswered.
-        """
+        """Tells the peer at once. If that is lost, the peer greets us when its pings go unanswered."""
         self._by_token.pop(peer.handshake.token.to_bytes(4), None)
         self._handshaker.renew(peer.handshake)
         if peer.session and (endpoint := peer.active.endpoint):

@@ -56,6 +56,4 @@ class Transmit(Struct):
     train: int = 1
     """How many of them to hand to the kernel as one buffer."""
     peer: PeerId | None = None
-    """The peer whose link shows the error if sending fails. None if failure is expected, as for an
-    MTU probe.
-    """
+    """The peer whose link shows the error if sending fails. None where failure is expected."""

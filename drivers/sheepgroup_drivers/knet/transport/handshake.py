@@ -39,9 +39,7 @@ class _Dial(Struct):
     interval_s: float = FIRST_DIAL_S
     peer: PeerId | None = None
     trusted_until: float = -inf
-    """Until then `peer` is assumed to be at this address, which is not dialled while that peer is
-    connected.
-    """
+    """Until then `peer` is taken to be at this address, which is not dialled while it is connected."""
 
 
 class Handshaker:
@@ -119,9 +117,7 @@ class Handshaker:
         self._warn_no_answer_at = inf
 
     def dial(self, now: float, is_connected: Callable[[PeerId], bool]) -> list[Transmit]:
-        """Greets each contact that is due. It sends on every link, since an address does not say which
-        network it is on.
-        """
+        """Greets each contact that is due, on every link: an address does not say which network it is on."""
         self._warn_if_no_answer(now)
         transmits = []
         for address, dial in self._dials.items():

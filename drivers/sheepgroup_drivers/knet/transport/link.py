@@ -15,17 +15,13 @@ WATCHED_RETRY_S = 0.04
 FAILOVER_MISSES = 3
 """A link is down after so many pings were lost while another link answered."""
 MISSES, SILENCE_S = 6, 1.5
-"""If no link answers, the peer may only be paused: a link is then down after this many misses and
-this long.
-"""
+"""If no link answers, the peer may only be paused, so a link needs this many misses and this long."""
 LOSS_SAMPLES = 100
 REFUSAL_MEMORY_S = 3.0
 
 
 class ProbeIntervals(Struct):
-    """Intervals of pings and MTU probes. They grow with the number of peers, which keeps idle traffic
-    constant.
-    """
+    """Intervals of pings and MTU probes. They grow with the peers, to keep idle traffic constant."""
 
     peers: int = 0
 
@@ -47,9 +43,7 @@ class ProbeIntervals(Struct):
 
     @property
     def first_probe_s(self) -> float:
-        """The delay before a link's first MTU probe, so that a new node is not probed by all its peers at
-        once.
-        """
+        """Delays a link's first MTU probe, so that a new node is not probed by all its peers at once."""
         return 0.005 * (self.peers - 1)
 
 
@@ -127,9 +121,7 @@ class LinkState:
         self.last_error = f"{symptom}: {cause}" if cause else symptom
 
     def ping(self, now: float, peer_answered_at: float) -> Ping | None:
-        """The ping that is due, if any. `peer_answered_at` is the latest answer on any link that has no
-        misses.
-        """
+        """The ping that is due, if any. `peer_answered_at` is the last answer on a link without misses."""
         if now >= self._ping_at:
             if self._awaiting:
                 self._miss(now, peer_answered_at)

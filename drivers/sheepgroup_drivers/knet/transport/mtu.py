@@ -30,9 +30,7 @@ class MtuSearch:
         self.ping_after = inf
         """Only a ping from this time on can end the round; an earlier one might overtake the probes."""
         self._ceiling = self._limit = max(floor, fixed or MAX_MTU)
-        """`_ceiling` is the configured maximum. `_limit` is the search's upper bound: larger probes have
-        failed.
-        """
+        """`_ceiling` is the configured maximum; `_limit` is the largest size not yet ruled out by probes."""
         self._tried: list[int] = []
         self._tries = 0
         self._trusted_until = -inf
@@ -55,9 +53,7 @@ class MtuSearch:
         self._start_over()
 
     def suspect_black_hole(self, now: float) -> None:
-        """Large packets were lost. Only the smallest size is used until probes show whether the MTU has
-        shrunk.
-        """
+        """Large packets were lost. Use the smallest size until probes show whether the MTU has shrunk."""
         if not self.black_hole_suspected and now >= self._trusted_until:
             self._train_bytes = 0
             if self.size > self.floor:

@@ -54,9 +54,7 @@ class Peer:
         self.wake_at = inf
         self.replaced = False
         self.known_to_user = False
-        """If so, the user will call `forget`. Otherwise the transport must drop the peer when it falls
-        silent.
-        """
+        """If so, the user will call `forget`. If not, the transport drops the peer once it is silent."""
         self.links = [LinkState(number, context.intervals) for number in range(len(context.priorities))]
         self.active = self.links[0]
         self._context = context
@@ -187,9 +185,7 @@ class Peer:
         return any(link.address or link.endpoint for link in self.links[1:])
 
     def _watch_links(self, now: float) -> None:
-        """Pings a busy active link fast, and after a miss all the others too, so that failover finds one that
-        works.
-        """
+        """Pings a busy active link fast, and after a miss the others too, to find one to fail over to."""
         if self._had_traffic:
             self._had_traffic, self._busy_until = False, now + BUSY_S
         busy, troubled = now < self._busy_until, self.active.misses > 0

@@ -11,9 +11,7 @@ from sheepgroup_drivers.hosts import Endpoint, look_up, look_up_number
 from sheepgroup_drivers.knet.transport.address import parse_address
 
 FRESH_S = 2.0
-"""How long a result is cached. Only addresses that do not answer are looked up again, so this can
-be short.
-"""
+"""How long a result is cached. It can be short: only addresses that do not answer are looked up."""
 MAX_ENTRIES = 1024
 MAX_WAITERS = 8
 

@@ -47,9 +47,7 @@ class SendStream:
         self._in_flight: deque[SentRange] = deque()
         self._in_flight_bytes = 0
         self._maybe_lost: deque[tuple[float, SentRange]] = deque()
-        """Ranges that a later packet has overtaken, each with the time at which it counts as lost and not
-        reordered.
-        """
+        """Ranges that a later packet overtook, each with the time when it counts as lost, not reordered."""
         self._lost: deque[Range] = deque()
         self._pto_s = 0.0
 
@@ -88,9 +86,7 @@ class SendStream:
         return start, self._read(start, end)
 
     def pto_data(self, now: float, size_bytes: int) -> tuple[int, bytes]:
-        """The offset and the first bytes that the peer lacks, to send at `pto_at`. Doubles the
-        probe timeout.
-        """
+        """The offset and first bytes that the peer lacks, to send at `pto_at`. Doubles the timeout."""
         self._pto_s = min(2 * self._pto_s, MAX_PTO_S)
         self.pto_at = now + self._pto_s
         return self._complete, self._read(self._complete, min(self._sent, self._complete + size_bytes))
@@ -138,9 +134,7 @@ class SendStream:
         self.pto_at = now + self._pto_s
 
     def _process_acked(self, now: float) -> None:
-        """Takes packets up to the largest acknowledged number out of flight: each has arrived, or may be
-        lost.
-        """
+        """Packets up to the largest acknowledged are no longer in flight: each arrived or may be lost."""
         in_flight, congestion, in_flight_bytes = self._in_flight, self.congestion, self._in_flight_bytes
         while in_flight and in_flight[0].number <= self._largest_number:
             sent_range = in_flight.popleft()

@@ -24,9 +24,7 @@ GRO_SPACE = socket.CMSG_SPACE(GRO_SIZE.size)
 BUFFER_BYTES = 4 << 20
 READ_BYTES = 1 << 16
 BURST_BYTES, READ_COST_BYTES = 512 << 10, 1024
-"""Reading stops after this much, so that a flood cannot starve acknowledgements and the rest of the
-daemon.
-"""
+"""Reading stops after this much, so that a flood cannot starve acknowledgements and other work."""
 SEND_TRIES = 3
 
 
@@ -65,8 +63,7 @@ class LinkSocket:
         return None
 
     def receive(self) -> list[tuple[Endpoint, int, list[bytes]]]:
-        """Reads one burst, as trains: each has its source, the size of its datagrams, and the pieces of its
-        bytes.
+        """One burst, as trains: each has its source, its datagram size, and the pieces of its bytes.
 
         Successive datagrams of one source and size are joined as UDP_GRO would, since a train is decrypted
         faster.
@@ -91,9 +88,7 @@ class LinkSocket:
         return trains
 
     def drain_errors(self) -> bool:
-        """Empties the error queue, which would keep the socket readable. Returns whether any error came from
-        ICMP.
-        """
+        """Empties the error queue, which keeps the socket readable. Returns whether one was from ICMP."""
         from_icmp = False
         while True:
             try:

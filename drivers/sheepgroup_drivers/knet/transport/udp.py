@@ -24,9 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def _entropy(size: int) -> bytes:
-    """Random bytes mixed with the clock: clones of a virtual machine may get the same bytes from their
-    kernels.
-    """
+    """Random bytes mixed with the clock, since clones of a virtual machine may draw the same bytes."""
     return (int.from_bytes(os.urandom(size)) ^ time.time_ns() % (1 << 8 * size)).to_bytes(size)
 
 

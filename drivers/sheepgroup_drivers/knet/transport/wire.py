@@ -53,9 +53,7 @@ Range = tuple[int, int]
 
 
 class Greeting(msgspec.Struct, array_like=True):
-    """A handshake packet. A process never gives a token twice, so a greeting that echoes one is newer than
-    it.
-    """
+    """A handshake packet. No token is given twice, so a greeting that echoes a new one is no replay."""
 
     number: Count
     link: Count
