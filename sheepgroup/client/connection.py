@@ -1,25 +1,22 @@
 """One channel to one node, on which every call has a deadline and fails with a `SheepgroupError`."""
 
 import asyncio
+import math
 import os
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
 from typing import Any
 
 import grpc
-lazy from cryptography import x509
 
 from sheepgroup.errors import Denied, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc.address import DEFAULT_ADDRESS, split_address
 from sheepgroup.rpc.channels import explain, open_channel
-from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.credentials import EXPORT_AGAIN, Credentials, expired, expiry_of
 
 DEFAULT_TIMEOUT_S = 10.0
 CLOSED = "The client was closed."
-
-_YEAR_OF_NO_EXPIRY = 9999
-_EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
 
 
 class Connection:
@@ -79,22 +76,20 @@ class Connection:
 
     def _blame_certificate(self, error: grpc.aio.AioRpcError) -> Denied | None:
         """A node that refuses an exported certificate just hangs up, so the reason is looked for here."""
-        if error.code() != grpc.StatusCode.UNAVAILABLE:
+        # INTERNAL hides the true status of a stream that ended under a write.
+        if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL):
             return None
         details = error.details() or ""
         try:
-            certificate = x509.load_pem_x509_certificate(self.credentials.certificate)
+            expiry = expiry_of(self.credentials.certificate)
         except ValueError:
-            certificate = None
-        if not certificate or "create security handshaker" in details:
-            return Denied(f"The certificate's files are damaged, or do not belong together; {_EXPORT_AGAIN}.")
-        if (expiry := certificate.not_valid_after_utc) < datetime.now(UTC):
-            return Denied(f"The certificate expired at {expiry:%Y-%m-%dT%H:%M:%SZ}; {_EXPORT_AGAIN}.")
-        exported = expiry.year < _YEAR_OF_NO_EXPIRY
-        if exported and "CERTIFICATE_VERIFY_FAILED" in details:
-            return Denied(
-                f"The node at {self.address} has another key than the certificate; {_EXPORT_AGAIN}."
-            )
+            expiry = None
+        if expiry is None or "create security handshaker" in details:
+            return Denied(f"The certificate's files are damaged, or do not belong together; {EXPORT_AGAIN}.")
+        if expiry <= time.time():
+            return expired(expiry)
+        if expiry < math.inf and "CERTIFICATE_VERIFY_FAILED" in details:
+            return Denied(f"The node at {self.address} has another key than the certificate; {EXPORT_AGAIN}.")
         return None
 
     async def answer[T](self, call: Awaitable[T], timeout: float | None = None) -> T:

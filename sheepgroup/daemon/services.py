@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_health.v1.health import aio as health_aio
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from sheepgroup.daemon.admin_service import AdminService
 from sheepgroup.daemon.attachment import StorageAttachment
@@ -14,23 +15,37 @@ from sheepgroup.daemon.group_service import GroupService
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.group.outlook import Outlook, Status
 from sheepgroup.rpc import admin_pb2_grpc, group_pb2_grpc
+from sheepgroup.rpc.credentials import Role
+from sheepgroup.rpc.server import Context, requires
 
 GROUP = "sheepgroup.v1.Group"
 ADMIN = "sheepgroup.v1.Admin"
+
+
+class _Health(health_aio.HealthServicer):
+    Check = requires(Role.READER)(health_aio.HealthServicer.Check)
+    Watch = requires(Role.READER)(health_aio.HealthServicer.Watch)
+
+
+class _Reflection(reflection.aio.ReflectionServicer):
+    @requires(Role.READER)
+    async def ServerReflectionInfo(self, requests: Any, context: Context) -> None:
+        replies: Any = super().ServerReflectionInfo(requests, context)
+        async for reply in replies:
+            await context.write(reply)
 
 
 async def add_services(
     servers: Sequence[grpc.aio.Server], runner: Runner, attachment: StorageAttachment, driver_spec: str
 ) -> None:
     group, admin = GroupService(runner, attachment), AdminService(runner, attachment, driver_spec)
-    health = health_aio.HealthServicer()
+    health = _Health()
+    described = _Reflection((GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME))
     for server in servers:
         group_pb2_grpc.add_GroupServicer_to_server(group, server)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(health, server)
-        reflection.enable_server_reflection(
-            (GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME), server
-        )
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(described, server)  # type: ignore[no-untyped-call]
     answers = health_pb2.HealthCheckResponse
     await health.set(ADMIN, answers.SERVING)
     updates: set[asyncio.Task[None]] = set()

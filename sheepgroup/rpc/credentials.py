@@ -1,9 +1,13 @@
 """Mutual TLS from the cluster key: the key gives a certificate authority, and a certificate names a role."""
 
+import math
 import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from enum import IntEnum
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -14,9 +18,11 @@ lazy from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePriva
 
 from sheepgroup.errors import Denied
 from sheepgroup.rpc.keys import derive, key_path, read_keys
+from sheepgroup.secret_files import check_private
 
 SERVER_NAME = "sheepgroup"
 """The name in every node's certificate: nodes change address, and trust comes from the key."""
+EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
 
 _FILES = ("ca.pem", "cert.pem", "key.pem")
 # Whoever holds the key can make any certificate, so a wrong clock need not lock a node out.
@@ -45,14 +51,27 @@ class Credentials:
         """The exported certificate in SHEEPGROUP_CERT_DIR if that is set, and otherwise the cluster key."""
         if folder := os.environ.get("SHEEPGROUP_CERT_DIR"):
             return cls.load(Path(folder))
+        if folder is not None:
+            # A job that was meant to have one role would get all rights from a key that is at hand.
+            raise Denied(
+                "SHEEPGROUP_CERT_DIR is empty: name a certificate's folder, or unset it to use the key."
+            )
         return cls.issue(read_keys(key_path()))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         try:
-            return cls(*((folder / name).read_bytes() for name in _FILES))
+            credentials = cls(*((folder / name).read_bytes() for name in _FILES))
+            check_private(folder / "key.pem")
         except OSError as error:
             raise Denied(f"Cannot read the certificate file {error.filename}: {error.strerror}.") from None
+        return credentials
+
+    def check_expiry(self) -> None:
+        """Raises `Denied` if the certificate has expired. A damaged one passes."""
+        with suppress(ValueError):
+            if (expiry := expiry_of(self.certificate)) <= time.time():
+                raise expired(expiry) from None
 
     def files(self) -> dict[str, bytes]:
         """What `load` expects in its folder."""
@@ -79,6 +98,18 @@ class Credentials:
                 serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
             ),
         )
+
+
+@lru_cache(maxsize=4096)
+def expiry_of(certificate: bytes) -> float:
+    """The `time.time()` at which it expires; never, for one that a holder of the key has issued to itself."""
+    expiry = x509.load_pem_x509_certificate(certificate).not_valid_after_utc
+    return math.inf if expiry >= _ALWAYS[1] else expiry.timestamp()
+
+
+def expired(expiry: float) -> Denied:
+    when = datetime.fromtimestamp(expiry, UTC)
+    return Denied(f"The certificate expired at {when:%Y-%m-%dT%H:%M:%SZ}; {EXPORT_AGAIN}.")
 
 
 def _certify(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sheepgroup.errors import Denied, SheepgroupError
 from sheepgroup.folders import make_folder, sync_folder
+from sheepgroup.secret_files import check_private
 
 KEY_BYTES = 32
 
@@ -20,6 +21,9 @@ def key_path() -> Path:
 def read_keys(path: Path) -> tuple[bytes, ...]:
     try:
         keys = tuple(bytes.fromhex(word) for word in path.read_text("utf-8-sig").split())
+        if not keys or any(len(key) != KEY_BYTES for key in keys):
+            raise ValueError
+        check_private(path)
     except FileNotFoundError:
         raise Denied(
             f"There is no cluster key at {path}: copy it from a node, or name it in SHEEPGROUP_KEY_FILE."
@@ -27,9 +31,9 @@ def read_keys(path: Path) -> tuple[bytes, ...]:
     except OSError as error:
         raise Denied(f"Cannot read the cluster key {path}: {error.strerror}.") from None
     except ValueError:
-        keys = ()
-    if not keys or any(len(key) != KEY_BYTES for key in keys):
-        raise Denied(f"{path} is not a cluster key file: each line must be {2 * KEY_BYTES} hex digits.")
+        raise Denied(
+            f"{path} is not a cluster key file: each line must be {2 * KEY_BYTES} hex digits."
+        ) from None
     return keys
 
 

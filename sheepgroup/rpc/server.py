@@ -1,9 +1,11 @@
-"""The answering end: a server with mutual TLS, on which every call checks its caller's role."""
+"""The answering end: a server with mutual TLS, on which every call checks its caller's certificate."""
 
 import asyncio
 import functools
+import math
 import resource
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -13,13 +15,14 @@ from sheepgroup.errors import Denied, SheepgroupError
 from sheepgroup.limits import MAX_RPC_BYTES, MAX_STREAMS_PER_CONNECTION, fit_text
 from sheepgroup.rpc.address import check_free, split_address
 from sheepgroup.rpc.channels import KEEPALIVE_OPTIONS, OWN_ERROR, STATUS_CODES
-from sheepgroup.rpc.credentials import Credentials, Role
+from sheepgroup.rpc.credentials import Credentials, Role, expired, expiry_of
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler = Callable[..., Any]
 
 _MAX_ERROR_BYTES = 2400  # The text travels in a header, of 8 KiB at most, where a byte may take three.
 _MAX_QUEUED_CALLS = 16 * MAX_STREAMS_PER_CONNECTION
+_CLOCK_CHECK_S = 1.0  # Timers do not follow the wall clock when it is set, or the machine is suspended.
 _NO_KEEPALIVE = (("grpc.keepalive_time_ms", 2**31 - 1),)  # A server's default is two hours; this is never.
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or two daemons would share a port in silence.
@@ -66,9 +69,41 @@ async def stop_server(server: grpc.aio.Server, grace_s: float) -> None:
         await asyncio.wait(calls, timeout=1)
 
 
+def _caller(context: Context) -> tuple[Role, float]:
+    """The role in the caller's certificate, and its expiry."""
+    peer = context.auth_context()
+    (name,), (certificate,) = peer["x509_common_name"], peer["x509_pem_cert"]
+    return Role[name.decode().upper()], expiry_of(certificate)
+
+
 def caller_role(context: Context) -> Role:
-    (name,) = context.auth_context()["x509_common_name"]
-    return Role[name.decode().upper()]
+    return _caller(context)[0]
+
+
+async def _until_expiry[T](expiry: float, call: Callable[[], Awaitable[T]]) -> T:
+    """TLS checks a certificate only when the connection is made, so this refuses or cancels later calls."""
+    if (left_s := expiry - time.time()) <= 0:
+        raise expired(expiry)
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        if (left_s := expiry - time.time()) > 0:
+            timer = loop.call_later(min(left_s, _CLOCK_CHECK_S), check)
+        else:
+            limit.reschedule(loop.time())
+
+    timer = loop.call_later(min(left_s, _CLOCK_CHECK_S), check)
+    try:
+        async with asyncio.timeout(None) as limit:
+            return await call()
+    except TimeoutError:
+        if limit.expired():
+            raise expired(expiry) from None
+        raise
+    finally:
+        timer.cancel()
 
 
 def requires(role: Role) -> Callable[[Handler], Handler]:
@@ -83,12 +118,15 @@ def requires(role: Role) -> Callable[[Handler], Handler]:
             if call := asyncio.current_task():
                 _calls.add(call)
             try:
-                if (held := caller_role(context)) < role:
+                held, expiry = _caller(context)
+                if held < role:
                     raise Denied(
                         f"This call needs the role {role.name.lower()}, "
                         f"and the certificate is for {held.name.lower()}."
                     )
-                return await handler(servicer, request, context)
+                if expiry == math.inf:
+                    return await handler(servicer, request, context)
+                return await _until_expiry(expiry, lambda: handler(servicer, request, context))
             except SheepgroupError as error:
                 code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
                 text = fit_text(str(error), _MAX_ERROR_BYTES)

@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -22,6 +24,24 @@ def test_a_new_key_is_private_and_never_replaces_one(idle, tmp_path):
     assert path.stat().st_mode & 0o777 == 0o600 and secret[:8] not in told
     assert "exists" in idle.run("key", "new", env=env, status=1).stderr
     assert path.read_text() == secret
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o602], ids=oct)
+def test_a_key_that_is_open_to_others_is_refused_with_a_remedy_that_works(idle, tmp_path, mode):
+    certificate = export(idle, tmp_path / "a folder")
+    for path, env in ((tmp_path / "a folder" / "key.pem", certificate), (idle.key_file, {})):
+        path.chmod(mode)
+        refusal = idle.run("cluster", "info", env=env, status=1).stderr
+        assert "Other users can" in refusal
+        if not env:
+            assert idle.launch(0).wait_exit(0) == 1 and "Other users can" in idle[0].log()
+        subprocess.run(re.search(r"`(chmod .*?)`", refusal)[1], shell=True, check=True)
+        assert "No node listens" in idle.run("cluster", "info", env=env, status=1).stderr
+
+
+def test_a_group_may_read_the_key_as_with_a_credential_from_systemd(idle):
+    idle.key_file.chmod(0o440)
+    idle.start(0).run("cluster", "format")
 
 
 def test_rotation_steps_out_of_order_lose_no_key(idle):
@@ -72,7 +92,7 @@ def test_the_key_is_rotated_while_the_cluster_runs(cluster, tmp_path):
     cluster.start(0, 1).format()
     stale = export(cluster, tmp_path / "stale")
     old_file = tmp_path / "old.key"
-    old_file.write_bytes(cluster.key_file.read_bytes())
+    shutil.copy(cluster.key_file, old_file)
 
     cluster.run("key", "add")
     old, new = [key["key"] for key in cluster.json("key", "list")]
@@ -103,3 +123,14 @@ def test_grpcurl_reads_the_epochs_with_an_exported_certificate(running, tmp_path
     first = json.loads(call("Group/ReadEpochs").stdout)["epochs"][0]
     assert (first["epoch"], sorted(member["name"] for member in first["members"])) == ("1", ["n0", "n1"])
     assert "PermissionDenied" in call("Admin/Shutdown").stderr
+
+
+def test_an_empty_certificate_folder_name_does_not_fall_back_to_the_key(running):
+    assert "is empty" in running.run("cluster", "info", env={"SHEEPGROUP_CERT_DIR": ""}, status=1).stderr
+
+
+def test_a_reload_says_that_a_changed_key_file_needs_a_restart(idle):
+    idle.start(0).run("key", "add")
+    idle[0].process.send_signal(signal.SIGHUP)
+    idle.wait_log(0, "was reloaded")
+    assert "accepts the keys that it started with" in idle[0].log()

@@ -30,6 +30,7 @@ def test_every_call_checks_a_role(module, servicer):
 @pytest.mark.parametrize("saved", ["{}", "{}\r\n", "\n{}\n\n", "\ufeff{} \n"])
 def test_a_key_file_with_stray_white_space_holds_the_same_key(tmp_path, saved):
     key = keys.new_key()
+    (tmp_path / "key").touch(0o600)
     (tmp_path / "key").write_bytes(saved.format(key.hex()).encode())
     assert keys.read_keys(tmp_path / "key") == (key,)
 
