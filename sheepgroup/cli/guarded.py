@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,10 +14,19 @@ from sheepgroup.cli import guardian
 from sheepgroup.cli.options import USERS_ENVIRONMENT
 from sheepgroup.cli.output import say_to_stderr
 from sheepgroup.client import AsyncClient, AsyncLock, LockLost
+from sheepgroup.clock import boot_time
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _STEPS_PER_LEASE = 12
 """The deadline is sent this often in a lease, and lies one such step before its end."""
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 class GuardedCommand:
@@ -29,12 +37,16 @@ class GuardedCommand:
         self._interrupted_by = 0
         guardian.adopt_orphans()
         self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        # On a terminal the command joins our process group, and so shares the terminal with the rest of the
+        # job. The guardian stays out of it, where Ctrl-Z or a kill of the whole job does not reach it.
+        self._group = os.getpgrp() if _has_terminal() else 0
+        self._switch = guardian.KillSwitch()
         with theirs:
-            theirs.set_inheritable(True)
-            # The command joins our process group, and so has the terminal. The guardian stays out of it,
-            # where Ctrl-Z or a kill of the whole job does not reach it.
+            for descriptor in (theirs.fileno(), *self._switch.ends):
+                os.set_inheritable(descriptor, True)
+            arguments = [str(theirs.fileno()), str(self._group), " ".join(map(str, self._switch.ends))]
             self._guardian = subprocess.Popen(
-                [sys.executable, "-IS", guardian.__file__, str(theirs.fileno()), str(os.getpgrp()), *command],
+                [sys.executable, "-IS", guardian.__file__, *arguments, *command],
                 env=USERS_ENVIRONMENT,
                 close_fds=False,
                 process_group=0,
@@ -47,11 +59,15 @@ class GuardedCommand:
         try:
             async with AsyncClient(address) as client:
                 self._lock = await client.acquire(name, shared=shared, wait=wait, process=self._program)
+                # A group that another process leads, such as a calling script, is not ours to kill.
+                if self._group == os.getpid():
+                    self._switch.arm(-self._group)
                 try:
                     return await self._supervise(self._lock)
                 finally:
                     self._orders.close()
                     guardian.kill_descendants()  # Should the guardian itself have been killed.
+                    self._switch.close()
                     await self._lock.release()
         except asyncio.CancelledError:
             return 128 + self._interrupted_by
@@ -63,7 +79,7 @@ class GuardedCommand:
         ended = asyncio.create_task(asyncio.to_thread(self._guardian.wait))
         lost = asyncio.create_task(lock.lost.wait())
         while not ended.done() and not lost.done():
-            self._step_s = max(self._step_s, (lock.valid_until - time.monotonic()) / _STEPS_PER_LEASE)
+            self._step_s = max(self._step_s, (lock.lease_end - boot_time()) / _STEPS_PER_LEASE)
             self._order(0)
             await asyncio.wait([ended, lost], timeout=self._step_s, return_when=asyncio.FIRST_COMPLETED)
         lost.cancel()
@@ -87,7 +103,7 @@ class GuardedCommand:
     def _order(self, number: int) -> None:
         assert self._lock
         with suppress(OSError):
-            deadline = self._lock.valid_until - self._step_s
+            deadline = self._lock.lease_end - self._step_s
             self._orders.send(guardian.ORDER.pack(self._lock.token, deadline, number))
 
     def _listen_for_signals(self) -> None:

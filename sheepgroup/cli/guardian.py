@@ -1,11 +1,17 @@
 """The parent of a `lock run` command. It ends the command in time even if `lock run` is killed or paused.
 
-It is run as a script, with the standard library only, so that it starts quickly. Its arguments are a socket
-and the command. `lock run` sends orders, and closes the socket to have everything killed.
+It is run as a script, with the standard library only, so that it starts quickly. Its arguments are a socket,
+the process group for the command (0 for a new one), the ends of a `KillSwitch` that it shares with
+`lock run`, and the command. `lock run` sends orders, and closes the socket to have everything killed.
+
+The kernel stands in for the guardian itself: a timer wakes it if it is paused, and pipes kill the command's
+processes if it is killed.
 """
 
 import ctypes
+import fcntl
 import os
+import resource
 import select
 import signal
 import socket
@@ -13,13 +19,18 @@ import struct
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 ORDER = struct.Struct("=qdi")
-"""The token; the `time.monotonic()` by which the command must be dead; a signal for it, STOP_ALL, or 0."""
+"""The token; the CLOCK_BOOTTIME by which the command must be dead; a signal for it, STOP_ALL, or 0."""
 STOP_ALL = -1
 EXPIRED = b"expired"
 
+_LOOK_EVERY_S = 0.05
+_REST_PER_LOOK = 20
+"""With very many processes, the guardian rests this many times as long as it took to look at them."""
+_TIMER_ABSTIME = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -34,34 +45,134 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def signal_descendants(number: int) -> None:
-    children: dict[int, list[int]] = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
-            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(pid))
-    family = children.pop(os.getpid(), [])
-    for member in family:
-        family += children.pop(member, [])
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(member, number)
+class KillSwitch:
+    """A pipe on whose closing the kernel sends SIGKILL: a dead man's switch with no watcher to be killed."""
+
+    def __init__(self, ends: Sequence[int] = ()) -> None:
+        self.ends = ends or os.pipe()
+
+    def arm(self, target: int) -> None:
+        """The target is as for `kill`: a process, or the negative of a process group."""
+        # Only the end that is still open sends the signal, and either may be closed first.
+        for end in self.ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, target)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        """Disarms it, for all processes that share it."""
+        for end in self.ends:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        for end in self.ends:
+            os.close(end)
+        self.ends = ()
+
+
+class _Descendants:
+    def __init__(self) -> None:
+        self._strangers = {0}
+        """Processes that are known not to be descendants, and so need not be read again."""
+        self._switches: dict[int, KillSwitch] = {}
+
+    def find(self) -> dict[int, tuple[int, int]]:
+        """Each with its process group and session."""
+        pids = {0, *map(int, filter(str.isdigit, os.listdir("/proc")))}
+        self._strangers &= pids
+        children: dict[int, dict[int, tuple[int, int]]] = {}
+        for pid in pids - self._strangers - {os.getpid()}:
+            with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+                parent, group, session = map(int, stat.read().rpartition(b")")[2].split()[1:4])
+                children.setdefault(parent, {})[pid] = group, session
+
+        def below(parents: list[int]) -> dict[int, tuple[int, int]]:
+            found: dict[int, tuple[int, int]] = {}
+            for parent in parents:
+                parents += (more := children.pop(parent, {}))
+                found |= more
+            return found
+
+        self._strangers.update(below(list(self._strangers)))
+        return below([os.getpid()])
+
+    def arm_switches(self) -> None:
+        """One for each descendant, and one for each group of theirs, which covers its later members too."""
+        found, our_session = self.find(), os.getsid(0)
+        targets = set(found) | {
+            -group
+            for group, session in found.values()
+            if group in found or session != our_session or -group in self._switches
+        }
+        for target in self._switches.keys() - targets:
+            self._switches.pop(target).close()
+        # Groups come first, in case the descriptors run out. Some are kept back to read /proc with.
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3 - len(self._switches)
+        for target in sorted(targets - self._switches.keys())[:room]:
+            with suppress(OSError):
+                self._switches.setdefault(target, KillSwitch()).arm(target)
+
+
+class _Alarm:
+    """SIGCONT from a kernel timer. It wakes this process if it is stopped, and at the end of a suspend."""
+
+    def __init__(self) -> None:
+        self._library, self._timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
+        event = struct.pack("Pi", 0, signal.SIGCONT).ljust(64, b"\0")
+        if self._library.timer_create(time.CLOCK_BOOTTIME, event, ctypes.byref(self._timer)):
+            raise OSError(ctypes.get_errno(), f"no timer: {os.strerror(ctypes.get_errno())}")
+
+    def set(self, when: float) -> None:
+        """From then on it rings every 10 ms, in case this process is stopped once more."""
+        times = struct.pack("4l", 0, 10**7, *divmod(max(1, int(when * 1e9)), 10**9))
+        self._library.timer_settime(self._timer, _TIMER_ABSTIME, times, None)
+
+
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def signal_descendants(number: int) -> set[int]:
+    """Returns those that it may not signal."""
+    refused = set()
+    for pid in _Descendants().find():
+        try:
+            os.kill(pid, number)
+        except PermissionError:
+            refused.add(pid)
+        except ProcessLookupError:
+            pass
+    return refused
 
 
 def kill_descendants() -> None:
     """Returns when none is left."""
+    told = False
     with suppress(ChildProcessError):
         while True:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                signal_descendants(signal.SIGKILL)
-                time.sleep(0.002)
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            refused = signal_descendants(signal.SIGKILL)
+            if refused and not told:
+                told = True
+                warning = f"Cannot kill the command's process {min(refused)}, which is another user's."
+                with suppress(OSError):
+                    os.write(2, f"{warning} It may outlive the lock; end it as that user.\n".encode())
+            time.sleep(_LOOK_EVERY_S if refused else 0.002)
 
 
 def _start(command: list[str], token: int, group: int) -> subprocess.Popen[bytes]:
+    switch = KillSwitch()  # It stays open for as long as this process lives.
+
+    def prepare() -> None:
+        die_with_parent()
+        if not group:
+            switch.arm(-os.getpid())
+
     return subprocess.Popen(
         command,
         env=os.environ | {"SHEEPGROUP_LOCK_TOKEN": str(token)},
         close_fds=False,
         process_group=group,
-        preexec_fn=die_with_parent,  # noqa: PLW1509 - this script has no threads, and no gRPC
+        preexec_fn=prepare,  # noqa: PLW1509 - this script has no threads, and no gRPC
     )
 
 
@@ -74,11 +185,17 @@ def _reap(child: int) -> int | None:
     return None
 
 
-def _watch(child: int, orders: socket.socket, deadline: float, deaths: int) -> int:
+def _watch(child: int, orders: socket.socket, deadline: float, alarm: _Alarm, signals: int) -> int:
+    descendants = _Descendants()
     while (status := _reap(child)) is None:
-        ready, _, _ = select.select([orders.fileno(), deaths], [], [], max(0, deadline - time.monotonic()))
-        if deaths in ready:
-            os.read(deaths, 4096)
+        alarm.set(deadline)
+        began = time.process_time()
+        if _now() < deadline:
+            descendants.arm_switches()
+        rest_s = max(_LOOK_EVERY_S, _REST_PER_LOOK * (time.process_time() - began))
+        ready, _, _ = select.select([orders.fileno(), signals], [], [], rest_s)
+        if signals in ready:
+            os.read(signals, 4096)
         if orders.fileno() in ready:
             if not (order := orders.recv(ORDER.size)):
                 return 1
@@ -88,7 +205,7 @@ def _watch(child: int, orders: socket.socket, deadline: float, deaths: int) -> i
             elif number:
                 with suppress(PermissionError):
                     os.kill(child, number)
-        elif time.monotonic() >= deadline:
+        elif _now() >= deadline:
             return _expire(orders)
     return status
 
@@ -102,24 +219,40 @@ def _expire(orders: socket.socket) -> int:
 def _guard(orders: socket.socket, group: int, command: list[str]) -> int:
     orders.set_inheritable(False)
     adopt_orphans()
-    deaths, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # SIGHUP comes if `lock run` dies while this process is stopped, which is no time to die as well.
+    for number in (signal.SIGCHLD, signal.SIGCONT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if not (order := orders.recv(ORDER.size)):
         return 1
     token, deadline, _ = ORDER.unpack(order)
-    if time.monotonic() >= deadline:
+    if _now() >= deadline:
         return _expire(orders)
     try:
+        alarm = _Alarm()
+        alarm.set(deadline)
         child = _start(command, token, group)
     except OSError as error:
         orders.send(f"Cannot run {command[0]!a:.300}: {error.strerror}.".encode())
         return 127 if isinstance(error, FileNotFoundError) else 126
     try:
-        return _watch(child.pid, orders, deadline, deaths)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        return _watch(child.pid, orders, deadline, alarm, signals)
     finally:
         kill_descendants()
 
 
+def _main(orders: str, group: str, switch_ends: str, *command: str) -> int:
+    switch = KillSwitch(list(map(int, switch_ends.split())))
+    for end in switch.ends:
+        os.set_inheritable(end, False)
+    status = _guard(socket.socket(fileno=int(orders)), int(group), list(command))
+    switch.close()
+    return status
+
+
 if __name__ == "__main__":
-    sys.exit(_guard(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:]))
+    sys.exit(_main(*sys.argv[1:]))

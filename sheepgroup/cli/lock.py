@@ -66,7 +66,8 @@ def list_locks(as_json: bool) -> None:
 
 
 def _claim_json(claim: Lock.Claim) -> dict[str, object]:
-    return {name: getattr(claim, name) for name in claim.DESCRIPTOR.fields_by_name}
+    fields = {name: getattr(claim, name) for name in claim.DESCRIPTOR.fields_by_name}
+    return fields | {"token_text": str(claim.token)}  # JavaScript rounds numbers above 2^53.
 
 
 def _claim_cells(claim: Lock.Claim) -> tuple[object, ...]:

@@ -15,6 +15,19 @@ from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.group_pb2 import StorageReport
 
 
+class _Lost(threading.Event):
+    def __init__(self, lock: AsyncLock) -> None:
+        super().__init__()
+        self._lock = lock
+        lock.on_lost(self.set)
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._lock.lost.is_set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self.is_set() or super().wait(timeout) or self.is_set()
+
+
 class Lock(Blocking[AsyncLock]):
     """As `AsyncLock`, with a `threading.Event` for `lost`."""
 
@@ -22,8 +35,7 @@ class Lock(Blocking[AsyncLock]):
         super().__init__(inner)
         self.name, self.token = inner.name, inner.token
         self.check = inner.check
-        self.lost = threading.Event()
-        inner.on_lost(self.lost.set)
+        self.lost: threading.Event = _Lost(inner)
 
     @property
     def held(self) -> bool:

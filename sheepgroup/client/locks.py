@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from sheepgroup.client.connection import CLOSED, Connection, Outbox
+from sheepgroup.clock import BootTimer, boot_time, suspended_s
 from sheepgroup.errors import InvalidInput, LimitReached, SheepgroupError, TimedOut, Unavailable
 from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
 lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
@@ -28,14 +28,24 @@ class LockLost(Unavailable):
     """The lock was lost before its holder gave it back."""
 
 
+class _Lost(asyncio.Event):
+    def __init__(self, is_lost: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_lost = is_lost
+
+    def is_set(self) -> bool:
+        """Just after a pause or a suspend, the event loop has not yet had its turn to set it."""
+        return super().is_set() or self._is_lost()
+
+
 class AsyncLock:
     """A granted lock. When `lost` is set, stop using it before `valid_until`, and release it."""
 
     def __init__(self, session: LockSession, request_id: int, name: str) -> None:
         self.name = name
         self.token = 0
-        self.lost = asyncio.Event()
-        self.why_lost = ""
+        self.lost: asyncio.Event = _Lost(lambda: bool(self.why_lost))
+        self._why_lost = ""
         self._session = session
         self._id = request_id
         self._sent = asyncio.Event()
@@ -48,12 +58,22 @@ class AsyncLock:
     @property
     def valid_until(self) -> float:
         """The `time.monotonic()` before which nobody else is granted this lock. It moves with renewals."""
-        return self._session.valid_until if self._final_until is None else self._final_until
+        return self.lease_end - suspended_s()
+
+    @property
+    def lease_end(self) -> float:
+        """`valid_until` on CLOCK_BOOTTIME, so that a later suspend does not outdate it."""
+        return self._session.lease_end if self._final_until is None else self._final_until
 
     @property
     def held(self) -> bool:
-        """Reads the clock, and so is right even just after a pause, when `lost` is not yet set."""
+        """Reads the clock, and so is right even just after a pause or a suspend."""
         return self._final_until is None and self._session.has_lease()
+
+    @property
+    def why_lost(self) -> str:
+        lapsed = not self._session.has_lease() and self._final_until is None
+        return self._session.why_lapsed if lapsed else self._why_lost
 
     def check(self) -> None:
         """Raises `LockLost` unless the lock is held."""
@@ -62,13 +82,15 @@ class AsyncLock:
 
     async def release(self) -> None:
         """Gives the lock back. It never fails: if the node is not told, the lease runs out instead."""
-        self._final_until = min(self.valid_until, time.monotonic())
+        if not self.held:
+            self._lose(self._session.why_lapsed)
+        self._final_until = min(self.lease_end, boot_time())
         await self._session.release(self)
 
     def _lose(self, reason: str) -> None:
         if self._final_until is None:
-            self._final_until = self.valid_until
-            self.why_lost = reason
+            self._why_lost = reason
+            self._final_until = self.lease_end
             self.lost.set()
             for listener in self._listeners:
                 listener()
@@ -81,10 +103,11 @@ class AsyncLock:
 
 
 class LockSession:
-    """One Locks stream, shared by a client's locks."""
+    """One Locks stream, shared by a client's locks. Its times are on `boot_time`."""
 
     def __init__(self, connection: Connection, group: GroupAsyncStub) -> None:
-        self.valid_until = 0.0
+        self.lease_end = 0.0
+        self.why_lapsed = f"The node at {connection.address} did not renew its lease in time."
         self._connection = connection
         self._closed = False
         self._full_s = 0.0
@@ -93,7 +116,8 @@ class LockSession:
         self._renewal_sent: float | None = None
         self._sent_since_renewal = 0
         self._backlog: deque[tuple[LockRequest, AsyncLock]] = deque()
-        self._timers: list[asyncio.TimerHandle] = []
+        self._renewal_timer: asyncio.TimerHandle | None = None
+        self._lapse_timer: BootTimer | None = None
         self._outbox = Outbox[LockRequest]()
         self._call = group.Locks(self._outbox.requests())
         self._reader = asyncio.create_task(self._read())
@@ -104,7 +128,7 @@ class LockSession:
         return self._reader.done()
 
     def has_lease(self) -> bool:
-        return time.monotonic() < self._warn_at()
+        return boot_time() < self._warn_at()
 
     async def acquire(self, request: LockRequest.Acquire) -> AsyncLock | None:
         """None if the grant came when there was no lease to use it under, and was given back."""
@@ -145,7 +169,7 @@ class LockSession:
 
     def _lease_left_s(self) -> float:
         """How long it is worth waiting to tell the node something."""
-        return min(max(0, self.valid_until - time.monotonic()), self._connection.timeout)
+        return min(max(0, self.lease_end - boot_time()), self._connection.timeout)
 
     def _ask_release(self, lock: AsyncLock) -> None:
         if lock._id in self._requests:
@@ -167,11 +191,11 @@ class LockSession:
             lock._sent.set()
 
     def _warn_at(self) -> float:
-        return self.valid_until - self._full_s * _WARNING_SHARE
+        return self.lease_end - self._full_s * _WARNING_SHARE
 
     def _renew(self) -> None:
         if self._renewal_sent is None:
-            self._renewal_sent, self._sent_since_renewal = time.monotonic(), 0
+            self._renewal_sent, self._sent_since_renewal = boot_time(), 0
             self._outbox.put(LockRequest(renew=LockRequest.Renew(id=next(self._ids))))
 
     async def _read(self) -> None:
@@ -204,27 +228,27 @@ class LockSession:
         assert self._renewal_sent is not None, "one renewal is under way at a time"
         if not self.has_lease():
             self._lapse()
-        self.valid_until = max(self.valid_until, self._renewal_sent + lease.valid_s)
+        self.lease_end = max(self.lease_end, self._renewal_sent + lease.valid_s)
         self._full_s, self._renewal_sent = lease.full_s, None
-        self._cancel_timers()
-        loop = asyncio.get_running_loop()
-        self._timers = [
-            loop.call_later(min(self._full_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew),
-            loop.call_later(self._warn_at() - time.monotonic(), self._lapse),
-        ]
+        if self._renewal_timer:
+            self._renewal_timer.cancel()
+        self._renewal_timer = asyncio.get_running_loop().call_later(
+            min(self._full_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew
+        )
+        self._lapse_timer = self._lapse_timer or BootTimer(self._lapse)
+        self._lapse_timer.set(self._warn_at())
         self._drain()
 
     def _lapse(self) -> None:
         for lock in self._requests.values():
             if lock.token:
-                lock._lose(f"The node at {self._connection.address} did not renew its lease in time.")
-
-    def _cancel_timers(self) -> None:
-        for timer in self._timers:
-            timer.cancel()
+                lock._lose(self.why_lapsed)
 
     def _end(self, failure: SheepgroupError) -> None:
-        self._cancel_timers()
+        if self._renewal_timer:
+            self._renewal_timer.cancel()
+        if self._lapse_timer:
+            self._lapse_timer.close()
         self._call.cancel()
         self._outbox.close()
         for lock in self._requests.values():

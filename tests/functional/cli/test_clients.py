@@ -65,7 +65,7 @@ def test_a_holder_whose_event_loop_was_stuck_knows_by_the_clock(running):
     async def stall():
         async with running.async_client() as client, client.lock("stuck") as lock:
             with running.client(1).lock("stuck"):
-                assert not lock.lost.is_set() and not lock.held
+                assert lock.lost.is_set() and not lock.held and "did not renew" in lock.why_lost
 
     with pytest.raises(LockLost):
         asyncio.run(stall())
