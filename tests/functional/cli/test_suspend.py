@@ -95,14 +95,15 @@ def test_the_command_of_lock_run_dies_by_the_boot_clock(running, machine):
     assert holder.wait() == 1 and "was lost" in holder.stderr.read()
 
 
-@pytest.mark.cluster(store=False)
-def test_a_node_has_no_lease_on_waking_and_then_joins_again(cluster, machine):
+def test_a_node_has_no_lease_on_waking_until_it_hears_the_others(make_cluster, machine):
+    """The others are frozen too, so that only its clock can tell it."""
+    cluster = make_cluster("knet", store=False, timeout_s=2)
     cluster[2].env = machine.env
-    cluster.start(0, 1, 2).format().freeze(2)
+    cluster.start(0, 1, 2).format().freeze(0, 1, 2)
     machine.stop_clock()
-    cluster.wait_running(0, 1).freeze(0, 1)  # So that nobody can tell it.
-    cluster.thaw(2)
-    assert cluster.info(2).status != "running"
+    lease_end = time.monotonic() + cluster.timeout_s
+    wait_until(lambda: time.monotonic() > lease_end)
+    assert cluster.thaw(2).info(2).status == "isolated"
     machine.resume_clock()
     cluster.thaw(0, 1).wait_running(0, 1, 2)
-    wait_until(lambda: cluster.client(2).acquire("disk").held)
+    assert cluster.client(2).acquire("disk").held
