@@ -1,7 +1,6 @@
 """The store's directory: its database, its free space, and the batches that share one sync."""
 
 import errno
-import fcntl
 import logging
 import os
 import sqlite3
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sheepgroup.errors import Damaged, SheepgroupError, WrongState
-from sheepgroup.folders import drop_cache, make_folder, sync_folder, write_again
+from sheepgroup.folders import make_folder, sync_folder, write_again
 from sheepgroup.rpc.group_pb2 import StorageReport
 from sheepgroup.store.core import vouching
 from sheepgroup.store.files import NO_ROOM, Files, is_shortage
@@ -21,16 +20,18 @@ from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Reques
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
 from sheepgroup.store.shelf import APPLICATION_ID, FORMAT, Label, Shelf
+from sheepgroup.store.term_file import TermFile, term_file_of
+from sheepgroup.store.wal import BUSY_WAIT_S, check_wal, rewrite_wal, wal_of
 
 DATABASE = "store.db"
 DISK_ERRORS = (OSError, sqlite3.DatabaseError, Damaged)
 
+_UNSOUND = "unsound"
 _BALLAST_BYTES = 4 << 20
 _ROW_BYTES = 8 << 10
 """What a write costs beside its data, in index pages and the write-ahead log."""
 _PROBE_EVERY_S = 10.0
 _SPARE_PAGES = 4096
-_BUSY_WAIT_S = 2.0
 _WAL_BYTES = 8 << 20
 """The write-ahead log is checkpointed when it outgrows this, and then cut back to it."""
 _SETTINGS = f"""
@@ -87,43 +88,8 @@ def _write_synced(path: Path, data: bytes) -> None:
         sync_folder(path.parent)
 
 
-def rewrite_wal(database: Path) -> None:
-    """Call before SQLite opens a database, or it may append to frames that a failed sync left unwritten.
-
-    The database itself needs no writing: all pages that it may lack are in the write-ahead log, and the next
-    checkpoint copies them again.
-    """
-    wal = database.with_name(f"{database.name}-wal")
-    if database.exists() and wal.exists():
-        with database.open("r+b") as file:
-            _lock(file.fileno())
-            drop_cache(file.fileno())
-            write_again(wal)
-
-
-def _lock(descriptor: int) -> None:
-    """Conflicts with the lock that SQLite holds on an open database."""
-    deadline = time.monotonic() + _BUSY_WAIT_S
-    while True:
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
-
-
-def _marker_of(folder: Path) -> Path:
-    return folder.absolute().with_name(f"{folder.absolute().name}.term")
-
-
 def marked_fence(folder: Path, node_id: str) -> int:
-    try:
-        node, _, fence = _marker_of(folder).read_bytes().partition(b" ")
-    except FileNotFoundError:
-        return 0
-    return int(fence) if node == node_id.encode() and fence.strip().isdigit() else 0
+    return TermFile.read(folder).of(node_id).fence
 
 
 class FreeSpace:
@@ -177,13 +143,15 @@ class Disk:
             make_folder(folder)
             # An earlier process may have failed to sync the names of the store and of its term's file.
             sync_folder(folder.parent)
-            if _marker_of(folder).exists():
+            if term_file_of(folder).exists():
                 with unless_full():
-                    write_again(_marker_of(folder))
+                    write_again(term_file_of(folder))
+            self._term_file = TermFile.read(folder)
             self.space = FreeSpace(folder, options.reserve_bytes)
             if self.space.free < _BALLAST_BYTES:
                 self.space.drop_ballast()
             self._open()
+            self._note_if_missing()
             self.space.take_on_ballast()
         except DISK_ERRORS as error:
             code = getattr(error, "sqlite_errorcode", None)
@@ -193,9 +161,16 @@ class Disk:
 
     def _open(self) -> None:
         path = self.folder / DATABASE
+        self._wal, unsound = wal_of(path), self.folder / _UNSOUND
+        if unsound.exists():
+            raise SheepgroupError(
+                f"The store in {self.folder} is damaged: {unsound.read_text(errors='replace').strip()}; move "
+                "the store away, and the node will be filled from the other copies. If there are none, "
+                f"delete {unsound} and fetch what is left; it may lack keys."
+            )
         rewrite_wal(path)
-        self._wal = f"{path}-wal"
-        database = self._database = sqlite3.connect(path, timeout=_BUSY_WAIT_S)
+        check_wal(path)
+        database = self._database = sqlite3.connect(path, timeout=BUSY_WAIT_S)
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         made_by, version, tables = database.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
@@ -214,6 +189,20 @@ class Disk:
         self.files = Files(self.folder)
         self._inode = path.stat().st_ino
 
+    def _note_if_missing(self) -> None:
+        """This store may only stand in for the true one, whose disk is not mounted yet."""
+        label, marked = self.shelf.label, self._term_file
+        if label.node in ("", marked.node) and label.fence < marked.fence:
+            self._write_term_file(marked.with_store_missing())
+
+    def _write_term_file(self, content: TermFile) -> None:
+        self._term_file = content
+        _write_synced(term_file_of(self.folder), content.encode())
+
+    def mark_unsound(self, why: str) -> None:
+        """Keeps the store from opening again: until a scrub met the damage anew, it would answer wrongly."""
+        _write_synced(self.folder / _UNSOUND, f"{why}\n".encode(errors="replace"))
+
     def close(self) -> None:
         with suppress(*DISK_ERRORS):
             self._database.close()
@@ -225,16 +214,22 @@ class Disk:
             (self.folder / name).rename(aside / name)
         sync_folder(aside)
         sync_folder(self.folder)
-        log.warning("Data that this node no longer serves was moved to %s; delete it when you like.", aside)
+        log.warning(
+            "Data that this node no longer serves was moved to %s. It may be the only copy of some objects; "
+            "delete it once you know that you lack none.",
+            aside,
+        )
 
     def enter(self, fence: int, term: int, lost_term: int) -> None:
         self.change(lambda: self.replica.enter(fence, term, lost_term))
-        _write_synced(_marker_of(self.folder), f"{self.shelf.label.node} {fence:020}\n".encode())
+        self._write_term_file(self._term_file.of(self.shelf.label.node)._replace(fence=fence))
 
     def marked_fence(self) -> int:
-        """The last term in which this node's store took part. It is noted outside the store, so that an old
-        copy of the store alone cannot pass for the present."""
-        return marked_fence(self.folder, self.shelf.label.node)
+        """Of the last term in which this node's store took part, as noted outside the store."""
+        return self._term_file.of(self.shelf.label.node).fence
+
+    def missing_fences(self) -> tuple[int, ...]:
+        return self._term_file.of(self.shelf.label.node).missing
 
     def give_up(self, term: int) -> None:
         """The node was declared lost in this term. Its old data must not come back, and is set aside."""

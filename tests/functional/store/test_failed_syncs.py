@@ -76,3 +76,18 @@ def test_puts_after_a_failed_sync_of_the_epoch_log_outlive_the_cache(disk, node,
     node.kill(0)
     assert survivors(disk, node, connect, None) == objects
     assert node.history()[: len(history)] == history
+
+
+def test_an_upload_whose_sync_fails_is_refused_and_can_be_made_again(disk, node, connect):
+    objects = put_all(connect(node), {f"old/{n}": contents(n, 60_000) for n in range(200)})
+    # It is large enough for a sync to run beside its writes.
+    objects["large"] = contents("large", 20 << 20)
+    disk.fail_syncs()
+    with pytest.raises((errors.Unavailable, errors.LimitReached)):
+        connect(node, timeout=2).put("large", objects["large"])
+    disk.mend()
+    if node[0].alive:
+        node.kill(0)
+    connect(node.start(0)).put("large", objects["large"])
+    node.kill(0)
+    assert survivors(disk, node, connect, None) == objects

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
@@ -9,7 +10,7 @@ import pytest
 
 from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import Damaged, SheepgroupError
-from sheepgroup.store.disk import Disk
+from sheepgroup.store.disk import Disk, marked_fence
 from sheepgroup.store.files import Reader
 from sheepgroup.store.messages import (
     Lineage,
@@ -26,6 +27,7 @@ from sheepgroup.store.messages import (
     make_stamp,
 )
 from sheepgroup.store.options import StoreOptions
+from tests.functional.store.disks import flip_a_byte
 
 
 def opened(folder):
@@ -173,3 +175,65 @@ def test_a_report_made_while_old_data_is_set_aside_does_not_call_the_disk_failed
         monkeypatch.setattr(disk, "_open", report_and_reopen)
         disk.give_up(2)
         assert reports[0].result().used_bytes == 0
+
+
+def crashed_store(folder):
+    """Returns the write-ahead log of a store that was not closed, and where its last commit begins."""
+    wal = folder / "store" / "store.db-wal"
+    with opened(folder) as disk:
+        disk.handle([save("first", bytes(9000), 1)])
+        last_commit = wal.stat().st_size
+        disk.handle([save(f"last {number}", bytes(60_000), number + 2) for number in range(5)])
+        shutil.copytree(wal.parent, folder / "crashed")
+    shutil.copytree(folder / "crashed", wal.parent, dirs_exist_ok=True)
+    return wal, last_commit
+
+
+def test_damage_before_the_last_commit_of_the_write_ahead_log_is_refused(tmp_path):
+    wal, last_commit = crashed_store(tmp_path)
+    for offset in (0, 9, 17, 25, 32, last_commit - 1, *random.Random(1).sample(range(last_commit), 9)):
+        flip_a_byte(wal, offset)
+        with pytest.raises(SheepgroupError, match="wal is damaged"):
+            opened(tmp_path)
+        flip_a_byte(wal, offset)
+
+
+def test_a_last_commit_that_lacks_any_sector_is_only_torn(tmp_path):
+    wal, last_commit = crashed_store(tmp_path)
+    whole = wal.read_bytes()
+    frames = range(last_commit, len(whole), 4120)
+    straddling = next(frame for frame in frames if frame % 512 == 504)
+    for offset in (straddling, frames[1], frames[-2], frames[-1], len(whole) - 600):
+        shutil.copytree(tmp_path / "crashed", wal.parent, dirs_exist_ok=True)
+        sector = offset - offset % 512
+        wal.write_bytes(whole[:sector] + b"\xff" * 512 + whole[sector + 512 :])
+        with opened(tmp_path) as disk:
+            found = disk.handle([Lookup("first"), Lookup("last 0")])
+            assert [bool(each.row) for each in found] == [True, False]
+
+
+def enter(folder, fence):
+    with opened(folder) as disk:
+        disk.shelf.label.node = "a" * 32
+        disk.enter(fence, fence, 0)
+
+
+def test_a_rotten_byte_of_the_terms_file_never_passes_for_another_term(tmp_path):
+    enter(tmp_path, 5)
+    path = tmp_path / "store.term"
+    for offset in range(path.stat().st_size):
+        flip_a_byte(path, offset)
+        assert marked_fence(tmp_path / "store", "a" * 32) in (0, 5)
+        flip_a_byte(path, offset)
+    assert marked_fence(tmp_path / "store", "a" * 32) == 5
+
+
+def test_the_terms_file_remembers_when_a_store_went_missing(tmp_path):
+    enter(tmp_path, 5)
+    (tmp_path / "store").rename(tmp_path / "away")
+    for fence in (6, 7):
+        enter(tmp_path, fence)
+    shutil.rmtree(tmp_path / "store")
+    (tmp_path / "away").rename(tmp_path / "store")
+    with opened(tmp_path) as disk:
+        assert (disk.marked_fence(), disk.missing_fences()) == (7, (5, 7))
