@@ -91,7 +91,10 @@ class AsyncStoreClient:
     async def put_from(
         self, key: str, source: IO[bytes], *, if_version: str | None = None, progress: Progress | None = None
     ) -> ObjectInfo:
-        """Stores the rest of a binary file. Only one that can seek is sent again if its node fails."""
+        """Stores the rest of a binary file. Only one that can seek is sent again if its node fails.
+
+        Raises `FileChanged`, and stores nothing, if the file is written to meanwhile.
+        """
         request = self._write(key, if_version)
         upload = Source(source, progress)
         if len(first := await upload.first_block()) <= rules.MAX_SMALL_BYTES:
@@ -128,6 +131,8 @@ class AsyncStoreClient:
             with suppress(asyncio.InvalidStateError, Again):
                 async with aclosing(source.parts(key)) as parts:
                     async for part in parts:
+                        if part.key:
+                            part.cluster_id = self._routes.cluster_id
                         await self._routes.watched(address, call.write(part))
                 await self._routes.watched(address, call.done_writing())
                 return await self._routes.watched(address, call, 6 * self._routes.timeout)
@@ -243,11 +248,20 @@ class AsyncStoreClient:
         raise failure
 
     async def _describe_stale(self, key: str) -> wire.Reply:
-        request = wire.Get(key=rules.check_key(key))
+        rules.check_key(key)
         info = await self._routes.info(self._routes.seeds[0])
-        addresses = {node.store_address for node in (info.node, *info.present, *info.last.members)} - {""}
+        self._routes.keep_to(info.last.cluster_id)
+        # Versions from different histories cannot be compared.
+        strangers = {node.id for node in info.strangers}
+        nodes = [info.node] if info.node.id in strangers else [info.node, *info.present, *info.last.members]
+        asked = {
+            (node.store_address, node.id)
+            for node in nodes
+            if node.store_address and (node.id == info.node.id or node.id not in strangers)
+        }
 
-        async def ask(address: str) -> tuple[str, wire.Reply]:
+        async def ask(address: str, node_id: str) -> tuple[str, wire.Reply]:
+            request = wire.Get(key=key, node_id=node_id)
             try:
                 return address, await self._routes.watched(
                     address, self._routes.store(address).GetStale(request), 2
@@ -255,9 +269,8 @@ class AsyncStoreClient:
             except errors.Unavailable:
                 return address, wire.Reply()
 
-        replies = [
-            each for each in await asyncio.gather(*map(ask, sorted(addresses))) if each[1].object.version
-        ]
+        answers = await asyncio.gather(*(ask(address, node_id) for address, node_id in sorted(asked)))
+        replies = [(address, reply) for address, reply in answers if reply.object.version]
         if not replies:
             raise errors.Unavailable(f"No node at hand has a copy of {key!r}.")
         newest = max((reply for _, reply in replies), key=lambda reply: reply.object.version)
@@ -266,14 +279,21 @@ class AsyncStoreClient:
         )
         return _checked(newest)
 
-    async def _ask[T](
-        self, call: Callable[[StoreAsyncStub], Awaitable[T]], key: str = "", patience_s: float | None = None
+    async def _ask[R: (wire.ListRequest, wire.Get, wire.HealthRequest, wire.CheckRequest), T](
+        self,
+        method: Callable[[StoreAsyncStub], Callable[[R], Awaitable[T]]],
+        request: R,
+        key: str = "",
+        patience_s: float | None = None,
     ) -> T:
         """Calls the key's primary, or any node."""
 
         async def attempt() -> T:
             address = self._routes.primary(key) if key else random.choice(self._routes.stores)
-            return await self._routes.watched(address, call(self._routes.store(address)), patience_s)
+            request.cluster_id = self._routes.cluster_id
+            return await self._routes.watched(
+                address, method(self._routes.store(address))(request), patience_s
+            )
 
         return await self._routes.retrying(attempt)
 
@@ -288,7 +308,7 @@ class AsyncStoreClient:
             after=rules.check_key(after, may_be_empty=True),
             limit=min(limit, rules.MAX_PAGE_OBJECTS),
         )
-        return await self._ask(lambda store: store.List(request))
+        return await self._ask(lambda store: store.List, request)
 
     async def list(
         self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize
@@ -311,15 +331,15 @@ class AsyncStoreClient:
 
     async def locate(self, key: str) -> wire.Location:
         request = wire.Get(key=rules.check_key(key))
-        return await self._ask(lambda store: store.Locate(request), key)
+        return await self._ask(lambda store: store.Locate, request, key)
 
     async def health(self, without: str = "") -> wire.StoreHealth:
         """With a node's id, it also says what giving that node up would lose."""
-        return await self._ask(lambda store: store.Health(wire.HealthRequest(without=without)))
+        return await self._ask(lambda store: store.Health, wire.HealthRequest(without=without))
 
     async def check(self) -> wire.CheckResult:
         """Verifies and repairs every copy. It takes as long as reading all the data."""
-        return await self._ask(lambda store: store.Check(wire.CheckRequest()), patience_s=math.inf)
+        return await self._ask(lambda store: store.Check, wire.CheckRequest(), patience_s=math.inf)
 
 
 class StoreClient(Blocking[AsyncStoreClient]):

@@ -40,7 +40,8 @@ class Again(Unavailable):
 class Lane:
     """One Do stream. A failure ends it, and fails all that is on it."""
 
-    def __init__(self, connection: Connection, store: StoreAsyncStub) -> None:
+    def __init__(self, connection: Connection, store: StoreAsyncStub, cluster_id: str) -> None:
+        self._cluster_id = cluster_id
         self.clock = b""
         self.failure: SheepgroupError | None = None
         self.pending: dict[int, tuple[asyncio.Future[wire.Reply], float, float]] = {}
@@ -91,7 +92,8 @@ class Lane:
             while True:
                 batch = await self._outbox.take()
                 self._outbox.hold_for(batch[0].tag)
-                await self._call.write(wire.Requests(requests=[r for r in batch if r.tag in self.pending]))
+                requests = [request for request in batch if request.tag in self.pending]
+                await self._call.write(wire.Requests(requests=requests, cluster_id=self._cluster_id))
 
 
 def _explain(error: grpc.aio.AioRpcError, address: str) -> SheepgroupError:
@@ -131,6 +133,8 @@ class Routes:
         self.credentials = credentials or Credentials.find()
         self.timeout = timeout
         self.map = wire.ShardMap()
+        self.cluster_id = ""
+        """Of the first cluster that answered. The client keeps to it, whoever has its addresses later."""
         self.stores: list[str] = []
         self._connections = {c.address: c for c in (Connection(seed, self.credentials) for seed in seeds)}
         self.seeds = list(self._connections)
@@ -198,9 +202,10 @@ class Routes:
             found = await _first_answer(
                 (
                     *map(self._map_by_way_of, (*self.seeds, *_some(known))),
-                    *map(self._map_at, _some(self.stores)),
+                    *(self._map_at(address, self.cluster_id) for address in _some(self.stores)),
                 )
             )
+            self.keep_to(found.cluster_id)
         except SheepgroupError as error:
             # A client that has never seen the cluster run has been pointed at the wrong place, or too early.
             return Again(str(error)) if self.stores else error
@@ -212,6 +217,11 @@ class Routes:
                 [a for a in self._connections if a not in needed], Again("A storage node left.")
             )
         return None
+
+    def keep_to(self, cluster_id: str) -> None:
+        self.cluster_id = self.cluster_id or cluster_id
+        if cluster_id != self.cluster_id:
+            raise Unavailable("The node that answered belongs to another cluster than the one before it.")
 
     async def info(self, address: str) -> ClusterInfo:
         connection = self._connection(address)
@@ -230,16 +240,18 @@ class Routes:
             none = info.status == group.STATUS_RUNNING
             raise WrongState("No member of this cluster has a storage node.") if none else Again(info.reason)
         own = info.node.store_address
-        return await _first_answer(map(self._map_at, [own] if own in stores else _some(stores)))
+        cluster_id = self.cluster_id or info.last.cluster_id
+        asked = [own] if own in stores else _some(stores)
+        return await _first_answer(self._map_at(store, cluster_id) for store in asked)
 
-    async def _map_at(self, address: str) -> wire.ShardMap:
+    async def _map_at(self, address: str, cluster_id: str) -> wire.ShardMap:
         try:
             found = await self.store(address).Map(
                 wire.MapRequest(), timeout=_ASK_S if self.stores else self.timeout
             )
         except grpc.aio.AioRpcError as error:
             raise _explain(error, address) from None
-        if self.map.cluster_id not in ("", found.cluster_id):
+        if found.cluster_id != cluster_id:
             raise Unavailable(f"The storage node at {address} belongs to another cluster now.")
         return found
 
@@ -299,7 +311,9 @@ class Routes:
     async def _open_lane(self, address: str) -> Lane:
         lane = self._lanes.get(address)
         if not lane or lane.failure:
-            lane = self._lanes[address] = Lane(self._connection(address), self.store(address))
+            lane = self._lanes[address] = Lane(
+                self._connection(address), self.store(address), self.cluster_id
+            )
         await self.watched(address, lane.greeted.wait())
         if lane.failure:
             raise type(lane.failure)(str(lane.failure))

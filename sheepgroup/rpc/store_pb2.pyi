@@ -11,6 +11,10 @@ To write a client:
 3. On FAILURE_MOVED, FAILURE_RETRY, or a broken or silent stream, call Map again, on any node, and send
    the request anew. See Write for how that is kept from applying a write twice.
 
+Clusters may share a key, and addresses are reused. So check that each map has the cluster_id of the epoch
+that led to it, and copy that id into every request that has a field for it. A node of another cluster then
+answers FAILURE_MOVED or UNAVAILABLE. An empty id is not checked.
+
 An object of up to 65,536 bytes travels inside Requests and Replies. A larger one is a file: Upload it
 and then put its name; get its name and then Download it.
 
@@ -128,6 +132,8 @@ class Requests(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUESTS_FIELD_NUMBER: _builtins.int
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    cluster_id: _builtins.str
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request]:
         """Up to 256."""
@@ -136,10 +142,11 @@ class Requests(_message.Message):
         self,
         *,
         requests: _abc.Iterable[Global___Request] | None = ...,
+        cluster_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -185,18 +192,26 @@ class Get(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     HEAD_FIELD_NUMBER: _builtins.int
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     head: _builtins.bool
     """Only describe the object."""
+    cluster_id: _builtins.str
+    """For Locate."""
+    node_id: _builtins.str
+    """For GetStale: the node that is meant. Any other fails with UNAVAILABLE. Empty is not checked."""
     def __init__(
         self,
         *,
         key: _builtins.str = ...,
         head: _builtins.bool = ...,
+        cluster_id: _builtins.str = ...,
+        node_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "key", b"key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "head", b"head", "key", b"key", "node_id", b"node_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -391,6 +406,7 @@ class UploadPart(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """In the first part: the key, and the size if it is known, so that a full disk refuses at once."""
     expected_size: _builtins.int
@@ -398,6 +414,8 @@ class UploadPart(_message.Message):
     """Marks the last part. A stream that ends without it stores nothing."""
     file: _builtins.bytes
     """For Stage: the file's name."""
+    cluster_id: _builtins.str
+    """In the first part."""
     @_builtins.property
     def chunk(self) -> Global___Chunk:
         """Exactly 262,144 bytes, except in the last part."""
@@ -410,10 +428,11 @@ class UploadPart(_message.Message):
         chunk: Global___Chunk | None = ...,
         last: _builtins.bool = ...,
         file: _builtins.bytes = ...,
+        cluster_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "expected_size", b"expected_size", "file", b"file", "key", b"key", "last", b"last"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "cluster_id", b"cluster_id", "expected_size", b"expected_size", "file", b"file", "key", b"key", "last", b"last"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -486,21 +505,24 @@ class ListRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
     prefix: _builtins.str
     after: _builtins.str
     """Only keys greater than this one."""
     limit: _builtins.int
     """At most 1,000, which is also what 0 means."""
+    cluster_id: _builtins.str
     def __init__(
         self,
         *,
         prefix: _builtins.str = ...,
         after: _builtins.str = ...,
         limit: _builtins.int = ...,
+        cluster_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "limit", b"limit", "prefix", b"prefix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "cluster_id", b"cluster_id", "limit", b"limit", "prefix", b"prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,16 +620,19 @@ class HealthRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WITHOUT_FIELD_NUMBER: _builtins.int
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
     without: _builtins.str
     """A node's id: also work out what giving that node up would lose."""
+    cluster_id: _builtins.str
     def __init__(
         self,
         *,
         without: _builtins.str = ...,
+        cluster_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["without", b"without"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id", "without", b"without"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -695,12 +720,16 @@ Global___StoreHealth: _TypeAlias = StoreHealth  # noqa: Y015
 class CheckRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    CLUSTER_ID_FIELD_NUMBER: _builtins.int
+    cluster_id: _builtins.str
     def __init__(
         self,
+        *,
+        cluster_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster_id", b"cluster_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

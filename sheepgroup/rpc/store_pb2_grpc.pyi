@@ -11,6 +11,10 @@ To write a client:
 3. On FAILURE_MOVED, FAILURE_RETRY, or a broken or silent stream, call Map again, on any node, and send
    the request anew. See Write for how that is kept from applying a write twice.
 
+Clusters may share a key, and addresses are reused. So check that each map has the cluster_id of the epoch
+that led to it, and copy that id into every request that has a field for it. A node of another cluster then
+answers FAILURE_MOVED or UNAVAILABLE. An empty id is not checked.
+
 An object of up to 65,536 bytes travels inside Requests and Replies. A larger one is a file: Upload it
 and then put its name; get its name and then Download it.
 

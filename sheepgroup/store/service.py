@@ -98,7 +98,13 @@ class StoreService:
     def _not_serving(self) -> str:
         return f"{self._node.disk.space.name} is not serving. {self._node.state.reason}".strip()
 
-    async def _duties(self) -> Duties:
+    def _is_foreign(self, cluster_id: str) -> bool:
+        return cluster_id not in ("", self._node.map.cluster_id)
+
+    def _other_cluster(self) -> str:
+        return f"The storage node that answered, {self._node.disk.space.name}, belongs to another cluster."
+
+    async def _duties(self, cluster_id: str = "") -> Duties:
         node = self._node
         if not node.serving.is_set() and node.state.status in (
             group.STATUS_CHANGING,
@@ -108,10 +114,12 @@ class StoreService:
                 await asyncio.wait_for(node.serving.wait(), _CHANGE_WAIT_S)
         if not node.serving.is_set() or not node.router.duties:
             raise errors.Unavailable(self._not_serving())
+        if self._is_foreign(cluster_id):
+            raise errors.Unavailable(self._other_cluster())
         return node.router.duties
 
-    async def _run[T](self, work: Callable[[Duties], Coroutine[Any, None, T]]) -> T:
-        await self._duties()
+    async def _run[T](self, cluster_id: str, work: Callable[[Duties], Coroutine[Any, None, T]]) -> T:
+        await self._duties(cluster_id)
         answer: asyncio.Future[T | Refusal] = asyncio.get_running_loop().create_future()
         self._node.router.start(self._node.router.fence, work, answer.set_result)
         self._node.turn()
@@ -146,8 +154,9 @@ class StoreService:
                 await self._window.until_below()
                 window.used += len(batch.requests)
                 self._window.used += len(batch.requests)
+                foreign = self._is_foreign(batch.cluster_id)
                 for request in batch.requests:
-                    self._start(request, may_write, functools.partial(respond, request.tag))
+                    self._start(request, may_write, foreign, functools.partial(respond, request.tag))
                 node.turn()
                 await window.until_below()
             await window.until_below(1)
@@ -162,13 +171,17 @@ class StoreService:
 
         await _side_by_side(read(), write())
 
-    def _start(self, request: wire.Request, may_write: bool, respond: Callable[[object], None]) -> None:
+    def _start(
+        self, request: wire.Request, may_write: bool, foreign: bool, respond: Callable[[object], None]
+    ) -> None:
         router = self._node.router
         try:
             if request.HasField("write") and not may_write:
                 respond(_READ_ONLY)
             elif not self._node.serving.is_set():
                 respond(Refusal(Failure.MOVED, self._not_serving()))
+            elif foreign:
+                respond(Refusal(Failure.MOVED, self._other_cluster()))
             elif request.HasField("write"):
                 router.write(request.fence, translate.write(request.write), respond)
             else:
@@ -186,7 +199,7 @@ class StoreService:
     async def _upload(self, parts: AsyncIterator[wire.UploadPart]) -> wire.File:
         first = await _first_part(parts)
         shard = rules.shard_of(rules.check_key(first.key))
-        replicas = (await self._duties()).primary.layout.replicas(shard)
+        replicas = (await self._duties(first.cluster_id)).primary.layout.replicas(shard)
         first.file = os.urandom(rules.ID_BYTES)
         tees = [Tee(link) for link in map(self._node.link_to, replicas) if link]
         try:
@@ -211,11 +224,15 @@ class StoreService:
         prefix = rules.check_key(request.prefix, kind="prefix", may_be_empty=True)
         after = rules.check_key(request.after, may_be_empty=True)
         limit = min(request.limit or rules.MAX_PAGE_OBJECTS, rules.MAX_PAGE_OBJECTS)
-        page = await self._run(lambda duties: listing.list_page(duties.primary, prefix, after, limit))
+        page = await self._run(
+            request.cluster_id, lambda duties: listing.list_page(duties.primary, prefix, after, limit)
+        )
         return wire.Page(objects=map(translate.object_info, page.rows), next_after=page.through or "")
 
     @requires(Role.READER)
     async def GetStale(self, request: wire.Get, context: Context) -> wire.Reply:
+        if request.node_id not in ("", self._node.router.node):
+            raise errors.Unavailable("Another storage node has its address now.")
         with _on_disk(self._node):
             (found,) = self._node.disk.handle([Lookup(rules.check_key(request.key), not request.head)])
         return translate.stale_reply(request.key, found if isinstance(found, Found) else Found(None))
@@ -224,18 +241,22 @@ class StoreService:
     async def Locate(self, request: wire.Get, context: Context) -> wire.Location:
         key = rules.check_key(request.key)
         return translate.location(
-            await self._run(lambda duties: health.locate(duties.primary, duties.keys, key))
+            await self._run(
+                request.cluster_id, lambda duties: health.locate(duties.primary, duties.keys, key)
+            )
         )
 
     @requires(Role.READER)
     async def Health(self, request: wire.HealthRequest, context: Context) -> wire.StoreHealth:
         without = rules.check_key(request.without, kind="node id", may_be_empty=True)
-        figures = await self._run(lambda duties: health.cluster_health(duties.primary, without))
+        figures = await self._run(
+            request.cluster_id, lambda duties: health.cluster_health(duties.primary, without)
+        )
         return translate.store_health(figures)
 
     @requires(Role.ADMIN)
     async def Check(self, request: wire.CheckRequest, context: Context) -> wire.CheckResult:
-        figures = await self._run(lambda duties: health.cluster_check(duties.primary))
+        figures = await self._run(request.cluster_id, lambda duties: health.cluster_check(duties.primary))
         return wire.CheckResult(troubles=figures.troubles, **figures.counts)
 
 
