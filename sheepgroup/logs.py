@@ -7,12 +7,19 @@ import threading
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+from sheepgroup.streams import make_output_wait
+
 
 def printable(text: str) -> str:
     """The text with control characters escaped, so that a name cannot forge a line or steer a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def escaped(name: str) -> str:
+    """As `printable`, with backslashes doubled, so that no two names come out alike."""
+    return printable(name.replace("\\", "\\\\"))
 
 
 class _Formatter(logging.Formatter):
@@ -34,6 +41,7 @@ _formatter = _Formatter()
 
 def start_logging(node: str) -> None:
     """Also takes in what Python would print by itself, which would not be JSON."""
+    make_output_wait()
     handler = logging.StreamHandler()
     handler.setFormatter(_formatter)
     logging.basicConfig(handlers=[handler], force=True)

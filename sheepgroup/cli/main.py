@@ -14,6 +14,7 @@ from sheepgroup.cli.options import Noun
 from sheepgroup.cli.output import say_to_stderr
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.logs import logs_json
+from sheepgroup.streams import make_output_wait
 
 _YOUNG_OBJECTS = 20_000
 """Collections at the default of 700 cost a command much, and find nothing in its imports."""
@@ -43,6 +44,7 @@ def main() -> NoReturn:
     # gRPC's own log would repeat, in its words, each failure that we explain in ours.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     gc.set_threshold(_YOUNG_OBJECTS)
+    make_output_wait()
     status = _run()
     gc.freeze()  # Spares the exit a collection, which is a good part of a short command's time.
     sys.exit(status)

@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
+from stat import S_ISREG
 from typing import IO, Any
 lazy import asyncio
 
@@ -15,10 +16,11 @@ from sheepgroup.cli import output
 from sheepgroup.cli.options import Noun, Seconds, json_option, node_address, node_option
 from sheepgroup.cli.progress import progress_bar
 from sheepgroup.errors import InvalidInput, NotFound, SheepgroupError, Unavailable
-from sheepgroup.logs import printable
+from sheepgroup.logs import escaped
 lazy from sheepgroup.client.runner import run
 lazy from sheepgroup.client.store import AsyncStoreClient, StoreClient
-lazy from sheepgroup.client.store_folders import Copied, get_folder, put_folder, replacing
+lazy from sheepgroup.client.store_drafts import replacing, sync
+lazy from sheepgroup.client.store_folders import Copied, get_folder, put_folder
 lazy from sheepgroup.rpc.store_pb2 import ObjectInfo
 
 _LEAST_TIMEOUT_S = 0.1
@@ -116,23 +118,30 @@ def put(
         )
     if as_json:
         return output.say_json(_described(info))
-    return output.say(f"Stored {key}, {output.size(info.size)}, as version {info.version}.")
+    return output.say(f"Stored {escaped(key)}, {output.size(info.size)}, as version {info.version}.")
 
 
-@contextmanager
-def _destination(file: str) -> Iterator[IO[bytes]]:
-    if file == "-":
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
-    elif os.path.exists(file) and not os.path.isfile(file):
-        with open(file, "wb") as device:
-            yield device
+def _is_special(file: str) -> bool:
+    """Raises where the kernel refuses to follow a link, such as another user's in a shared folder."""
+    try:
+        return not S_ISREG(os.stat(file).st_mode)
+    except FileNotFoundError:
+        return False
+
+
+@asynccontextmanager
+async def _destination(file: str) -> AsyncIterator[IO[bytes]]:
+    if file == "-" or _is_special(file):
+        with click.open_file(file, "wb") as stream:
+            yield stream
+            sync(stream.fileno())
     else:
         parent, name = os.path.split(os.path.realpath(file))
         folder = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            with replacing(name, folder) as sink:
+            async with replacing(name, folder, 0o666) as sink:
                 yield sink
+            sync(folder)
         except OSError as error:
             raise SheepgroupError(f"Cannot write {file}: {error.strerror}.") from None
         finally:
@@ -170,7 +179,7 @@ def get(
         return _report_folder("Fetched", copied, as_json)
 
     async def fetch(store: AsyncStoreClient) -> ObjectInfo:
-        with _destination(file) as sink:
+        async with _destination(file) as sink:
             return await store.get_into(key, sink, offset=offset, length=length, stale=stale, progress=update)
 
     with progress_bar(key, wanted=file != "-" or not output.on_terminal()) as update:
@@ -191,7 +200,7 @@ def stat(key: str, timeout: float, as_json: bool) -> None:
     if as_json:
         output.say_json(described)
     else:
-        output.say_fields([(name, str(value)) for name, value in described.items()])
+        output.say_fields([(name, escaped(str(value))) for name, value in described.items()])
 
 
 @object.command("list")
@@ -207,7 +216,7 @@ def list_(prefix: str, long: bool, after: str, limit: int | None, timeout: float
 
     def line(info: ObjectInfo) -> str:
         details = f"{info.size:>12}  {output.iso_time(info.time_ms)}  {info.version}  " if long else ""
-        return f"{details}{printable(info.key)}\n"
+        return f"{details}{escaped(info.key)}\n"
 
     with StoreClient(node_address(), timeout=max(timeout, _LEAST_TIMEOUT_S)) as store:
         pages = store.pages(prefix, after=after, limit=limit or sys.maxsize)
@@ -230,7 +239,7 @@ def delete(key: str, if_version: str | None, timeout: float, as_json: bool) -> N
     if as_json:
         output.say_json({"key": key, "deleted": True})
     else:
-        output.say(f"Deleted {key}.")
+        output.say(f"Deleted {escaped(key)}.")
 
 
 @object.command()
@@ -249,7 +258,7 @@ def locate(key: str, timeout: float, as_json: bool) -> None:
             {"key": key, "shard": found.shard, "object": described, "copies": copies, "reason": found.reason}
         )
     else:
-        output.say(f"{key} belongs to shard {found.shard}.")
+        output.say(f"{escaped(key)} belongs to shard {found.shard}.")
         output.say_table(["NODE", "ROLE", "COPY"], [(c.name, c.role, c.state) for c in found.copies])
     if found.reason:
         raise Unavailable(found.reason)

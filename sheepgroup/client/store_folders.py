@@ -3,21 +3,26 @@
 import asyncio
 import errno
 import os
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import stat
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from sheepgroup.client.store import AsyncStoreClient
+from sheepgroup.client.store_drafts import PRIVATE, replacing, sync
 from sheepgroup.client.store_rules import MAX_SMALL_BYTES, check_key
-from sheepgroup.client.store_streams import Progress
+from sheepgroup.client.store_streams import FileChanged, Progress
 from sheepgroup.errors import InvalidInput, NotFound
+from sheepgroup.folders import make_folder
 from sheepgroup.rpc.store_pb2 import ObjectInfo
 
 _AT_ONCE = 96
 _LARGE_AT_ONCE = 2
+_SYNCS_AT_ONCE = 32
+"""A file system commits the syncs that are waiting together."""
 _BAD_PLACE = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -110,26 +115,53 @@ async def put_folder(
 
     async def put(found: tuple[str, os.DirEntry[str]]) -> None:
         key, entry = found
-        if not entry.is_file(follow_symlinks=False):
+        regular = entry.is_file(follow_symlinks=False)
+        if not (file := regular and _open_regular(folder, key[len(prefix) :])):
             transfer.copied.skipped.append(f"{entry.path!r} is not a regular file.")
             return
-        with open(entry.path, "rb") as file:
-            await transfer.one(entry.stat().st_size, lambda told: store.put_from(key, file, progress=told))
+        with file:
+            size = os.fstat(file.fileno()).st_size
+            try:
+                await transfer.one(size, lambda told: store.put_from(key, file, progress=told))
+            except FileChanged:
+                transfer.copied.skipped.append(f"{entry.path!r} changed while it was read.")
 
     return await transfer.each(entries(), put)
+
+
+def _open_regular(folder: Path, path: str) -> IO[bytes] | None:
+    """None if something else has taken the place of the file, or of a folder above it, since the walk."""
+    *parents, name = path.split("/")
+    try:
+        with _descend(folder, parents) as parent:
+            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENOTDIR):
+            return None
+        error.filename = str(folder / path)
+        raise
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return open(descriptor, "rb")
+    os.close(descriptor)
+    return None
 
 
 async def get_folder(
     store: AsyncStoreClient, prefix: str, folder: Path, progress: Progress | None = None
 ) -> Copied:
-    """Writes each object under PREFIX/ into the folder, and nowhere else whatever its key."""
+    """Writes each object under PREFIX/ into the folder, and nowhere else whatever its key.
+
+    The store keeps no modes, so whatever is new is closed to other users.
+    """
     prefix, total, found = _folder_prefix(prefix), 0, False
     async for info in store.list(prefix):
         total, found = total + info.size, True
     if not found:
         raise NotFound(f"There is no object whose key starts with {prefix!r}.")
-    folder.mkdir(parents=True, exist_ok=True)
-    transfer = _Transfer(total, progress)
+    make_folder(folder)
+    transfer, threads = _Transfer(total, progress), ThreadPoolExecutor(_SYNCS_AT_ONCE)
+    changed: set[tuple[str, ...]] = set()
 
     async def get(info: ObjectInfo) -> None:
         *parents, name = parts = info.key[len(prefix) :].split("/")
@@ -137,8 +169,10 @@ async def get_folder(
             transfer.copied.skipped.append(f"The key {info.key!r} is not a path inside a folder.")
             return
         try:
-            with _descend(folder, parents) as parent, replacing(name, parent) as file:
-                await transfer.one(info.size, lambda told: store.get_into(info.key, file, progress=told))
+            with _descend(folder, parents, make=True) as parent:
+                async with replacing(name, parent, PRIVATE, threads) as file:
+                    await transfer.one(info.size, lambda told: store.get_into(info.key, file, progress=told))
+            changed.update(tuple(parents[:depth]) for depth in range(len(parts)))
         except NotFound:
             transfer.copied.skipped.append(f"The object {info.key!r} was deleted meanwhile.")
         except OSError as error:
@@ -146,35 +180,30 @@ async def get_folder(
                 raise
             transfer.copied.skipped.append(f"The key {info.key!r} cannot be a file there: {error.strerror}.")
 
-    return await transfer.each(store.list(prefix), get)
+    def sync_subfolder(names: tuple[str, ...]) -> None:
+        with _descend(folder, names) as descriptor:
+            sync(descriptor)
+
+    try:
+        await transfer.each(store.list(prefix), get)
+        await asyncio.to_thread(lambda: list(threads.map(sync_subfolder, changed, buffersize=_AT_ONCE)))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    return transfer.copied
 
 
 @contextmanager
-def _descend(folder: Path, names: list[str]) -> Iterator[int]:
-    """A descriptor of the subfolder, which is made if need be and reached through no symbolic link."""
+def _descend(folder: Path, names: Sequence[str], *, make: bool = False) -> Iterator[int]:
+    """A descriptor of the subfolder, which is reached through no symbolic link."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in names:
-            with suppress(FileExistsError):
-                os.mkdir(name, dir_fd=descriptor)
+            if make:
+                with suppress(FileExistsError):
+                    os.mkdir(name, 0o700, dir_fd=descriptor)
             parent = descriptor
             descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             os.close(parent)
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def replacing(name: str, folder: int) -> Iterator[IO[bytes]]:
-    """A file that takes the name, in the folder with this descriptor, only once it is whole."""
-    partial = f".sheepgroup-{secrets.token_hex(8)}"
-    with ExitStack() as undo:
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
-        undo.callback(os.unlink, partial, dir_fd=folder)
-        with open(descriptor, "wb") as file:
-            with suppress(FileNotFoundError):
-                os.fchmod(descriptor, os.stat(name, dir_fd=folder).st_mode & 0o777)
-            yield file
-        os.rename(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
-        undo.pop_all()

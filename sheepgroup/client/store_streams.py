@@ -2,15 +2,18 @@
 
 import asyncio
 import os
+import stat
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import IO
 
 from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.client.store_rules import BLOCK_BYTES
-from sheepgroup.errors import InvalidInput, Unavailable
+from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable
 from sheepgroup.rpc.store_pb2 import ObjectInfo, UploadPart
+from sheepgroup.streams import descriptor_of, flush_all, read_some, write_all
 
 Progress = Callable[[int, int], None]
 """Is told the bytes that are done, and those there are in all, or 0 if that is not known."""
@@ -18,15 +21,20 @@ Progress = Callable[[int, int], None]
 _BLOCKS_AT_ONCE = 4
 
 
+class FileChanged(SheepgroupError):
+    """A file was written to while it was put, and so was not stored."""
+
+
 class Errand:
     """Work on a file in a thread, one piece at a time, while the event loop fetches the next piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: Executor | None = None) -> None:
+        self._threads = threads
         self._running: asyncio.Future[None] | None = None
 
     async def start[*Arguments](self, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         await self.finish()
-        self._running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+        self._running = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
     async def finish(self) -> None:
         if self._running:
@@ -46,6 +54,15 @@ class Errand:
             raise cancellation
 
 
+def _size_and_time(file: IO[bytes]) -> tuple[int, int] | None:
+    """Of a regular file. Its ctime would also change with a rename or a chmod, which do no harm."""
+    # A spooled file has no name while it is in memory, and asking for its descriptor would move it to disk.
+    if getattr(file, "name", None) is None or (descriptor := descriptor_of(file)) is None:
+        return None
+    status = os.fstat(descriptor)
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
 class Source:
     def __init__(self, file: IO[bytes], progress: Progress | None) -> None:
         self._file, self._progress = file, progress
@@ -53,11 +70,19 @@ class Source:
         self._resume_at: int | None = None
         self._size = 0
         self._read_on = False
+        if _size_and_time(file):
+            flush_all(file)  # Or the first read would, and the caller's own writes would pass for a change.
+        self._at_start = _size_and_time(file)
 
     def _read_block(self) -> bytes:
-        data = self._file.read(BLOCK_BYTES)
-        while 0 < len(data) < BLOCK_BYTES and (more := self._file.read(BLOCK_BYTES - len(data))):
+        data = read_some(self._file, BLOCK_BYTES)
+        while 0 < len(data) < BLOCK_BYTES and (more := read_some(self._file, BLOCK_BYTES - len(data))):
             data += more
+        if self._at_start and _size_and_time(self._file) != self._at_start:
+            name = repr(self._file.name) if isinstance(self._file.name, str) else "The file"
+            raise FileChanged(
+                f"{name} changed while it was read, and was not stored. Put it when nothing writes to it."
+            )
         return data
 
     def _read_blocks(self) -> list[bytes]:
@@ -130,24 +155,22 @@ class Sink:
     async def write(self, data: bytes) -> None:
         self._blocks.append(data)
         if len(self._blocks) == _BLOCKS_AT_ONCE:
-            await self._hand_over()
+            blocks, self._blocks = self._blocks, []
+            await self._writing.start(self._write_all, blocks)
         if self._progress:
             self._progress(self._wanted.done + len(data), self._wanted.size)
 
-    async def _hand_over(self) -> None:
-        blocks, self._blocks = self._blocks, []
-        if blocks:
-            await self._writing.start(self._write_all, blocks)
-
     def _write_all(self, blocks: list[bytes]) -> None:
         for data in blocks:
-            # An unbuffered file may take only a part.
-            while data and (written := self._file.write(data)) is not None and written < len(data):
-                data = data[written:]
+            write_all(self._file, data)
 
     async def flush(self) -> None:
-        await self._hand_over()
+        await self._writing.start(self._write_last, self._blocks)
         await self._writing.finish()
+
+    def _write_last(self, blocks: list[bytes]) -> None:
+        self._write_all(blocks)
+        flush_all(self._file)
 
     async def aclose(self) -> None:
         await self._writing.aclose()
