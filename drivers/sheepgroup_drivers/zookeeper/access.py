@@ -1,10 +1,12 @@
-"""The ZooKeeper logins and ACLs that the cluster keys stand for."""
+"""The ZooKeeper logins, ACLs and seals that the cluster keys stand for."""
 
 import hmac
 from collections.abc import Sequence
 from typing import Any
 
 from kazoo.security import make_acl, make_digest_acl
+
+from sheepgroup_drivers.zookeeper.seal import Sealer
 
 USER = "sheepgroup"
 
@@ -27,3 +29,9 @@ class Access:
         self.read_only: Acl = [make_digest_acl(USER, password, read=True) for password in passwords]
         self.shared: Acl = [make_acl("world", "anyone", read=True, create=True, delete=True)]
         """For the znodes above the cluster's path, under which other clusters may live."""
+        self.sealer = Sealer(keys, path)
+        self._keys = keys
+
+    def goodbye_proofs(self, member: bytes) -> list[str]:
+        """One for each key, to end the name of a member's goodbye."""
+        return [hmac.digest(key, b"zookeeper goodbye " + member, "sha256")[:16].hex() for key in self._keys]

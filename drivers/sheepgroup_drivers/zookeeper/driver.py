@@ -25,6 +25,7 @@ from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.joining import join
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.member import Member
+from sheepgroup_drivers.zookeeper.old_version import refuse_beside_old_nodes
 from sheepgroup_drivers.zookeeper.options import Target, ZooKeeperOptions
 from sheepgroup_drivers.zookeeper.records import Seat, Ticket
 from sheepgroup_drivers.zookeeper.session import Broken, Ended, LoginRefused, Session
@@ -41,6 +42,7 @@ RETRY_S = 0.2
 FLAPPING_S = 30.0
 LONGEST_PAUSE_S = 5.0
 CLOSE_S = 0.5
+NAMES_SHOWN = 8
 
 
 class _Stay(Struct):
@@ -81,6 +83,7 @@ class ZooKeeperDriver(Driver):
         self._refused_logins = 0
         self._spared_until = 0.0
         self._broken_group = b""
+        self._last_view = (b"", 0)
         self._trouble = ""
         self._logged_troubles: set[str] = set()
         self._retry_at = self._pause_s = 0.0
@@ -88,6 +91,12 @@ class ZooKeeperDriver(Driver):
 
     async def open(self) -> None:
         self._client_arguments = await asyncio.to_thread(self._options.client_arguments)
+        if not (self._options.tls or self._target.on_this_machine):
+            log.warning(
+                "ZooKeeper at %s is used without TLS. Messages are sealed, but whoever taps the network "
+                "learns the login, and can disturb the group: see [zookeeper.tls].",
+                self._target.servers,
+            )
 
     async def close(self) -> None:
         self._stay = None
@@ -129,7 +138,7 @@ class ZooKeeperDriver(Driver):
 
     def lease_until(self) -> float:
         member = self._member()
-        return member.lease.until if member else 0.0
+        return member.lease_until if member else 0.0
 
     @property
     def lease_s(self) -> float:
@@ -159,6 +168,8 @@ class ZooKeeperDriver(Driver):
             )
         if self.lease_until() > time.monotonic():
             return Report("", tuple(notices))
+        if member and not self._trouble and (doubt := _doubt(member.stream)):
+            return Report(doubt, tuple(notices))
         awaited = "Waiting for an answer from" if member else "Joining the group through"
         return Report(self._trouble or f"{awaited} ZooKeeper at {self._target.servers}.", tuple(notices))
 
@@ -209,7 +220,9 @@ class ZooKeeperDriver(Driver):
             spared,
             self._access.key_ids[0],
         )
-        roster, position = await join(tree, Ticket(seat, not self._has_joined, self._broken_group))
+        await refuse_beside_old_nodes(tree, settings.name)
+        ticket = Ticket(seat, not self._has_joined, self._broken_group, self._last_view)
+        roster, position = await join(tree, ticket)
         self._has_joined, self._refused_logins, self._broken_group = True, 0, b""
 
         def deliver(events: Sequence[Event]) -> None:
@@ -218,7 +231,10 @@ class ZooKeeperDriver(Driver):
 
         stream = Stream(stay.incarnation, roster, position)
         stay.member = Member(tree, stream, lease, await tree.hint(), deliver)
-        await stay.member.run()
+        try:
+            await stay.member.run()
+        finally:
+            self._last_view = stream.roster.group, stream.roster.number
 
     def _timeout_notice(self) -> str:
         return (
@@ -259,7 +275,9 @@ class ZooKeeperDriver(Driver):
         self._refused_logins += isinstance(cause, LoginRefused)
         if isinstance(cause, Ended) and self._refused_logins < LOGIN_TRIES:
             self.deliver([Evicted(str(cause))])
-        elif isinstance(cause, Ended | DriverError):
+        elif isinstance(cause, DriverError):
+            self.fail(cause)
+        elif isinstance(cause, Ended):
             self.fail(DriverError(str(cause)))
         elif isinstance(cause, DecodeError):
             path = self._target.path
@@ -271,6 +289,18 @@ class ZooKeeperDriver(Driver):
         else:
             log.error("The ZooKeeper driver has failed.", exc_info=cause)
             self.fail(DriverError(f"The ZooKeeper driver has failed: {cause!r}."))
+
+
+def _doubt(stream: Stream) -> str:
+    unheard = stream.roll_call.unheard - {stream.member}
+    names = [seat.name for seat in stream.roster.seats if seat.incarnation in unheard]
+    if not names:
+        return ""
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return (
+        f"Waiting to hear from {', '.join(names[:NAMES_SHOWN])}{more}: this node was cut off from ZooKeeper "
+        "for longer than the timeout, and the others may have gone on without it."
+    )
 
 
 async def _give_up_when_out_of_touch(lease: Lease) -> NoReturn:

@@ -6,7 +6,7 @@ import time
 from sheepgroup.driver import DriverError, Incarnation
 from sheepgroup_drivers.zookeeper import roster as rules
 from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
-from sheepgroup_drivers.zookeeper.records import ENTRY, MARK, TICKET, Roster, Ticket
+from sheepgroup_drivers.zookeeper.records import MARK, Roster, Ticket
 from sheepgroup_drivers.zookeeper.session import Bell, Create, Delete, Ended, Interrupted
 from sheepgroup_drivers.zookeeper.tree import Census, Tree
 
@@ -17,7 +17,7 @@ async def join(tree: Tree, ticket: Ticket) -> tuple[Roster, Position]:
     """The view that has let this incarnation in, and where it is in the queue."""
     session, layout, member = tree.session, tree.layout, ticket.seat.incarnation
     await tree.prepare()
-    request = Create(layout.ticket(member), TICKET.encode(ticket), tree.access.full, ephemeral=True)
+    request = Create(layout.ticket(member), tree.seal_ticket(ticket), tree.access.full, ephemeral=True)
     try:
         # A second ticket could let in an incarnation that has been dropped in between.
         await session.commit(request, repeat=False)
@@ -55,9 +55,13 @@ async def _let_in_when_gathered(tree: Tree, ticket: Ticket) -> None:
 async def _waiting_tickets(tree: Tree, census: Census) -> list[Ticket]:
     waiting = census.alive - census.fenced - set(census.roster.members if census.roster else ())
     found = await asyncio.gather(*(tree.session.get(tree.layout.ticket(joiner)) for joiner in waiting))
-    # One that has changed was let in meanwhile, and has had a knock.
-    znodes = sorted((z for z in found if z and not z.stat.version), key=lambda znode: znode.stat.czxid)
-    return [TICKET.decode(znode.data) for znode in znodes[: rules.MAX_JOINS_PER_VIEW]]
+    tickets = []
+    for joiner, znode in zip(waiting, found, strict=True):
+        # One that has changed was let in meanwhile, and has had a knock.
+        if znode and not znode.stat.version and (ticket := tree.open_ticket(joiner, znode.data)):
+            tickets.append((znode.stat.czxid, ticket))
+    tickets.sort(key=lambda dated: dated[0])
+    return [ticket for _, ticket in tickets[: rules.MAX_JOINS_PER_VIEW]]
 
 
 async def _let_in(tree: Tree, census: Census) -> None:
@@ -97,6 +101,6 @@ async def _find_first_view(tree: Tree, member: Incarnation) -> tuple[Roster, Pos
             stat = await tree.session.stat(tree.layout.entry(position))
             if stat and stat.czxid == fence.stat.czxid:
                 znode = await tree.session.get(tree.layout.entry(position))
-                if znode and isinstance(view := ENTRY.decode(znode.data), Roster):
+                if znode and member in (view := tree.open_roster(znode.data)).joined:
                     return view, position
     raise Ended(DROPPED_EARLY)

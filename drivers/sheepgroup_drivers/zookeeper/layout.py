@@ -1,15 +1,18 @@
-"""Where things are, under the cluster's path.
+"""Where things are, under the folder `v2` of the cluster's path.
 
 roster                 the newest view; changed only by compare-and-set, together with its queue entry
 members/INCARNATION    the fence: each write of the member sets it, and the view that drops it deletes it
 alive/INCARNATION      ephemeral: first the request to join, then the sign that the session lives
-alive/INCARNATION-bye  ephemeral: the wish to leave, so that those who leave together share a view
+alive/INCARNATION-bye-PROOF
+                       ephemeral: the wish to leave, so that those who leave together share a view
 queue                  its data is the floor, below which all is trimmed
 queue/SEGMENT/eINDEX   the entries, numbered by the server
 heads/SEGMENT          there while the segment is open. Its version counts the entries. It holds the newest
                        if that is small, so that one read brings the news and sets the next watch
 packs/POSITION         copies of the entries from there on, which the members of a large group read instead
 hint                   what a member last asked the driver to remember
+
+Views, messages, requests to join and the hint are sealed. Fences and the floor hold only positions.
 """
 
 from sheepgroup.driver import Incarnation
@@ -18,7 +21,8 @@ Position = int
 """A place in the queue: the segment, and below it 32 bits of index."""
 
 ENTRY_PREFIX = "e"
-GOODBYE_SUFFIX = "-bye"
+GOODBYE_INFIX = "-bye-"
+SEALED_FOLDER = "v2"
 
 
 def position_of(segment: int, index: int) -> Position:
@@ -51,8 +55,8 @@ class Layout:
     def ticket(self, member: Incarnation) -> str:
         return f"{self.alive}/{member.hex()}"
 
-    def goodbye(self, member: Incarnation) -> str:
-        return self.ticket(member) + GOODBYE_SUFFIX
+    def goodbye(self, member: Incarnation, proof: str) -> str:
+        return self.ticket(member) + GOODBYE_INFIX + proof
 
     def segment(self, segment: int) -> str:
         return f"{self.queue}/{segment}"

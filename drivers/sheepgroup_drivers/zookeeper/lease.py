@@ -1,8 +1,6 @@
 """What a member may conclude from the times of its own answered writes. No I/O."""
 
 RENEWALS_PER_LEASE = 5
-LEASES_IN_DOUBT = 2
-"""Long enough for a member that has not come back to a server to be dropped."""
 
 
 class Lease:
@@ -12,7 +10,7 @@ class Lease:
         self.until = 0.0
         self._sent_at = self._answered_at = self._steady_since = now
         self._server_time_ms = 0
-        self._in_doubt_since: float | None = None
+        self._revoked = False
 
     @property
     def renew_at(self) -> float:
@@ -27,17 +25,13 @@ class Lease:
         """
         return self._sent_at + 2 * self.length_s
 
-    @property
-    def in_doubt(self) -> bool:
-        """Whether the others may have gone on without this member, on a server that has forgotten it since.
+    def revoke(self) -> None:
+        """For good: a write that is still under way renews nothing."""
+        self.until, self._revoked = 0.0, True
 
-        Those who come back would notice the loss. So the group may go on only if all of them do.
-        """
-        return self._in_doubt_since is not None
-
-    def reconnected(self, now: float) -> None:
-        if now >= self._sent_at + self.length_s:
-            self._in_doubt_since = now
+    def has_lapsed(self, now: float) -> bool:
+        """Whether the others may have dropped this member for its silence."""
+        return now >= self._sent_at + self.length_s
 
     def renew(self, sent_at: float, now: float, server_time_ms: int) -> bool:
         """Counts a fenced write that a quorum has answered, unless the answer has come too late."""
@@ -46,10 +40,7 @@ class Lease:
         if not self._is_steady(now):
             self._steady_since = now
         self._sent_at, self._answered_at, self._server_time_ms = sent_at, now, server_time_ms
-        self.until = sent_at + self.length_s
-        since = self._in_doubt_since
-        if since is not None and self.witnessed_s(since, now) >= LEASES_IN_DOUBT * self.length_s:
-            self._in_doubt_since = None
+        self.until = 0.0 if self._revoked else sent_at + self.length_s
         return True
 
     def date(self, server_time_ms: int, earliest: float, latest: float) -> float:

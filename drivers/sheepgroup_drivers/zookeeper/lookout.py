@@ -71,7 +71,7 @@ class Lookout:
             if stat.version:
                 renew()
             await bell.wait()
-        self._lease.until = 0.0
+        self._lease.revoke()
         await self._reader.learn_why_dropped()
 
     async def watch_ward(self) -> NoReturn:

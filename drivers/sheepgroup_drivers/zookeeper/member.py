@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from sheepgroup.clock import suspended_s
 from sheepgroup.codec import DecodeError
-from sheepgroup.driver import Departure, Event, View
+from sheepgroup.driver import Departure, Event
 from sheepgroup_drivers.zookeeper.hint import HintWriter
 from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.lookout import Lookout
+from sheepgroup_drivers.zookeeper.old_version import StandIn
 from sheepgroup_drivers.zookeeper.reader import Reader
 from sheepgroup_drivers.zookeeper.session import Broken, Ended
 from sheepgroup_drivers.zookeeper.stream import Stream
@@ -44,12 +46,18 @@ class Member:
         self._deliver = deliver
         self._roster = stream.roster
         self._ended = False
+        self._suspended_s = suspended_s()
+        self._is_oldest = asyncio.Event()
         self._progress = asyncio.Event()
-        self._reader = Reader(tree, stream, lease.length_s, self._on_read)
+        self._reader = Reader(tree, stream, lease, self._on_read)
         self._writer = Writer(tree, stream, self._reader, lease)
         self._trimmer = Trimmer(tree, stream, self._reader, lease.length_s)
         self.hint = HintWriter(tree, stream.member, hint, self._progress.set)
         self.lookout = Lookout(tree, stream, self._reader, lease)
+
+    @property
+    def lease_until(self) -> float:
+        return 0.0 if self.stream.roll_call.unheard else self.lease.until
 
     async def run(self) -> None:
         self._tree.session.verify = self._verify
@@ -62,11 +70,12 @@ class Member:
                 tasks.create_task(self._writer.run())
                 tasks.create_task(self._trimmer.run())
                 tasks.create_task(self.hint.run())
+                tasks.create_task(self._turn_old_nodes_away())
                 tasks.create_task(self.lookout.watch_ward())
                 tasks.create_task(self.lookout.answer_knocks(self._writer.renew_now))
                 tasks.create_task(self.lookout.drop_the_accused())
         except* DecodeError:
-            raise Broken("A znode of the group is damaged.") from None
+            raise Broken("A znode of the group is damaged, or forged.") from None
         finally:
             self._ended, self.in_view = True, False
             self._progress.set()
@@ -86,17 +95,26 @@ class Member:
         await self.wait_until(lambda: self.stream.flushed and self.hint.flushed)
         await self._tree.say_goodbye(self.stream.member, self.stream.roster)
 
+    async def _turn_old_nodes_away(self) -> None:
+        await self._is_oldest.wait()
+        await StandIn(self._tree, self.stream.member).run()
+
     async def _verify(self) -> None:
-        self.lease.reconnected(time.monotonic())
+        # The monotonic clock has stood still for as long as the machine was suspended.
+        before_s, self._suspended_s = self._suspended_s, suspended_s()
+        if self.lease.has_lapsed(time.monotonic() + self._suspended_s - before_s):
+            self.stream.roll_call.begin(self.stream.roster)
+            self._writer.bell.ring()
         await self._reader.verify()
 
     def _on_read(self, events: Sequence[Event]) -> None:
         stream = self.stream
-        if self.lease.in_doubt and any(map(_loses_a_member, events)):
+        if stream.roll_call.failed:
+            self.lease.revoke()
             raise Ended(LOST_IN_DOUBT)
         self.in_view = True
         if stream.departure:
-            self.lease.until = 0.0
+            self.lease.revoke()
         if events:
             self._deliver(events)
         if stream.departure:
@@ -104,12 +122,10 @@ class Member:
         if stream.roster is not self._roster:
             self._roster = stream.roster
             self.lookout.on_view()
+        if stream.rank == 0:
+            self._is_oldest.set()
         if self._writer.has_work:
             self._writer.bell.ring()
         if self._trimmer.has_work:
             self._trimmer.bell.ring()
         self._progress.set()
-
-
-def _loses_a_member(event: Event) -> bool:
-    return isinstance(event, View) and any(why is not Departure.GOODBYE for why in event.left.values())

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from sheepgroup.driver import BadDriverSpec, DriverError
+from sheepgroup.errors import Denied
+from sheepgroup.secret_files import check_private
 
 MAX_PATH_BYTES = 100
 
@@ -81,6 +83,10 @@ class Target(Struct, frozen=True):
             )
         return cls(servers, f"/{path}")
 
+    @property
+    def on_this_machine(self) -> bool:
+        return all(_is_loopback(server.rpartition(":")[0].strip("[]")) for server in self.servers.split(","))
+
 
 def _is_ipv6(host: str) -> bool:
     try:
@@ -90,8 +96,23 @@ def _is_ipv6(host: str) -> bool:
     return True
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _check_private(path: str) -> None:
+    try:
+        check_private(Path(path))
+    except Denied as error:
+        raise DriverError(str(error)) from None
+
+
 def _read_password(path: str) -> str:
     try:
+        _check_private(path)
         return Path(path).read_text("utf-8").rstrip("\r\n")
     except (OSError, ValueError) as error:
         raise DriverError(f"Cannot read the ZooKeeper password file {path}: {_cause(error)}.") from None
@@ -109,8 +130,9 @@ def _tls_arguments(tls: TlsOptions) -> dict[str, Any]:
     try:
         if tls.ca_file:
             context.load_verify_locations(tls.ca_file)
-        if tls.cert_file:
+        if tls.cert_file and tls.key_file:
             files = f"{tls.cert_file} and {tls.key_file}"
+            _check_private(tls.key_file)
             context.load_cert_chain(tls.cert_file, tls.key_file, password)
     except (OSError, ValueError) as error:
         raise DriverError(f"Cannot load {files} for TLS to ZooKeeper: {_cause(error)}.") from None

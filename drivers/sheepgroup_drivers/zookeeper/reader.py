@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn
 from sheepgroup.driver import Event
 from sheepgroup_drivers.zookeeper import roster as rules
 from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
-from sheepgroup_drivers.zookeeper.records import ENTRY, PACK, Batch, Piece
+from sheepgroup_drivers.zookeeper.lease import Lease
+from sheepgroup_drivers.zookeeper.records import PACK, Batch, Piece
 from sheepgroup_drivers.zookeeper.session import Bell, Broken, Check, Create, Ended, Interrupted, Stat
 from sheepgroup_drivers.zookeeper.stream import ENTRY_BYTES, Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
@@ -35,11 +36,11 @@ def _birth(stat: Stat) -> Birth:
 
 class Reader:
     def __init__(
-        self, tree: Tree, stream: Stream, lease_s: float, on_read: Callable[[Sequence[Event]], None]
+        self, tree: Tree, stream: Stream, lease: Lease, on_read: Callable[[Sequence[Event]], None]
     ) -> None:
         self._tree, self._session, self._layout = tree, tree.session, tree.layout
         self._stream = stream
-        self._lease_s = lease_s
+        self._lease, self._lease_s = lease, lease.length_s
         self._on_read = on_read
         self.cursor = stream.position
         """Where the znode that was read last is. It is kept, as proof that the server has lost nothing."""
@@ -155,7 +156,7 @@ class Reader:
                 break
             entries.append(znode.data)
             # Joiners start after a view, so a pack must start there too.
-            if not isinstance(ENTRY.decode(znode.data), Batch | Piece):
+            if not isinstance(self._tree.open_entry(znode.data), Batch | Piece):
                 break
         if self._forget_if_interrupted():
             return
@@ -206,20 +207,21 @@ class Reader:
         while self._ahead and not stream.departure and packs == self._reads_packs():
             znode = self._ahead.popleft()
             self.cursor, self._anchor = stream.position, (self._layout.entry(stream.position), znode.birth)
-            events += stream.read(ENTRY.decode(znode.data), len(znode.data))
+            events += stream.read(self._tree.open_entry(znode.data), znode.data)
         self._on_read(events)
 
     def _take(self, path: str, birth: Birth, entries: list[bytes]) -> None:
         events: list[Event] = []
         self.cursor, self._anchor = self._stream.position, (path, birth)
         for data in entries:
-            events += self._stream.read(ENTRY.decode(data), len(data))
+            events += self._stream.read(self._tree.open_entry(data), data)
             if self._ahead:
                 self._ahead.popleft()
         self._on_read(events)
 
     async def _loss(self) -> Ended:
         """Nothing is trimmed that a member needs: so either this is none, or the server has lost it."""
+        self._lease.revoke()
         if await self._session.stat(self._layout.fence(self._stream.member)):
             return Broken("ZooKeeper has lost a part of the group's queue.")
         return Ended(DROPPED)

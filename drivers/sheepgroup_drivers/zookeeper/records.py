@@ -29,6 +29,8 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
     """This process has not been a member yet, so a member at its address is the one that ran before it."""
     broken_group: bytes = b""
     """A group whose queue the server has lost a part of, and which must not go on."""
+    last_view: tuple[bytes, int] = (b"", 0)
+    """The group and the number of the last view that this process has read."""
 
 
 class Roster(msgspec.Struct, frozen=True, array_like=True, tag=0):
@@ -48,15 +50,31 @@ class Roster(msgspec.Struct, frozen=True, array_like=True, tag=0):
         return tuple(seat.incarnation for seat in self.seats)
 
 
+class Stamp(msgspec.Struct, frozen=True, array_like=True):
+    """Where an entry belongs, as its sender saw the queue."""
+
+    since: int
+    """The number of the last view with joiners, from which the other fields count."""
+    count: int
+    """Of the sender's entries before this one."""
+    read: int
+    """How many entries the sender had read; `digest` covers them."""
+    digest: bytes
+
+
 class Batch(msgspec.Struct, frozen=True, array_like=True, tag=1):
     sender: Incarnation
+    stamp: Stamp
     payloads: list[bytes]
+    roll_call: int = 0
+    """Unless it is 0, each other member is to append an entry."""
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True, tag=2):
     """A part of a message that is too large for one znode."""
 
     sender: Incarnation
+    stamp: Stamp
     offset: int
     data: bytes
     last: bool
@@ -64,6 +82,9 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, tag=2):
 
 class SegmentEnd(msgspec.Struct, frozen=True, array_like=True, tag=3):
     """The queue goes on at the start of the next segment."""
+
+    group: bytes
+    segment: int
 
 
 Entry = Roster | Batch | Piece | SegmentEnd
@@ -77,7 +98,6 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     """The member needs nothing before this."""
 
 
-ROSTER = Codec[Roster](Roster)
 TICKET = Codec[Ticket](Ticket)
 ENTRY = Codec[Entry](Entry)
 PACK = Codec[list[bytes]](list[bytes])

@@ -40,9 +40,14 @@ def newest_tickets(tickets: Sequence[Ticket]) -> list[Ticket]:
     ]
 
 
+def _shows_a_loss(ticket: Ticket, roster: Roster) -> bool:
+    group, number = ticket.last_view
+    return ticket.broken_group == roster.group or (group == roster.group and number > roster.number)
+
+
 def displaced(roster: Roster, tickets: Sequence[Ticket]) -> dict[Incarnation, Departure]:
     """The members that must go for these joiners to come."""
-    if any(ticket.broken_group == roster.group for ticket in tickets):
+    if any(_shows_a_loss(ticket, roster) for ticket in tickets):
         return dict.fromkeys(roster.members, Departure.EXPELLED)
     return {
         seat.incarnation: Departure.GONE

@@ -3,8 +3,10 @@
 from collections import deque
 
 from sheepgroup.driver import Departure, Event, Incarnation, Message, View
+from sheepgroup_drivers.zookeeper.chain import Chain
 from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
 from sheepgroup_drivers.zookeeper.records import Batch, Entry, Piece, Roster, SegmentEnd
+from sheepgroup_drivers.zookeeper.roll_call import RollCall
 from sheepgroup_drivers.zookeeper.roster import in_next_segment
 
 ENTRY_BYTES = 576 << 10
@@ -59,6 +61,8 @@ class Stream:
         """Why this member was dropped, once it has read that."""
         self.backlog = Backlog()
         self.under_way = False
+        self.roll_call = RollCall(member)
+        self._chain = Chain(roster)
         self._outbox: deque[bytes] = deque()
         self._outbox_bytes = 0
         self._partial: dict[Incarnation, bytes] = {}
@@ -66,6 +70,10 @@ class Stream:
     @property
     def flushed(self) -> bool:
         return not self._outbox
+
+    @property
+    def needs_entry(self) -> bool:
+        return not self.flushed or self.roll_call.needs_entry
 
     @property
     def has_room(self) -> bool:
@@ -76,7 +84,7 @@ class Stream:
         self._outbox_bytes += len(payload) + PAYLOAD_OVERHEAD_BYTES
 
     def next_entry(self) -> Batch | Piece | None:
-        if self.under_way or self.flushed or self.backlog.full:
+        if self.under_way or not self.needs_entry or self.backlog.full:
             return None
         self.under_way = True
         payloads, size = [], 0
@@ -85,16 +93,21 @@ class Stream:
             if size > ENTRY_BYTES:
                 break
             payloads.append(payload)
-        if payloads:
-            return Batch(self.member, payloads)
+        stamp = self._chain.stamp(self.member)
+        if payloads or self.flushed or self.roll_call.question:
+            return Batch(self.member, stamp, payloads, self.roll_call.question)
         large = self._outbox[0]
         offset = len(self._partial.get(self.member, b""))
         end = offset + ENTRY_BYTES
-        return Piece(self.member, offset, large[offset:end], end >= len(large))
+        return Piece(self.member, stamp, offset, large[offset:end], end >= len(large))
 
-    def read(self, entry: Entry, size: int) -> list[Event]:
-        self.backlog.add(self.position, size)
+    def read(self, entry: Entry, sealed: bytes) -> list[Event]:
+        """Raises `Forged` if the entry does not belong here."""
+        counts = self._chain.extend(entry, sealed)
+        self.backlog.add(self.position, len(sealed))
         self.position += 1
+        if not counts:
+            return []
         match entry:
             case Roster():
                 return self._enter(entry)
@@ -103,6 +116,7 @@ class Stream:
                 self.roster = in_next_segment(self.roster)
                 return []
         payloads = entry.payloads if isinstance(entry, Batch) else self._assemble(entry)
+        self.roll_call.on_entry(entry.sender, entry.roll_call if isinstance(entry, Batch) else 0)
         if entry.sender == self.member:
             self.under_way = False
             for _ in payloads:
@@ -114,6 +128,9 @@ class Stream:
         if self.member in left:
             self.departure = left[self.member]
             return []
+        self.roll_call.on_view(roster)
+        if roster.joined:
+            self.under_way = False  # An entry that has not come by now will not count.
         # A joiner has missed the earlier pieces, so everyone forgets them, and their senders begin again.
         for sender in list(self._partial) if roster.joined else left:
             self._partial.pop(sender, None)

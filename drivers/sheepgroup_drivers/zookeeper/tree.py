@@ -1,7 +1,7 @@
 """The cluster's znodes: making them, and the transactions that change the view."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,11 +9,30 @@ from msgspec.structs import replace
 from sheepgroup.driver import Departure, DriverError, Incarnation
 from sheepgroup_drivers.zookeeper import roster as rules
 from sheepgroup_drivers.zookeeper.access import Access
-from sheepgroup_drivers.zookeeper.layout import ENTRY_PREFIX, GOODBYE_SUFFIX, Layout, Position, position_of
-from sheepgroup_drivers.zookeeper.records import ENTRY, FLOOR, MARK, ROSTER, Entry, Mark, Roster, SegmentEnd
+from sheepgroup_drivers.zookeeper.layout import (
+    ENTRY_PREFIX,
+    GOODBYE_INFIX,
+    SEALED_FOLDER,
+    Layout,
+    Position,
+    position_of,
+)
+from sheepgroup_drivers.zookeeper.records import (
+    ENTRY,
+    FLOOR,
+    MARK,
+    TICKET,
+    Entry,
+    Mark,
+    Roster,
+    SegmentEnd,
+    Ticket,
+)
+from sheepgroup_drivers.zookeeper.seal import Forged
 from sheepgroup_drivers.zookeeper.session import Bell, Check, Create, Delete, Put, Session, Step
 
 HEAD_BYTES = 4096
+STEPS_PER_TRANSACTION = 256
 
 
 class Census(Struct, frozen=True):
@@ -34,10 +53,9 @@ class Census(Struct, frozen=True):
         return rules.departures(self.roster, self.alive & self.fenced, self.leaving) if self.roster else {}
 
 
-def _incarnations(names: list[str], suffix: str = "") -> set[Incarnation]:
-    digits = (name.removesuffix(suffix) for name in names if name.endswith(suffix))
+def _incarnations(names: Iterable[str]) -> set[Incarnation]:
     return {
-        bytes.fromhex(name) for name in digits if not name.strip("0123456789abcdef") and len(name) % 2 == 0
+        bytes.fromhex(name) for name in names if not name.strip("0123456789abcdef") and len(name) % 2 == 0
     }
 
 
@@ -45,20 +63,22 @@ class Tree:
     def __init__(self, session: Session, access: Access) -> None:
         self.session = session
         self.access = access
-        self.layout = Layout(session.target.path)
+        self.path = session.target.path
+        self.layout = Layout(f"{self.path}/{SEALED_FOLDER}")
 
     async def prepare(self) -> None:
         """Makes what is missing, and closes all to keys that this node lacks, such as a retired one."""
         session, layout, acl = self.session, self.layout, self.access.full
-        if not await session.stat(layout.root):
-            await self._make_root()
-        found = {f"{layout.root}/{name}" for name in await session.children(layout.root)}
-        if found and not found & {layout.roster, *layout.folders}:
-            raise DriverError(
-                f"{layout.root} in ZooKeeper holds something else's znodes: choose another path."
-            )
+        if not await session.stat(self.path):
+            await self._make_path()
+        found = set(await self.paths_under(self.path))
+        if found and not found & {layout.root, *Layout(self.path).folders}:
+            raise DriverError(f"{self.path} in ZooKeeper holds something else's znodes: choose another path.")
         await self._check_keys()
-        await session.restrict(layout.root, acl)
+        await session.restrict(self.path, acl)
+        if not await session.restrict(layout.root, acl):
+            await session.commit(Create(layout.root, b"", acl))
+        found = set(await self.paths_under(layout.root))
         missing = [Create(path, b"", acl) for path in (*layout.folders, layout.hint) if path not in found]
         await asyncio.gather(*map(session.commit, missing))
         segments = await self.numbers(layout.queue)
@@ -68,18 +88,21 @@ class Tree:
     async def _check_keys(self) -> None:
         """A node that slept through a rotation must not close the znodes to the key that is now in use."""
         znode = await self.session.get(self.layout.roster)
-        for seat in ROSTER.decode(znode.data).seats if znode else ():
+        for seat in self.open_roster(znode.data).seats if znode else ():
             ticket = self.layout.ticket(seat.incarnation)
             if seat.key_id not in self.access.key_ids and await self.session.stat(ticket):
                 raise DriverError(
                     f"This node lacks the cluster key that {seat.name} uses: copy the key file from there."
                 )
 
-    async def _make_root(self) -> None:
+    async def paths_under(self, *folders: str) -> list[str]:
+        return [f"{folder}/{name}" for folder in folders for name in await self.session.children(folder)]
+
+    async def _make_path(self) -> None:
         path = ""
-        for name in self.layout.root.split("/")[1:]:
+        for name in self.path.split("/")[1:]:
             path += f"/{name}"
-            acl = self.access.full if path == self.layout.root else self.access.shared
+            acl = self.access.full if path == self.path else self.access.shared
             if not await self.session.stat(path):
                 await self.session.commit(Create(path, b"", acl))
 
@@ -99,11 +122,35 @@ class Tree:
 
     async def hint(self) -> bytes:
         znode = await self.session.get(self.layout.hint)
-        return znode.data if znode else b""
+        try:
+            return self.access.sealer.open(b"hint", znode.data if znode else b"")
+        except Forged:
+            return b""
 
     async def put_hint(self, writer: Incarnation, hint: bytes) -> None:
         """Does nothing if the writer has been dropped, since the hint may be a later one by now."""
-        await self.session.commit(Check(self.layout.fence(writer)), Put(self.layout.hint, hint))
+        sealed = self.access.sealer.seal(b"hint", hint)
+        await self.session.commit(Check(self.layout.fence(writer)), Put(self.layout.hint, sealed))
+
+    def seal_ticket(self, ticket: Ticket) -> bytes:
+        return self.access.sealer.seal(b"ticket " + ticket.seat.incarnation, TICKET.encode(ticket))
+
+    def open_ticket(self, joiner: Incarnation, sealed: bytes) -> Ticket | None:
+        try:
+            return TICKET.decode(self.access.sealer.open(b"ticket " + joiner, sealed))
+        except Forged:
+            return None
+
+    def _seal_entry(self, entry: Entry) -> bytes:
+        return self.access.sealer.seal(b"entry", ENTRY.encode(entry))
+
+    def open_entry(self, sealed: bytes) -> Entry:
+        return ENTRY.decode(self.access.sealer.open(b"entry", sealed))
+
+    def open_roster(self, sealed: bytes) -> Roster:
+        if not isinstance(entry := self.open_entry(sealed), Roster):
+            raise Forged("It is not a view.")
+        return entry
 
     async def census(self) -> Census:
         # The roster comes first: then a member that it names and the listings lack has really gone.
@@ -112,16 +159,26 @@ class Tree:
             self.session.children(self.layout.members), self.session.children(self.layout.alive)
         )
         return Census(
-            ROSTER.decode(znode.data) if znode else None,
+            self.open_roster(znode.data) if znode else None,
             znode.stat.version if znode else 0,
             _incarnations(fences),
             _incarnations(tickets),
-            _incarnations(tickets, GOODBYE_SUFFIX),
+            self._leavers(tickets),
         )
+
+    def _leavers(self, names: list[str]) -> set[Incarnation]:
+        """A goodbye frees a member's locks at once, so it must come from a holder of the key."""
+        goodbyes = (name.partition(GOODBYE_INFIX) for name in names if GOODBYE_INFIX in name)
+        return {
+            member
+            for digits, _, proof in goodbyes
+            for member in _incarnations([digits])
+            if proof in self.access.goodbye_proofs(member)
+        }
 
     def append(self, segment: int, entry: Entry) -> list[Step]:
         """These steps fail if the segment has ended."""
-        layout, data = self.layout, ENTRY.encode(entry)
+        layout, data = self.layout, self._seal_entry(entry)
         return [
             Put(layout.head(segment), data if len(data) <= HEAD_BYTES else b""),
             Create(f"{layout.segment(segment)}/{ENTRY_PREFIX}", data, self.access.read_only, sequence=True),
@@ -137,7 +194,7 @@ class Tree:
         The view's entry will be at `cursor` or after it, which is where its joiners look.
         """
         new = replace(new, version=census.version + 1 if census.roster else 0)
-        layout, acl, data = self.layout, self.access.full, ROSTER.encode(new)
+        layout, acl, data = self.layout, self.access.full, self._seal_entry(new)
         members = set(new.members)
         dropped = {*census.fenced, *(census.roster.members if census.roster else ())} - members
         steps: list[Step] = [
@@ -180,18 +237,19 @@ class Tree:
     async def say_goodbye(self, member: Incarnation, roster: Roster) -> None:
         if await self.try_to_drop(member, {member: Departure.GOODBYE}, Census.presumed(roster)):
             return
-        await self.session.commit(Create(self.layout.goodbye(member), b"", self.access.full, ephemeral=True))
+        goodbye = self.layout.goodbye(member, self.access.goodbye_proofs(member)[0])
+        await self.session.commit(Create(goodbye, b"", self.access.full, ephemeral=True))
         await self.drop(member, {})
 
     async def end_segment(self, writer: Incarnation, segment: int) -> None:
         """Moves the queue on to a new parent, with a new counter: a server's counter has only 32 bits."""
         layout = self.layout
         znode = await self.session.get(layout.roster)
-        if znode and (roster := ROSTER.decode(znode.data)).segment == segment:
+        if znode and (roster := self.open_roster(znode.data)).segment == segment:
             await self.session.commit(
                 Check(layout.fence(writer)),
-                Put(layout.roster, ROSTER.encode(rules.in_next_segment(roster)), znode.stat.version),
-                *self.append(segment, SegmentEnd()),
+                Put(layout.roster, self._seal_entry(rules.in_next_segment(roster)), znode.stat.version),
+                *self.append(segment, SegmentEnd(roster.group, segment)),
                 Delete(layout.head(segment)),
                 *self._open(segment + 1),
             )

@@ -7,10 +7,9 @@ from sheepgroup_drivers.zookeeper.reader import Reader
 from sheepgroup_drivers.zookeeper.records import FLOOR, MARK
 from sheepgroup_drivers.zookeeper.session import Bell, Check, Delete, Put, Step
 from sheepgroup_drivers.zookeeper.stream import WINDOW_BYTES, Stream
-from sheepgroup_drivers.zookeeper.tree import Tree
+from sheepgroup_drivers.zookeeper.tree import STEPS_PER_TRANSACTION, Tree
 
 SEGMENT_ENTRIES = 1 << 16
-STEPS_PER_TRANSACTION = 256
 
 
 class Trimmer:

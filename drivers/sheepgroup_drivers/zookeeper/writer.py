@@ -32,7 +32,7 @@ class Writer:
 
     @property
     def has_work(self) -> bool:
-        return not self._stream.flushed or self._owes_report()
+        return self._stream.needs_entry or self._owes_report()
 
     def _owes_report(self) -> bool:
         """Whether so much has been read that the trimmer should hear of it before the next renewal."""
@@ -41,7 +41,7 @@ class Writer:
     async def run(self) -> None:
         stream = self._stream
         while True:
-            if stream.backlog.full and not stream.flushed:
+            if stream.backlog.full and stream.needs_entry:
                 stream.backlog.trim(await self._tree.floor(self.bell))
             if self._version == ANY_VERSION:
                 # The version has wrapped round to the value that would let a write be applied twice.
@@ -78,8 +78,9 @@ class Writer:
         """A write that is repeated fails on the fence's version if the first try was carried out."""
         fence = await self._tree.session.get(self._fence)
         if not fence:
-            self._lease.until = 0.0
+            self._lease.revoke()
             await self._reader.learn_why_dropped()
         if MARK.decode(fence.data) != mark:
+            self._lease.revoke()
             raise Broken("ZooKeeper has lost a write that it had acknowledged.")
         return fence.stat

@@ -13,7 +13,7 @@ from sheepgroup.driver import DriverSettings, Evicted, Message, View
 from sheepgroup.testing.cluster_host import Ports, wait_until
 from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.driver import ZooKeeperDriver
-from sheepgroup_drivers.zookeeper.layout import Layout
+from sheepgroup_drivers.zookeeper.layout import SEALED_FOLDER, Layout
 from sheepgroup_drivers.zookeeper.options import ZooKeeperOptions
 
 KEY = b"k" * 32
@@ -132,7 +132,7 @@ class Rig:
     def __init__(self, server):
         self.server = server
         self.path = f"/rig-{uuid.uuid4().hex}"
-        self.layout = Layout(self.path)
+        self.layout = Layout(f"{self.path}/{SEALED_FOLDER}")
         self.timeout_s = LONG_TIMEOUT_S
         self.ports = Ports()
         self._nodes, self._listeners = [], []

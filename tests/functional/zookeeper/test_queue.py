@@ -35,7 +35,7 @@ def test_a_write_whose_answer_is_lost_is_applied_once(rig):
     view = rig.gather(sender, other)
     payloads = [b"unanswered %d" % number for number in range(3)]
     for payload in payloads:
-        relay.lose_answer_to = payload
+        relay.lose_answer_to = f"{rig.layout.segment(1)}/e\0".encode()
         sender.send(payload)
         wait_until(lambda payload=payload: payload in sender.payloads)
         assert relay.lose_answer_to is None
@@ -60,7 +60,8 @@ def test_an_expelled_node_cannot_add_to_the_queue_or_expel_another(rig):
     rig.gather(outcast, other)
     rig.exchange(outcast, other)
     client = rig.client()
-    assert not any(b"too late" in client.get(path)[0] for path in znodes(client, rig.layout.queue))
+    sealed = [client.get(path)[0] for path in znodes(client, rig.layout.segment(1))[1:]]
+    assert not any(b"too late" in Access([KEY], rig.path).sealer.open(b"entry", data) for data in sealed)
     assert other.incarnation == stay
 
 
@@ -187,8 +188,9 @@ def test_messages_pass_a_large_group_whose_oldest_member_is_cut_off(rig, monkeyp
 def test_the_group_forms_again_after_its_znodes_are_deleted_by_hand(rig, part):
     rig.timeout_s = 2
     nodes, client = rig.form(2), rig.client()
+    wait_until(lambda: client.exists(f"{rig.path}/roster"))  # The last znode that a new group makes.
     transaction = client.transaction()
-    for path in reversed(znodes(client, rig.path + part)):
+    for path in reversed(znodes(client, rig.layout.root + part if part else rig.path)):
         transaction.delete(path)
     assert all(result is True for result in transaction.commit())
     nodes.append(rig.start())

@@ -30,8 +30,10 @@ def assert_closed(client, paths):
 def test_every_znode_is_closed_to_a_client_without_the_key(rig, monkeypatch):
     monkeypatch.setattr(roster, "DIRECT_READERS", 0)
     rig.exchange(*rig.form(2))
-    paths, outsider = znodes(rig.client(), rig.path), rig.client(keys=())
-    assert {path.split("/")[2] for path in paths if path.count("/") > 2} == {
+    client, outsider = rig.client(), rig.client(keys=())
+    wait_until(lambda: client.exists(f"{rig.path}/roster"))
+    paths = znodes(client, rig.path)
+    assert {path.split("/")[3] for path in znodes(client, rig.layout.root) if path.count("/") > 3} == {
         "alive",
         "heads",
         "members",
@@ -39,7 +41,7 @@ def test_every_znode_is_closed_to_a_client_without_the_key(rig, monkeypatch):
         "queue",
     }
     assert_closed(outsider, paths)
-    for parent in (rig.path, *rig.layout.folders, rig.layout.segment(1)):
+    for parent in (rig.path, rig.layout.root, *rig.layout.folders, rig.layout.segment(1)):
         with pytest.raises(NoAuthError):
             outsider.create(f"{parent}/00")
 
@@ -53,7 +55,13 @@ def test_a_retired_key_is_closed_out_after_a_rotation(rig):
             rig.gather(*nodes)
             rig.exchange(*nodes)
     assert not any(node.evictions for node in nodes)
-    paths = znodes(rig.client(keys=(NEW_KEY,)), rig.path)
+    client, acl = rig.client(keys=(NEW_KEY,)), Access([NEW_KEY], rig.path).full
+    # The oldest member makes the znodes for nodes of 0.1.1 anew, a moment after its view.
+    wait_until(
+        lambda: client.exists(f"{rig.path}/roster") and client.get_acls(f"{rig.path}/roster")[0] == acl
+    )
+    wait_until(lambda: len(client.get_children(f"{rig.path}/queue")) == 1)
+    paths = znodes(client, rig.path)
     entries = sorted(path for path in paths if path.startswith(rig.layout.segment(1) + "/"))
     # Older entries wait to be trimmed, and nobody may change them.
     assert_closed(rig.client(keys=(KEY,)), {*paths} - {*entries} | {entries[-1]})
@@ -148,6 +156,7 @@ def certificate(path):
     )
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.touch(0o600)
     path.write_bytes(secret + signed.public_bytes(pem))
     return str(path)
 
@@ -193,6 +202,7 @@ def test_sasl_lets_in_the_right_password_only(make_rig, tmp_path):
     rig = make_rig(ZooKeeperServer(tmp_path, settings, java_options).start())
 
     def start(password):
+        (tmp_path / password).touch(0o600)
         (tmp_path / password).write_text(f"{password}\n")
         sasl = SaslOptions(username="node", password_file=str(tmp_path / password))
         return rig.start(options=ZooKeeperOptions(sasl=sasl))

@@ -7,6 +7,8 @@ import pytest
 from sheepgroup.errors import Unavailable
 from sheepgroup.testing.cluster_host import wait_until
 from sheepgroup.testing.zookeeper import QUICK_START, ZooKeeperEnsemble, ZooKeeperServer
+from sheepgroup_drivers.zookeeper import member
+from tests.functional.zookeeper.rig import LONG_TIMEOUT_S
 
 
 def back_up(server):
@@ -155,6 +157,56 @@ def test_a_dropped_member_does_not_come_back_to_life_with_a_backup_of_its_sessio
     own_rig.do(relay.open)
     own_rig.gather(dropped)
     assert dropped.incarnation not in view.members
+
+
+def test_a_node_in_doubt_has_no_lease_until_all_the_others_have_answered(make_rig, tmp_path):
+    # With so long a tick no session expires, as after a restart of the server.
+    rig = make_rig(ZooKeeperServer(tmp_path, {"tickTime": 3_600_000, "minSessionTimeout": 1000}).start())
+    relays = [rig.relay(), rig.relay()]
+    rig.timeout_s = 2
+    doubter = rig.start(via=relays[0].address)
+    rig.timeout_s = LONG_TIMEOUT_S
+    absent = rig.start(via=relays[1].address)
+    view = rig.gather(doubter, absent)
+    for relay in relays:
+        rig.do(relay.close)
+    wait_until(lambda: not doubter.leased)
+    rig.do(relays[0].open)
+    rig.exchange(doubter)
+    rig.exchange(doubter)
+    assert doubter.view == view and not doubter.leased
+    assert f"Waiting to hear from {absent.driver.settings.name}" in rig.do(doubter.driver.report).trouble
+    rig.do(relays[1].open)
+    assert rig.gather(doubter, absent) == view
+
+
+def test_a_node_that_connects_again_after_a_suspend_is_in_doubt(rig, monkeypatch):
+    relays = [rig.relay(), rig.relay()]
+    sleeper, absent = (rig.start(via=relay.address) for relay in relays)
+    view = rig.gather(sleeper, absent)
+    rig.do(relays[1].close)
+    slept_s = member.suspended_s() + rig.timeout_s
+    monkeypatch.setattr(member, "suspended_s", lambda: slept_s)
+    rig.do(relays[0].hang_up)
+    rig.exchange(sleeper)
+    assert not sleeper.leased
+    rig.do(relays[1].open)
+    assert rig.gather(sleeper, absent) == view
+
+
+def test_a_node_that_joins_again_ends_a_group_that_has_lost_a_view(own_rig):
+    relays = [own_rig.relay(), own_rig.relay()]
+    witness, expelled = (own_rig.start(via=relay.address) for relay in relays)
+    old = own_rig.gather(witness, expelled)
+    own_rig.do(relays[1].close)
+    back_up(own_rig.server)
+    own_rig.do(witness.driver.expel, expelled.incarnation)
+    own_rig.gather(witness)
+    own_rig.do(witness.driver.leave)
+    restore(own_rig)
+    own_rig.do(relays[1].open)
+    own_rig.do(witness.join)
+    assert set(old.members).isdisjoint(own_rig.gather(witness, expelled).members)
 
 
 def test_giving_up_ends_the_wait_for_the_server(rig):

@@ -4,10 +4,12 @@ from hypothesis import strategies as st
 
 from sheepgroup.driver import MAX_PAYLOAD_BYTES, Departure, Message
 from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper import seal
 from sheepgroup_drivers.zookeeper import stream as streams
 from sheepgroup_drivers.zookeeper.layout import position_of
 from sheepgroup_drivers.zookeeper.lease import Lease
-from sheepgroup_drivers.zookeeper.records import ENTRY, Batch, Seat, SegmentEnd, Ticket
+from sheepgroup_drivers.zookeeper.records import ENTRY, Seat, SegmentEnd, Ticket
+from sheepgroup_drivers.zookeeper.seal import Forged, Sealer
 from sheepgroup_drivers.zookeeper.stream import Stream
 
 REQUEST_LIMIT_BYTES = 1_048_575
@@ -19,7 +21,7 @@ def seat(name, port=None, process=None):
 
 def entered(member, roster):
     stream = Stream(member, roster, position_of(1, 0))
-    stream.read(roster, 0)
+    stream.read(roster, b"")
     return stream
 
 
@@ -38,12 +40,12 @@ def test_a_joiner_gets_just_what_the_others_get_after_its_view_even_amid_pieces(
             if step in joins_before:
                 roster = rules.successor(roster, {}, [seat(f"joiner {step}")])
                 for reader in readers:
-                    reader.read(roster, 0)
+                    reader.read(roster, b"")
                 readers.append(entered(roster.joined[0], roster))
                 heard.append([])
                 starts.append(len(heard[0]))
             for reader, events in zip(readers, heard, strict=True):
-                events += reader.read(entry, 0)
+                events += reader.read(entry, b"")
             step += 1
     assert heard[0] == [Message(b"a", payload) for payload in payloads]
     assert heard == [heard[0][start:] for start in starts]
@@ -57,24 +59,27 @@ def test_no_entry_comes_near_the_request_limit(payloads):
     assert not stream.has_room
     while entry := stream.next_entry():
         assert len(ENTRY.encode(entry)) < 0.6 * REQUEST_LIMIT_BYTES
-        stream.read(entry, 0)
+        stream.read(entry, b"")
     assert stream.flushed and stream.has_room
 
 
 def test_a_sender_stops_at_the_window_until_the_queue_is_trimmed():
-    stream = entered(b"a", rules.founding([seat("a"), seat("b")], 1))
+    roster = rules.founding([seat("a"), seat("b")], 1)
+    stream, other = entered(b"a", roster), entered(b"b", roster)
     for _ in range(10_000):
-        stream.read(Batch(b"b", [b"x"]), 10)
+        other.send(b"x")
+        other.backlog.trim(other.position)
+        pass_on(other.next_entry(), [stream, other])
     stream.send(b"mine")
     assert stream.next_entry() is None
     assert stream.backlog.weight <= 2 * streams.WINDOW_BYTES
     stream.backlog.trim(stream.position - 1)
-    assert stream.next_entry() == Batch(b"a", [b"mine"])
+    assert stream.next_entry().payloads == [b"mine"]
 
 
 def test_positions_grow_past_32_bits():
-    stream = Stream(b"a", rules.founding([seat("a")], 1), position_of(2**31, 65_536))
-    stream.read(SegmentEnd(), 0)
+    stream = Stream(b"a", rules.founding([seat("a")], 2**31), position_of(2**31, 65_536))
+    stream.read(SegmentEnd(b"a", 2**31), b"")
     assert stream.position == position_of(2**31 + 1, 0)
 
 
@@ -126,13 +131,99 @@ def test_a_member_that_was_itself_away_holds_that_time_against_nobody():
     assert lease.witnessed_s(since=0.0, now=4.5) == 0.5
 
 
-def test_only_an_outage_that_outlasts_the_lease_leaves_doubt_and_steady_writes_end_it():
+def doubting(names):
+    """The first of these members is in doubt."""
+    roster = rules.founding([seat(name) for name in names], 1)
+    members = [entered(member, roster) for member in roster.members]
+    members[0].roll_call.begin(roster)
+    return members
+
+
+def pass_on(entry, members):
+    for member in members:
+        member.read(entry, b"")
+
+
+def test_doubt_ends_when_each_member_has_written_after_the_question():
+    members = doubter, early, late = doubting("abc")
+    early.send(b"before the question")
+    for sender in (early, doubter, late, early):
+        assert doubter.roll_call.unheard
+        pass_on(sender.next_entry(), members)
+    assert not doubter.roll_call.unheard
+    assert [member.next_entry() for member in members] == [None] * 3
+
+
+def test_an_answer_to_an_earlier_question_ends_no_doubt():
+    members = doubter, other = doubting("ab")
+    question = doubter.next_entry()
+    doubter.roll_call.begin(doubter.roster)
+    pass_on(question, members)
+    pass_on(other.next_entry(), members)
+    assert doubter.roll_call.unheard == {b"a", b"b"}
+
+
+@pytest.mark.parametrize(
+    ("leaver", "why", "fails"),
+    [(b"c", Departure.SILENT, True), (b"c", Departure.GOODBYE, False), (b"b", Departure.GONE, False)],
+)
+def test_a_member_in_doubt_gives_up_only_if_one_is_lost_before_it_has_answered(leaver, why, fails):
+    members = doubter, answering, _ = doubting("abc")
+    for sender in (doubter, answering):
+        pass_on(sender.next_entry(), members)
+    doubter.read(rules.successor(doubter.roster, {leaver: why}), b"")
+    assert doubter.roll_call.failed == fails
+
+
+def test_an_entry_that_a_joiner_overtakes_is_sent_again_and_delivered_once():
+    sender = entered(b"a", rules.founding([seat("a")], 1))
+    sender.send(b"once")
+    overtaken = sender.next_entry()
+    sender.read(rules.successor(sender.roster, {}, [seat("b")]), b"")
+    again = sender.next_entry()
+    for reader in (entered(b"b", sender.roster), sender):
+        events = [reader.read(entry, b"") for entry in (overtaken, again, overtaken)]
+        assert events == [[], [Message(b"a", b"once")], []]
+
+
+def test_an_entry_is_refused_after_a_gap_and_after_its_sender_has_left():
+    roster = rules.founding([seat("a"), seat("b")], 1)
+    sender, sent = entered(b"a", roster), []
+    for _ in range(2):
+        sender.send(b"x")
+        sent.append(sender.next_entry())
+        sender.read(sent[-1], b"")
+    for entries in (
+        sent[1:],
+        [rules.successor(roster, {b"a": Departure.GONE}), sent[0]],
+        [SegmentEnd(b"a", 0)],
+    ):
+        reader = entered(b"b", roster)
+        with pytest.raises(Forged):
+            [reader.read(entry, b"") for entry in entries]
+
+
+def test_a_seal_opens_with_any_shared_key_and_only_whole_and_in_its_place(monkeypatch):
+    monkeypatch.setattr(seal, "SEALS_PER_DATA_KEY", 1)
+    writer, reader = Sealer([b"old", b"new"], "/path"), Sealer([b"newer", b"new"], "/path")
+    assert [reader.open(b"hint", writer.seal(b"hint", b"text")) for _ in range(3)] == [b"text"] * 3
+    sealed = writer.seal(b"hint", b"text")
+    spoiled = [sealed[:at] + bytes([sealed[at] ^ 1]) + sealed[at + 1 :] for at in range(len(sealed))]
+    attempts = [(reader, b"hint", data) for data in (*spoiled, *(sealed[:at] for at in range(len(sealed))))]
+    attempts += [
+        (Sealer([b"newer"], "/path"), b"hint", sealed),
+        (Sealer([b"new"], "/other"), b"hint", sealed),
+    ]
+    for sealer, purpose, data in (*attempts, (reader, b"entry", sealed)):
+        with pytest.raises(Forged):
+            sealer.open(purpose, data)
+
+
+def test_a_revoked_lease_is_not_renewed_by_a_write_that_was_under_way():
     lease = Lease(3.0, 0.0)
-    lease.reconnected(2.9)
-    assert not lease.in_doubt
-    lease.reconnected(4.0)
-    doubts = [lease.renew(now, now, 0) and lease.in_doubt for now in range(4, 12)]
-    assert doubts == [True] * 6 + [False] * 2
+    lease.revoke()
+    lease.renew(1.0, 1.0, 0)
+    assert lease.until == 0.0
 
 
 def test_anothers_write_is_dated_by_the_servers_clock_but_a_jump_of_that_does_little():

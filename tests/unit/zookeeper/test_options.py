@@ -41,6 +41,7 @@ def test_half_a_credential_is_refused(options):
 def test_a_missing_or_bad_file_is_named(tmp_path, content):
     file = tmp_path / "secret"
     if content:
+        file.touch(0o600)
         file.write_bytes(content)
     for options in (
         ZooKeeperOptions(tls=TlsOptions(ca_file=str(file))),
@@ -49,6 +50,22 @@ def test_a_missing_or_bad_file_is_named(tmp_path, content):
     ):
         with pytest.raises(DriverError, match=str(file)):
             options.client_arguments()
+
+
+def test_a_secret_that_others_can_read_is_refused_with_the_remedy(tmp_path):
+    file = tmp_path / "secret"
+    file.write_text("word")
+    file.chmod(0o644)
+    sasl = ZooKeeperOptions(sasl=SaslOptions(username="a", password_file=str(file)))
+    for options in (
+        ZooKeeperOptions(tls=TlsOptions(cert_file="public.pem", key_file=str(file))),
+        ZooKeeperOptions(tls=TlsOptions(key_password_file=str(file))),
+        sasl,
+    ):
+        with pytest.raises(DriverError, match=f"chmod o= {file}"):
+            options.client_arguments()
+    file.chmod(0o640)
+    assert sasl.client_arguments()["sasl_options"]["password"] == "word"
 
 
 def test_kerberos_options_reach_kazoo():

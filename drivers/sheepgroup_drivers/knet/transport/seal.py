@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from sheepgroup_drivers.cipher import derive_cipher
 from sheepgroup_drivers.knet.transport.events import PeerId
 from sheepgroup_drivers.knet.transport.wire import (
     DATA,
@@ -28,7 +27,7 @@ RECENT_NONCES = 64
 
 
 def _cipher(key: bytes, *purpose: bytes) -> AESGCM:
-    return AESGCM(HKDF(SHA256(), 32, None, b"".join([b"sheepgroup knet ", *purpose])).derive(key))
+    return derive_cipher(key, b"knet ", *purpose)
 
 
 class ReplayWindow:
