@@ -116,7 +116,11 @@ def _oddities(directories: list[Directory]) -> list[str]:
             lines.append(
                 f"{twin.folder} and {directory.folder} are copies of one node; start only the newer."
             )
-        if directory.log.torn_bytes:
+        if directory.log.restored_bytes:
+            lines.append(
+                f"The log in {directory.folder} lacks its end, which a start restores from its copy."
+            )
+        elif directory.log.torn_bytes:
             lines.append(f"{directory.folder} ends in a write that was cut short, which does no harm.")
     return lines
 

@@ -159,6 +159,7 @@ def _make_runner(
         time_ms=lambda: time.time_ns() // 1_000_000,
         lease_s=lambda: runner.driver.lease_s,
         folder=shlex.quote(settings.dir),
+        recall=lambda: runner.driver.recall(),
     )
     runner: Runner = Runner(Node(context), log, make_driver)
     return runner
@@ -187,5 +188,7 @@ def _log_start(runner: Runner, settings: Settings, new_key_file: Path | None) ->
     )
     if new_key_file:
         logger.warning("Made the cluster key %s. Every other node needs a copy of it.", new_key_file)
+    if restored := runner.log.restored_bytes:
+        logger.warning("The epoch log had lost its end; %d bytes were restored from their copy.", restored)
     if runner.log.torn_bytes:
         logger.warning("Dropped a torn last record of %d bytes from the epoch log.", runner.log.torn_bytes)

@@ -162,6 +162,8 @@ class Runner:
                 self.feed.publish_epoch(record.term)
             case effects.SetStanding(admitted, running):
                 self.driver.set_standing(admitted, running)
+            case effects.Remember(hint):
+                self.driver.remember(hint)
             case effects.Join(incarnation):
                 ended, length_s = self._pause
                 if time.monotonic() - ended < 2 * self.node.context.timeout_s:

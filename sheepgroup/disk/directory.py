@@ -19,11 +19,12 @@ from sheepgroup.folders import make_folder, sync_folder
 
 IDENTITY_FILE = "identity"
 LOG_FILE = "epochs"
+TAIL_FILE = "epochs.tail"
 STORE_FOLDER = "store"
 ASIDE_PREFIX = "aside-"
 
 _MAGIC = b"SHEEPGRP ID "
-_NOT_CONTENT = {"lost+found", IDENTITY_FILE + files.DRAFT_SUFFIX, LOG_FILE + files.DRAFT_SUFFIX}
+_NOT_CONTENT = {"lost+found", *(name + files.DRAFT_SUFFIX for name in (IDENTITY_FILE, LOG_FILE, TAIL_FILE))}
 
 
 class Identity(Struct, frozen=True, array_like=True):
@@ -68,16 +69,25 @@ def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochL
         with explained(folder):
             if _is_blank(folder):
                 _create(folder, name)
-            identity = read_identity(folder)
+            identity, version = _read_identity(folder)
             file = _open_log_file(folder, writable=True)
             file.drop_cache()
             sync_folder(folder)
-            log = EpochLog(file, str(folder / LOG_FILE))
+            if tail_file := open_tail_file(folder, writable=True):
+                tail_file.drop_cache()
+            log = EpochLog(file, str(folder / LOG_FILE), tail_file)
+            # Not before the first write, so that a node which is refused can go back to its old version.
+            log.create_tail_file = lambda: _migrate(folder, identity, version)
             log.make_durable()
         yield identity, log
 
 
 def read_identity(folder: Path) -> Identity:
+    return _read_identity(folder)[0]
+
+
+def _read_identity(folder: Path) -> tuple[Identity, int]:
+    """With the directory's format."""
     path = folder / IDENTITY_FILE
     with explained(folder):
         if IDENTITY_FILE not in os.listdir(folder):
@@ -91,17 +101,26 @@ def read_identity(folder: Path) -> Identity:
             )
         data = path.read_bytes()
     remedy = "restore it from a backup, or reset the node"
-    files.check_preamble(data, _MAGIC, str(path), remedy)
+    version = files.check_preamble(data, _MAGIC, str(path), remedy)
     body, checksum = data[files.PREAMBLE_BYTES : -4], data[-4:]
     if not body or checksum != _checksum(body):
         raise Damaged(f"{path} is damaged: its checksum is wrong; {remedy}.")
-    return _IDENTITIES.decode(body)
+    return _IDENTITIES.decode(body), version
 
 
 def read_log(folder: Path) -> EpochLog:
     """The log as it is now, read-only. A daemon may be running on it."""
     with explained(folder):
-        return EpochLog(_open_log_file(folder, writable=False), str(folder / LOG_FILE))
+        return EpochLog(
+            _open_log_file(folder, writable=False), str(folder / LOG_FILE), open_tail_file(folder)
+        )
+
+
+def open_tail_file(folder: Path, *, writable: bool = False) -> files.RealFile | None:
+    try:
+        return files.RealFile(folder / TAIL_FILE, writable=writable)
+    except FileNotFoundError:
+        return None
 
 
 def reset_node(folder: Path) -> Path | None:
@@ -140,8 +159,20 @@ def _is_blank(folder: Path) -> bool:
 
 def _create(folder: Path, name: str | None) -> None:
     node_id = os.urandom(16).hex()
-    body = _IDENTITIES.encode(Identity(node_id, name or f"{socket.gethostname()}-{node_id[:4]}"))
     files.write_whole(folder / LOG_FILE, EMPTY_LOG)
+    _write_identity(folder, Identity(node_id, name or f"{socket.gethostname()}-{node_id[:4]}"))
+
+
+def _migrate(folder: Path, identity: Identity, version: int) -> files.RealFile:
+    """Gives the directory its tail file. The identity goes first, since older versions ignore that file."""
+    if version < files.FORMAT_VERSION:
+        _write_identity(folder, identity)
+    files.write_whole(folder / TAIL_FILE, b"")
+    return files.RealFile(folder / TAIL_FILE, writable=True)
+
+
+def _write_identity(folder: Path, identity: Identity) -> None:
+    body = _IDENTITIES.encode(identity)
     files.write_whole(folder / IDENTITY_FILE, files.preamble(_MAGIC) + body + _checksum(body))
 
 

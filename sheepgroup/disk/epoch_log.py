@@ -1,19 +1,20 @@
 """The epoch log on disk. Frames are only appended: a later one replaces an unserved tail.
 
 The file's head holds a floor, the offset of the last frame with records. All below it was synced before that
-frame was written, so only the last record can pass for torn.
+frame was written, so only the last record can pass for torn. The tail file tells whether it was.
 """
 
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from zlib import crc32
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.disk import frames
 from sheepgroup.disk.files import HOW_TO_MEND, PREAMBLE_BYTES, File, check_preamble, preamble
+from sheepgroup.disk.tail import Tail, read_tail, write_tail
 from sheepgroup.errors import Damaged
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry
@@ -48,20 +49,33 @@ EMPTY_LOG = whole_log(())
 class EpochLog:
     """Checks every checksum on opening, and keeps only an index in memory."""
 
-    def __init__(self, file: File, name: str) -> None:
+    def __init__(self, file: File, name: str, tail_file: File | None = None) -> None:
         self.name = name
         self.last_term = 0
         self.served_term = 0
         self.lost_term = 0
         self.torn_bytes = 0
         """What a broken last write left behind. It is ignored, and cut off by the next write."""
-        self._file = file
+        self.restored_bytes = 0
+        """How much the log's own file lacked, and was taken from the tail file."""
+        self.create_tail_file: Callable[[], File] | None = None
+        """Called before the first write, if there is no tail file yet."""
+        self._file, self._tail_file = file, tail_file
         self._end = _HEAD_BYTES
+        self._checksums = 0
+        self._last_records = (_HEAD_BYTES, 0)
+        """The offset of the last frame with records, and the sum of the checksums before it."""
+        self._restored: dict[int, bytes] = {}
+        """By offset, the frames that only the tail file has so far."""
         # Frame i lies at _offsets[i], and holds the terms from _first_terms[i] up to those of frame i + 1.
         self._first_terms = array("Q")
         self._offsets = array("Q")
         self._entries_at = lru_cache(maxsize=4)(self._read_frame)
+        # The tail is written last and read first, so that a daemon that appends meanwhile does no harm.
+        self._found_tail = read_tail(tail_file) if tail_file else None
         self._scan()
+        if self._found_tail:
+            self._restore(self._found_tail)
 
     def entry(self, term: int) -> Entry:
         assert 1 <= term <= self.last_term
@@ -90,23 +104,39 @@ class EpochLog:
 
         After a failed sync the cache shows bytes that the disk never got, and only writing them again helps.
         """
-        head = self._file.read(0, _HEAD_BYTES)
+        head, own_end = self._file.read(0, _HEAD_BYTES), self._end - self.restored_bytes
         self._file.write(0, head)
-        for start in range(max(read_floor(head), _HEAD_BYTES), self._end, _SCAN_BYTES):
-            self._file.write(start, self._file.read(start, min(_SCAN_BYTES, self._end - start)))
+        # Without a tail the log may be of format 1, which built on such bytes anywhere.
+        for start in range(self._found_tail.start if self._found_tail else _HEAD_BYTES, own_end, _SCAN_BYTES):
+            self._file.write(start, self._file.read(start, min(_SCAN_BYTES, own_end - start)))
         self._file.sync()
+        for offset, frame in self._restored.items():
+            self._append(offset, frame)
+            self._file.sync()  # One at a time, since only the last frame may be torn.
+        self._restored = {}
+        if self._tail_file:
+            write_tail(self._tail_file, self._tail_with(b"", self.served_term))
+            self._tail_file.sync()
 
     def store(self, write: LogWrite) -> bytes:
         """Makes a write durable. It blocks, and may run in a thread while the log is read."""
-        if self.torn_bytes:
-            self._file.truncate(self._end)
-            self._file.sync()
-            self.torn_bytes = 0
+        if not self._tail_file and self.create_tail_file:
+            self._tail_file = self.create_tail_file()
         frame = frames.encode_frame(write)
-        self._file.write(self._end, frame)
+        self._append(self._end, frame)
         if write.entries:
             self._file.write(PREAMBLE_BYTES, _encode_floor(self._end))
+            tail = Tail(self._end, self._checksums, self._end, write.served_term, frame)
+        else:
+            tail = self._tail_with(frame, write.served_term)
+        if not self._tail_file:
+            self._file.sync()
+            return frame
+        # Either may reach the disk first: a tail that is ahead completes the write at the next start.
+        write_tail(self._tail_file, tail)
+        wait_for_tail = self._tail_file.start_sync()
         self._file.sync()
+        wait_for_tail()
         return frame
 
     def commit(self, frame: bytes) -> None:
@@ -114,6 +144,32 @@ class EpochLog:
         header = frames.header_at(frame, 0)
         assert header is not None
         self._index(header)
+
+    def _append(self, offset: int, frame: bytes) -> None:
+        if self.torn_bytes:
+            self._file.truncate(offset)
+            self._file.sync()
+            self.torn_bytes = 0
+        self._file.write(offset, frame)
+
+    def _tail_with(self, frame: bytes, served_term: int) -> Tail:
+        start, checksums = self._last_records
+        return Tail(
+            start, checksums, self._end, served_term, self._file.read(start, self._end - start) + frame
+        )
+
+    def _restore(self, tail: Tail) -> None:
+        if self._end < (tail.start if tail.frames else tail.synced_bytes):
+            raise Damaged(
+                f"{self.name} is damaged: this node has lost state. The log is cut short or is an older copy: "
+                f"it ends at term {self.last_term}, and this node wrote more and served term "
+                f"{tail.served_term}; {HOW_TO_MEND}."
+            )
+        while header := frames.header_at(tail.frames, offset := self._end - tail.start):
+            size = frames.HEADER.size + header.body_bytes
+            self._restored[self._end] = tail.frames[offset : offset + size]
+            self.restored_bytes += size
+            self._index(header)
 
     def _scan(self) -> None:
         # The floor first and then the size, once, so that a daemon that appends meanwhile does no harm.
@@ -138,23 +194,29 @@ class EpochLog:
             raise self._damage(self._end)
 
     def _index(self, header: frames.Header) -> None:
-        _, body_bytes, records, first_term, served_term, lost_term, _, _ = header
-        last_term = first_term + records - 1
+        _, body_bytes, records, first_term, served_term, lost_term, _, checksum = header
+        last_term, tail = first_term + records - 1, self._found_tail
         if not self.served_term < first_term <= self.last_term + 1 or not (
             self.served_term <= served_term <= last_term
         ):
             raise self._damage(self._end)
+        end = self._end + frames.HEADER.size + body_bytes
+        if tail and self._end <= tail.start < end and (self._end, self._checksums) != tail[:2]:
+            raise Damaged(
+                f"{self.name} is damaged: it is not the log that this node last wrote; {HOW_TO_MEND}."
+            )
         if records:
+            self._last_records = (self._end, self._checksums)
             while self._first_terms and self._first_terms[-1] >= first_term:
                 self._first_terms.pop()
                 self._offsets.pop()
             self._first_terms.append(first_term)
             self._offsets.append(self._end)
         self.last_term, self.served_term, self.lost_term = last_term, served_term, lost_term
-        self._end += frames.HEADER.size + body_bytes
+        self._end, self._checksums = end, self._checksums + checksum
 
     def _read_frame(self, offset: int) -> list[Entry]:
-        frame = self._file.read(offset, _USUAL_FRAME_BYTES)
+        frame = self._restored.get(offset) or self._file.read(offset, _USUAL_FRAME_BYTES)
         if header := frames.header_at(frame, 0):
             if (size := frames.HEADER.size + header.body_bytes) > len(frame):
                 frame = self._file.read(offset, size)

@@ -3,13 +3,16 @@
 import errno
 import os
 import struct
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
+lazy from concurrent.futures import ThreadPoolExecutor
 
 from sheepgroup.errors import Damaged, SheepgroupError
 from sheepgroup.folders import sync_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DRAFT_SUFFIX = ".draft"
 HOW_TO_MEND = "`sheepgroup epoch mend` copies it from a healthy node, or with --alone rebuilds it"
 
@@ -30,6 +33,9 @@ class File(Protocol):
     def truncate(self, size: int) -> None: ...
 
     def sync(self) -> None: ...
+
+    def start_sync(self) -> Callable[[], None]:
+        """Returns what waits for the sync, so that two files cost the time of one."""
 
 
 class RealFile:
@@ -55,6 +61,13 @@ class RealFile:
         if not os.fstat(self._file.fileno()).st_nlink:
             raise OSError(errno.ENOENT, "The file has been deleted")
 
+    def start_sync(self) -> Callable[[], None]:
+        return self._syncer.submit(self.sync).result
+
+    @cached_property
+    def _syncer(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "sync")
+
     def drop_cache(self) -> None:
         """Asks that reads show what the disk has, and not what a failed sync has left in memory."""
         self.sync()
@@ -65,12 +78,13 @@ def preamble(magic: bytes) -> bytes:
     return _PREAMBLE.pack(magic, FORMAT_VERSION, FORMAT_VERSION ^ 0xFFFF)
 
 
-def check_preamble(data: bytes, magic: bytes, name: str, remedy: str) -> None:
+def check_preamble(data: bytes, magic: bytes, name: str, remedy: str) -> int:
+    """Returns the format."""
     if len(data) >= PREAMBLE_BYTES:
         found, version, inverted = _PREAMBLE.unpack_from(data)
         if found == magic and version ^ inverted == 0xFFFF:
             if version <= FORMAT_VERSION:
-                return
+                return int(version)
             raise SheepgroupError(
                 f"{name} has format {version}, newer than the format {FORMAT_VERSION} that this version "
                 "of Sheepgroup reads; upgrade Sheepgroup."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sheepgroup.disk import directory, files, frames
 from sheepgroup.disk.epoch_log import read_floor, whole_log
+from sheepgroup.disk.tail import Tail, read_tail
 from sheepgroup.errors import Damaged, WrongState
 from sheepgroup.folders import sync_folder
 from sheepgroup.group.log import LogWrite
@@ -50,7 +51,21 @@ def damaged_log(folder: Path) -> Iterator[tuple[directory.Identity, Remains]]:
             pass
         else:
             raise WrongState(f"{path} is not damaged; nothing was changed.")
-        yield identity, Remains(path.read_bytes() if path.exists() else b"")
+        tail_file = directory.open_tail_file(folder)
+        tail = read_tail(tail_file) if tail_file else None
+        yield identity, _remains(path.read_bytes() if path.exists() else b"", tail)
+
+
+def _remains(log: bytes, tail: Tail | None) -> Remains:
+    """Adds what the tail file knows, unless the log goes beyond it."""
+    own = Remains(log)
+    if not tail or (own.served_term, own.last_term) > (tail.served_term, Remains(tail.frames).last_term):
+        return own
+    log = log.ljust(tail.synced_bytes, b"\0")
+    remains = Remains(log[: tail.start] + tail.frames + log[tail.start + len(tail.frames) :])
+    remains.served_term = max(remains.served_term, tail.served_term)
+    remains.last_term = max(remains.last_term, tail.served_term)
+    return remains
 
 
 def replace_log(folder: Path, entries: Sequence[Entry], served_term: int, lost_term: int) -> Path | None:
@@ -63,6 +78,9 @@ def replace_log(folder: Path, entries: Sequence[Entry], served_term: int, lost_t
     writes = [LogWrite(term, [entry], 0, 0) for term, entry in enumerate(entries, 1)]
     writes.append(LogWrite(len(entries) + 1, (), served_term, lost_term))
     files.write_whole(path, whole_log(writes))
+    # The old tail goes last. Until then the log counts as damaged, and the mend can be run again.
+    (folder / directory.TAIL_FILE).unlink(missing_ok=True)
+    sync_folder(folder)
     return kept
 
 

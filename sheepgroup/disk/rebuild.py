@@ -1,6 +1,6 @@
 """Makes a sound log of a damaged one, for a node that has no other to copy from.
 
-Every term keeps its number, so that lock tokens and object versions still only grow. The hashes change from
+Every term keeps its number, so that object versions still only grow. The hashes change from
 the first lost record on, which makes this a fork, and it is recorded as one: a node that holds the old
 history is refused, like one that a forced start left out.
 """

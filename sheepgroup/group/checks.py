@@ -54,23 +54,40 @@ def check_history(comer: Incarnation, tip: Tip, log: Log, last: Record) -> Refus
 
 def explain(refusal: Refuse, me: Member, log: Log, protocols: tuple[int, int], folder: str) -> str:
     """What differs, and what to do. `folder` is the node's directory, quoted for a shell."""
-    reset = f"Its data is untouched. To join as a new, empty node: sheepgroup node reset --dir {folder}"
+    compare = f"`sheepgroup epoch verify --dir {folder} OTHER`"
     match refusal.code:
         case "version":
             why = f"it speaks protocol {_span(protocols)}, and the group {refusal.detail}."
             advice = "Run a version of Sheepgroup that shares a protocol with the others."
         case "duplicate-id":
             why = f"{refusal.detail} is alive and has the same id, so one directory is a copy of the other."
-            advice = reset
+            advice = (
+                f"Its data is untouched, and this one may hold the newer data: {compare}, with the other's "
+                "directory, shows which does. Run only that one. A further node needs an empty directory."
+            )
         case "duplicate-name":
             why = f"{refusal.detail} is another node with the same name."
             advice = "Start this one with another --name."
         case "foreign-cluster":
             own = log.entry(log.served_term).record.cluster_id
             why = f"it belongs to the cluster {own}, and the one that runs here is {refusal.detail}."
-            advice = f"Check --dir and --driver. {reset}"
+            advice = (
+                "Check --dir and --driver. Its data is untouched, and the cluster that runs here has no copy of "
+                f"it. Only if nobody needs it, make this an empty node: sheepgroup node reset --dir {folder}"
+            )
         case _:
-            why, advice = _fork(refusal, log), reset
+            why = _fork(refusal, log)
+            advice = (
+                f"Its data is untouched, and it may hold the newer data: {compare}, with a running node's "
+                "directory, shows what each side did. To keep this side, stop the other and start this one's "
+                "nodes; to keep both, start them with a --driver of their own."
+            )
+            if refusal.detail:
+                advice += (
+                    " Once you have chosen, `sheepgroup node reset` empties the nodes of the other side."
+                )
+            else:
+                advice += " Nobody forced a start, so one side was started from an old backup."
     return f"{me.name} cannot join ({refusal.code}): {why} {advice}"
 
 
@@ -81,9 +98,7 @@ def _fork(refusal: Refuse, log: Log) -> str:
     served = f"it served epoch {own.epoch} ({names_of(own.members)}), which this cluster never had"
     if exact:
         return f"{served}; a forced start parts the two histories after epoch {common}."
-    return (
-        f"{served}; the two histories part after epoch {common} at the latest (`epoch verify` finds where)."
-    )
+    return f"{served}; the two histories part after epoch {common} at the latest."
 
 
 def _foreign(state: GroupState, one: Incarnation, other: Incarnation) -> bool:

@@ -21,6 +21,8 @@ class Context:
     """The driver's longest lease."""
     folder: str = "DIR"
     """The node's directory, quoted for a shell, for advice."""
+    recall: Callable[[], bytes] = bytes
+    """The hint that the driver has kept."""
     remembered: Entry | None = None
     """The last epoch of a formatted node beside which this one has waited."""
     note: str = ""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from sheepgroup.driver import Incarnation
+from sheepgroup.group import tokens
 from sheepgroup.group.records import Branch, Change, Entry, Member, Record, Start
 from sheepgroup.group.state import GroupState
 
@@ -25,6 +26,7 @@ def first_record(state: GroupState, time_ms: int) -> Record:
         ordered_by=state.order.ordered_by,
         changes=tuple(Change(member.id, member.name, "joined") for member in members),
         lease_s=max(seat.lease_s for seat in state.seats.values()),
+        token_limit=tokens.limit_at_start(0, 0, time_ms, next(iter(state.seats)), forced=False),
     )
 
 
@@ -35,11 +37,20 @@ def next_record(
     order = state.order if start is Start.FORCED else None
     # A cold start must remember the lease that it waits out, in case it stops again before that is over.
     earlier_lease_s = state.locks.longest_lease_s if start is Start.NONE else before.lease_s
+    lineage = (*before.lineage, Branch(before.term + 1, order.branch_id)) if order else before.lineage
+    if start is Start.NONE:
+        token_limit = state.locks.next_token + tokens.RESERVED
+    else:
+        hinted = [hint.token_limit for hint in state.hints if hint.lineage[0] == lineage[0]]
+        earlier = max([tokens.limit_of(before), *hinted])
+        token_limit = tokens.limit_at_start(
+            earlier, len(lineage) - 1, time_ms, admitted[0], forced=bool(order)
+        )
     return Record(
         term=before.term + 1,
         epoch=before.epoch + (_placement(members) != _placement(before.members)),
         parent=parent.hash,
-        lineage=(*before.lineage, Branch(before.term + 1, order.branch_id)) if order else before.lineage,
+        lineage=lineage,
         copies=before.copies,
         members=members,
         time_ms=time_ms,
@@ -47,6 +58,7 @@ def next_record(
         ordered_by=order.ordered_by if order else "",
         changes=tuple(_changes(state, before, admitted)),
         lease_s=max(earlier_lease_s, *(state.seats[member].lease_s for member in admitted)),
+        token_limit=token_limit,
     )
 
 

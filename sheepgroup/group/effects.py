@@ -30,6 +30,10 @@ class SetStanding(Struct, frozen=True):
     running: bool
 
 
+class Remember(Struct, frozen=True):
+    hint: bytes
+
+
 class Store(Struct, frozen=True):
     """Answered with `Node.stored` once the write is synced and shows in the log. One is out at a time."""
 
@@ -84,5 +88,17 @@ class Exit(Struct, frozen=True):
 
 
 Effect = (
-    Join | Leave | Send | Expel | SetStanding | Store | Serve | Deliver | Answer | TellSession | Say | Exit
+    Join
+    | Leave
+    | Send
+    | Expel
+    | SetStanding
+    | Remember
+    | Store
+    | Serve
+    | Deliver
+    | Answer
+    | TellSession
+    | Say
+    | Exit
 )

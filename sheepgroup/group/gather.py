@@ -3,15 +3,17 @@
 1. Take the longest log of each history.
 2. If a gathered member of its last record lacks that record, it never became active: drop it, and go back
    to 1. But a record that anyone has served, or built on, stands; a member that lacks it has lost state.
-3. When one last record remains and all its members are gathered, the cluster may start.
+3. When one last record remains and all its members are gathered, the cluster may start, unless the driver
+   remembers a later record.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from sheepgroup.group.hint import Hint
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Lineage, Member, NodeId, Record, lineage_at
 
@@ -33,6 +35,8 @@ class History(Struct, frozen=True):
     """Members that are here without `last`, though they once synced it."""
     rivalled: bool
     """Whether another record may have been active in its place."""
+    later: Hint | None = None
+    """A record that was active after `last`, and that no gathered node has."""
 
     @property
     def missing(self) -> list[Member]:
@@ -40,7 +44,7 @@ class History(Struct, frozen=True):
 
     @property
     def complete(self) -> bool:
-        return not self.missing and not self.rivalled
+        return not self.missing and not self.rivalled and not self.later
 
 
 class Gathering(Struct, frozen=True):
@@ -58,10 +62,14 @@ def follows(tip: Tip, last: Record) -> bool:
     return tip.served_term <= last.term and tip.may_follow(last.lineage)
 
 
-def gather(tips: Mapping[NodeId, Tip], entries: Mapping[bytes, Entry]) -> Gathering:
+def gather(
+    tips: Mapping[NodeId, Tip], entries: Mapping[bytes, Entry], hints: Sequence[Hint] = ()
+) -> Gathering:
     """Applies the rule to the gathered nodes. `entries` holds, by hash, the records that are at hand."""
     ends = {node: End(tip.term, tip.hash, tip.lineage) for node, tip in tips.items()}
     standing = {tip.served_hash for tip in tips.values()} | {tip.parent for tip in tips.values()}
+    standing |= {hint.hash for hint in hints}
+    newest_first = sorted(hints, key=lambda hint: (len(hint.lineage), hint.term), reverse=True)
     while True:
         holders = _longest(ends)
         if undescribed := {nodes[0]: end for end, nodes in holders.items() if end.hash not in entries}:
@@ -85,6 +93,7 @@ def gather(tips: Mapping[NodeId, Tip], entries: Mapping[bytes, Entry]) -> Gather
             absent=[member for member in entries[end.hash].record.members if member.id not in ends],
             forgetful=_lacking(entries[end.hash], ends),
             rivalled=candidates[end.lineage] > 1,
+            later=next((hint for hint in newest_first if hint.is_beyond(entries[end.hash])), None),
         )
         for end, nodes in holders.items()
     ]

@@ -10,6 +10,7 @@ from sheepgroup.group import checks, duties, messages
 from sheepgroup.group.context import Context
 from sheepgroup.group.effects import Answer
 from sheepgroup.group.gather import Gathering, History, follows, gather
+from sheepgroup.group.hint import news_in
 from sheepgroup.group.log import tip_of
 from sheepgroup.group.messages import Duty, Hello, LeaseOver, Order, Overdue
 from sheepgroup.group.records import Member
@@ -100,6 +101,7 @@ class Initiative:
             context.lease_s(),
             context.remembered is not None,
             context.note,
+            news_in(context.recall(), context.log),
         )
 
     def _leases_over(self, now: float) -> list[Duty]:
@@ -117,7 +119,7 @@ class Initiative:
         return owed
 
     def _cold_duties(self, state: GroupState, me: Incarnation) -> list[Duty]:
-        gathering = gather(state.tips, state.described)
+        gathering = gather(state.tips, state.described, state.hints)
         owed = duties.cold_duties(state, me, gathering, self._context.log, self._context.time_ms())
         if gathering.undescribed:
             return owed

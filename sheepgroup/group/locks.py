@@ -5,13 +5,11 @@ from functools import cached_property
 from msgspec import Struct, field
 
 from sheepgroup.driver import Incarnation
+from sheepgroup.group import tokens
 from sheepgroup.group.messages import Acquire, Break
 from sheepgroup.group.records import Record
 
-# A token is 63 bits: forced starts, then the term, then a count within the term.
-TERM_BITS = 30
-COUNT_BITS = 24
-MAX_FORCED_STARTS = (1 << 63 - TERM_BITS - COUNT_BITS) - 1
+MAX_FORCED_STARTS = tokens.MAX_RANK
 
 
 class Claim(Struct, array_like=True):
@@ -64,8 +62,8 @@ class LockTable(Struct, array_like=True, dict=True):
         return held
 
     def begin_term(self, record: Record, time_ms: int) -> None:
-        self.next_token = (record.forced_starts << TERM_BITS | record.term) << COUNT_BITS
-        self.tokens_left = 1 << COUNT_BITS
+        self.next_token = max(self.next_token, record.token_limit - tokens.RESERVED)
+        self.tokens_left = record.token_limit - self.next_token
         self._grant_all(time_ms)
 
     def wait_out_earlier_run(self, run: bytes, lease_s: float) -> None:

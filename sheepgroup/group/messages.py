@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Incarnation
+from sheepgroup.group.hint import Hint
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Member, NodeId
 
@@ -36,6 +37,8 @@ class Hello(_Message):
     """Whether it has waited beside a formatted node."""
     note: str
     """Why it was away, if it knows."""
+    hint: Hint | None = None
+    """What its driver remembers, if its log does not show that."""
 
 
 class Refuse(_Message):

@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from sheepgroup.group.hint import Hint
 from sheepgroup.group.initiative import Census
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Entry, Member, list_names, names_of
@@ -119,6 +120,8 @@ def _waiting(census: Census, remembered: Entry | None) -> Outlook:
             "To make a new cluster instead, stop all the nodes that are here, start them again, and format.",
         ]
         return Outlook(Status.WAITING, reason, remembered, steps, census.present, missing)
+    if history.later:
+        return _behind(census, history.last, history.later)
     epoch = history.last.record.epoch
     here = {
         key: member for member in census.present + census.strangers for key in (member.name, member.address)
@@ -144,6 +147,26 @@ def _waiting(census: Census, remembered: Entry | None) -> Outlook:
     return Outlook(
         Status.WAITING, reason, history.last, [*steps, _FORCE], census.present, missing, census.strangers
     )
+
+
+def _behind(census: Census, last: Entry, later: Hint) -> Outlook:
+    here = {member.id for member in census.present + census.strangers}
+    absent = [member for member in later.members if member.id not in here]
+    forgetful = [member for member in later.members if member.id in here]
+    missing = [(member, _absence(member, None)) for member in absent]
+    missing += [(member, f"is here, but has lost its record of epoch {later.epoch}") for member in forgetful]
+    reason = (
+        f"The cluster is stopped, and these nodes lack the end of its history. They know it up to epoch "
+        f"{last.record.epoch} (term {last.record.term}), but the driver remembers that epoch {later.epoch} "
+        f"(term {later.term}) ran, with {names_of(later.members)} among its members."
+    )
+    steps = _start_steps(absent)
+    if forgetful:
+        reason += (
+            f" The directory of {names_of(forgetful)} is from before that, as when a backup is restored."
+        )
+        steps.append(f"Give {names_of(forgetful)} the newest directory back.")
+    return Outlook(Status.WAITING, reason, last, [*steps, _FORCE], census.present, missing, census.strangers)
 
 
 def _absence(member: Member, lookalike: Member | None) -> str:

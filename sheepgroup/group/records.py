@@ -60,6 +60,8 @@ class Record(Struct, frozen=True, array_like=True):
     changes: tuple[Change, ...]
     lease_s: float
     """The longest that a lock holder may go on after its node was last heard."""
+    token_limit: int = 0
+    """Lock tokens stay below this until the next record. 0 in a record of format 1."""
 
     @property
     def cluster_id(self) -> str:

@@ -6,6 +6,7 @@ from msgspec import Struct, field, structs
 
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Departure, Incarnation, View
+from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.log import Tip
 from sheepgroup.group.messages import Ack, Backlog, Describe, Hello, Order, Place, Proposal, Remove
@@ -57,6 +58,10 @@ class GroupState(Struct, array_like=True):
     @property
     def tips(self) -> dict[NodeId, Tip]:
         return {seat.member.id: seat.tip for seat in self.seats.values()}
+
+    @property
+    def hints(self) -> list[Hint]:
+        return list({seat.hint.hash: seat.hint for seat in self.seats.values() if seat.hint}.values())
 
     @property
     def protocols(self) -> tuple[int, int] | None:

@@ -10,7 +10,9 @@ from sheepgroup.driver import INCARNATION_BYTES, Incarnation, Message, View
 from sheepgroup.errors import Unavailable
 from sheepgroup.group import checks, messages
 from sheepgroup.group.context import Context
-from sheepgroup.group.effects import Answer, Deliver, Expel, Say, Send, Serve, SetStanding
+from sheepgroup.group.duties import chair
+from sheepgroup.group.effects import Answer, Deliver, Expel, Remember, Say, Send, Serve, SetStanding
+from sheepgroup.group.hint import hint_for
 from sheepgroup.group.log import LogWrite, adopt, mark_served
 from sheepgroup.group.messages import (
     MESSAGES,
@@ -169,6 +171,8 @@ class Stay:
         match message:
             case Ack():
                 if state.acknowledge(sender, message, self._context.time_ms()) and self.warm and state.active:
+                    if chair(state) == self.me:
+                        self._emit(Remember(hint_for(state.active)))
                     self._serve(state.active, now)
             case Hello():
                 state.hello(sender, message)

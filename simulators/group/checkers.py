@@ -88,9 +88,7 @@ class HistoryChecker:
         if directory.served:
             before = self.facts[directory.served[-1]]
             require(fact.term > before.term, "%s serves %s after %s", name, fact, before)
-            require(
-                self._ancestor(fact, before.term) is before, "G1: %s abandons %s for %s", name, before, fact
-            )
+            require(self.descends(fact, before), "G1: %s abandons %s for %s", name, before, fact)
         directory.served.append(raw)
 
     def note(self, name: str, directory: Directory, place: int, payload: bytes) -> None:
@@ -103,6 +101,9 @@ class HistoryChecker:
         term = self.latest.term if self.latest else 0
         later = [fact for fact in self.facts.values() if fact.term > term]
         return set().union(*(fact.ids for fact in (self.latest, *later) if fact))
+
+    def descends(self, fact: Fact, earlier: Fact) -> bool:
+        return self._ancestor(fact, earlier.term) is earlier
 
     def _ancestor(self, fact: Fact, term: int) -> Fact:
         while fact.term > term:
@@ -128,7 +129,7 @@ class HistoryChecker:
             warm = not fact.stored_by.isdisjoint(parent.stored_by)
             require(warm or forced or parent.ids <= fact.ids, "G2: %s starts without all of %s", fact, parent)
         for node_id in sorted(fact.ids):
-            synced = any(fact.raw in copy.file.durable for copy in self.directories[node_id])
+            synced = any(copy.has_synced(fact.raw) for copy in self.directories[node_id])
             require(synced, "%s is served, and one of its members has not synced it", fact)
 
 

@@ -2,6 +2,8 @@
 
 import errno
 import math
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -18,6 +20,8 @@ class Interrupted(Exception):
 class SimulatedFile:
     def __init__(self, chance: Random, content: bytes = EMPTY_LOG) -> None:
         self.durable = content
+        self.earlier = deque([content], maxlen=8)
+        """What it held after each of its last syncs."""
         self.full = False
         self.failing = False
         self.calls_left = math.inf
@@ -49,7 +53,11 @@ class SimulatedFile:
         for offset, data in self._unsynced:
             self.durable = _changed(self.durable, offset, data)
         self.durable = _changed(self.durable, len(self._cached), None)
+        self.earlier.append(self.durable)
         self._unsynced.clear()
+
+    def start_sync(self) -> Callable[[], None]:
+        return self.sync
 
     def lose_power(self) -> None:
         self._write_back_some()
@@ -95,12 +103,31 @@ def _changed(content: bytes, offset: int, data: bytes | None) -> bytes:
 class Directory:
     node_id: str
     file: SimulatedFile
+    tail_file: SimulatedFile
     served: list[bytes] = field(default_factory=list)
     """The checkers' own account of the records that were served from this directory."""
+    uncut: list[bytes] = field(default_factory=list)
+    """What the log held before each time that it lost its end."""
+
+    @property
+    def files(self) -> tuple[SimulatedFile, SimulatedFile]:
+        return self.file, self.tail_file
+
+    def has_synced(self, raw: bytes) -> bool:
+        return any(raw in log for log in (self.file.durable, *self.uncut))
+
+    def cut_log(self, chance: Random) -> None:
+        """The log loses some bytes or many, or is put back as it was earlier."""
+        log = self.file.durable
+        self.uncut.append(log)
+        older = chance.choice(self.file.earlier)
+        cut = log[: -chance.randint(1, chance.choice((50, 300, len(log))))]
+        self.file = SimulatedFile(chance, chance.choice((cut, cut, older)))
 
     @staticmethod
     def blank(chance: Random) -> Directory:
-        return Directory(chance.randbytes(16).hex(), SimulatedFile(chance))
+        return Directory(chance.randbytes(16).hex(), SimulatedFile(chance), SimulatedFile(chance, b""))
 
     def copy(self, chance: Random) -> Directory:
-        return Directory(self.node_id, SimulatedFile(chance, self.file.durable), self.served.copy())
+        file, tail_file = (SimulatedFile(chance, each.durable) for each in self.files)
+        return Directory(self.node_id, file, tail_file, self.served.copy())

@@ -17,7 +17,7 @@ from sheepgroup.group.records import Member
 from simulators.group.checkers import HistoryChecker, LockChecker, require
 from simulators.group.disk import Directory, Interrupted
 from simulators.group.trace import describe
-from simulators.world import Violation, World
+from simulators.world import World
 
 _ROUNDING_S = 1e-7
 
@@ -43,6 +43,10 @@ class Port(Protocol):
     def expel(self, member: Incarnation) -> None: ...
 
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None: ...
+
+    def remember(self, hint: bytes) -> None: ...
+
+    def recall(self) -> bytes: ...
 
     def give_up(self) -> None: ...
 
@@ -115,12 +119,18 @@ class Machine:
             except OSError as error:
                 self.site.world.note("%s cannot open its log: %s", self.name, error.strerror)
                 return
+            except Damaged as damage:
+                require(self.directory.uncut, "a log that nobody harmed does not open: %s", damage)
+                self.site.world.note("the operator wipes %s: %s", self.name, damage)
+                self.wipe()
+                return
             process.step(process.node.enter)
 
     def lose_power(self) -> None:
         if self.process:
             self.process.crash()
-        self.directory.file.lose_power()
+        for file in self.directory.files:
+            file.lose_power()
 
 
 class Process:
@@ -136,10 +146,7 @@ class Process:
         self._storing: LogWrite | None = None
         self._incarnation = b""
         self._notes_in_term = 0
-        try:
-            self.log = EpochLog(self.directory.file, self.name)
-        except Damaged as damage:
-            raise Violation(f"a log that nobody harmed does not open: {damage}") from None
+        self.log = EpochLog(self.directory.file, self.name, self.directory.tail_file)
         self.log.make_durable()
         self.site.history.reopened(self.name, self.directory, self.log.served_term)
         member = Member(self.directory.node_id, self.name, "", 1.0, f"{self.name}:7000", "")
@@ -150,6 +157,7 @@ class Process:
             )
         )
         self.port: Port = self.site.network.attach(self)
+        self.node.context.recall = self.port.recall
 
     @property
     def status(self) -> Status:
@@ -204,11 +212,12 @@ class Process:
         if not self.alive:
             return
         if self._storing:
-            file = self.directory.file
-            file.calls_left = self.world.random.randrange(5)
+            for file in self.directory.files:
+                file.calls_left = self.world.random.randrange(5)
             with suppress(Interrupted, OSError):
                 self.log.store(self._storing)
-            file.calls_left = math.inf
+            for file in self.directory.files:
+                file.calls_left = math.inf
         self.alive, self.paused, self.machine.process = False, False, None
         self.port.process_changed()
 
@@ -228,6 +237,8 @@ class Process:
                 self._begin_store(effect.write)
             case effects.SetStanding():
                 self.port.set_standing(effect.admitted, effect.running)
+            case effects.Remember():
+                self.port.remember(effect.hint)
             case effects.Serve():
                 history = self.site.history
                 self.world.note("%s SERVES %s", self.name, history.facts[effect.entry.raw])

@@ -66,6 +66,8 @@ class ModelNetwork:
         self._latency_s = self._chance.choice((0.0005, 0.002, 0.02))
         self._centralised = self._chance.random() < 0.3
         """As with ZooKeeper: only side 0 can have a group."""
+        self.keeps_hints = self._chance.random() < 0.5
+        self.hint = b""
         self._sides: Mapping[Machine, int] = {}
         self._review_at = math.inf
 
@@ -333,6 +335,13 @@ class ModelPort:
             seat.group.running, seat.group.standing_at = running, seat.cursor
             if not running:
                 self._network.review_soon()
+
+    def remember(self, hint: bytes) -> None:
+        if self._network.keeps_hints and (seat := self._member()) and not self._network.sometimes(0.1):
+            self._queue(seat, partial(setattr, self._network, "hint", hint))
+
+    def recall(self) -> bytes:
+        return self._network.hint
 
     def give_up(self) -> None:
         seat = self._member()

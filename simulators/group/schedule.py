@@ -35,9 +35,12 @@ def calm(site: Site) -> None:
     site.world.note("--- the faults end ---")
     site.network.calm()
     for machine in site.machines:
-        machine.directory.file.full = machine.directory.file.failing = False
+        for file in machine.directory.files:
+            file.full = file.failing = False
         if machine.process:
             machine.process.resume()
+        elif machine.directory.uncut:
+            machine.start()  # Shows whether its directory is lost.
     site.world.run(4.0)  # Hung disks answer, and those that were stopping exit.
     _expect_rest(site)
     history = site.history

@@ -38,6 +38,7 @@ class Storm:
             self._break_lock: 0.15,
             self._notify: 0.3,
             self._place: 0.15,
+            self._cut_log: 0.2,
             self._wipe: 0.1,
             self._clone: 0.06,
             self._restore: 0.04,
@@ -134,8 +135,17 @@ class Storm:
 
     def _fail_syncs(self, process: Process) -> None:
         self._world.note("the disk of %s fails its syncs", process.name)
-        process.directory.file.failing = True
-        self._later(2, setattr, process.directory.file, "failing", False)
+        file = self._chance.choice(process.directory.files)
+        file.failing = True
+        self._later(2, setattr, file, "failing", False)
+
+    def _cut_log(self, process: Process) -> None:
+        # If a power cut tears the copy of the end as well, nothing can tell the loss from a torn write.
+        if process.node.context.journal.idle:
+            self._world.note("the log of %s loses its end", process.name)
+            process.machine.lose_power()
+            process.directory.cut_log(self._chance)
+            self._maybe_restart(process.machine)
 
     def _stop(self, process: Process) -> None:
         self._world.note("%s is told to stop", process.name)

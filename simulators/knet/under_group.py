@@ -23,6 +23,12 @@ class KnetPort(KnetProcess):
         self._process = process
         self.lease_s = timing.timeout_s
 
+    def remember(self, hint: bytes) -> None:
+        """knet has no place to keep it."""
+
+    def recall(self) -> bytes:
+        return b""
+
     def process_changed(self) -> None:
         if not self._process.alive:
             self.kill()

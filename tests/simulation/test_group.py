@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from sheepgroup.group import duties, locks, stay
+from sheepgroup.group import duties, stay, tokens
+from simulators.group.restores import restores
 from simulators.group.schedule import schedule
 from simulators.world import World, run_batch
 
@@ -15,7 +16,7 @@ def schedule_with_any_limits(world):
         if world.seed % 4 == 3:
             patch.setattr(duties, "HISTORY_BYTES", 1)
             patch.setattr(stay, "WELCOME_PART_BYTES", 400)
-            patch.setattr(locks, "COUNT_BITS", 1)
+            patch.setattr(tokens, "RESERVED", 2)
         if world.seed % 8 == 7:
             patch.setattr(duties, "MAX_PAYLOAD_BYTES", 0)  # No proposal has room for history.
             patch.setattr(duties, "BACKLOGS_AT_ONCE", 1)
@@ -25,6 +26,11 @@ def schedule_with_any_limits(world):
 @pytest.mark.soak
 def test_the_group_keeps_its_guarantees_through_faults_and_comes_back():
     run_batch(schedule_with_any_limits, quick=500)
+
+
+@pytest.mark.soak
+def test_restored_backups_repeat_no_token_and_fork_nothing_that_the_driver_remembers():
+    run_batch(restores, quick=60)
 
 
 def trace_of(seed):

@@ -7,19 +7,21 @@ from msgspec import structs
 
 from sheepgroup.disk import frames
 from sheepgroup.disk.epoch_log import EpochLog
-from sheepgroup.group import drafting, gather
+from sheepgroup.group import drafting, gather, tokens
+from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.messages import Ack
 from sheepgroup.group.records import Start
 from sheepgroup.group.state import GroupState
 from sheepgroup.group.stay import Stay
+from simulators.group.restores import restores
 from simulators.group.schedule import schedule
 from simulators.world import ScheduleFailed, Violation, World, run_seed
 
 SEEDS = 5000
 
 
-def first_seed_that_shows(complaint):
+def first_seed_that_shows(complaint, schedule=schedule):
     for seed in range(SEEDS):
         try:
             schedule(World(seed))
@@ -132,6 +134,22 @@ def test_granting_at_once_after_a_cold_start_is_caught(monkeypatch):
 def test_tokens_that_begin_anew_in_each_term_are_caught(monkeypatch):
     @replace(monkeypatch, LockTable, "begin_term")
     def ignore_the_term(begin_term, table, record, time_ms):
-        begin_term(table, structs.replace(record, term=1), time_ms)
+        table.next_token = 0
+        begin_term(table, structs.replace(record, token_limit=tokens.RESERVED), time_ms)
 
     first_seed_that_shows("the token")
+
+
+def test_taking_a_lost_end_for_a_torn_write_is_caught(monkeypatch):
+    monkeypatch.setattr(EpochLog, "_restore", lambda log, tail: None)
+    first_seed_that_shows("has forgotten it")
+
+
+def test_starting_though_the_driver_remembers_a_later_record_is_caught(monkeypatch):
+    monkeypatch.setattr(Hint, "is_beyond", lambda hint, last: False)
+    first_seed_that_shows("G8: .* starts without", restores)
+
+
+def test_tokens_that_follow_only_from_the_log_are_caught(monkeypatch):
+    monkeypatch.setattr(tokens, "limit_at_start", lambda earlier, *_, forced: earlier + tokens.RESERVED)
+    first_seed_that_shows("the tokens do not grow", restores)
