@@ -48,12 +48,18 @@ def _copy(folder: Path, from_dir: Path | None, source_is_latest: bool) -> Path |
         # Asked first: a log that is read afterwards has all that ran until then.
         source_is_latest |= client.info().status == STATUS_RUNNING
         records = [record for batch in client.copy_log() for record in batch.records]
-    return mend_log(folder, records, source_is_latest=source_is_latest)
+    return mend_log(
+        folder, records, source_is_latest=source_is_latest, store_term=term_in(_store_fence(folder))
+    )
+
+
+def _store_fence(folder: Path) -> int:
+    return marked_fence(folder / STORE_FOLDER, read_identity(folder).id)
 
 
 def _rebuild(folder: Path, force: bool) -> Path | None:
     # The store takes part in no term that it has seen, and may have seen more than the log still tells.
-    fence = marked_fence(folder / STORE_FOLDER, read_identity(folder).id)
+    fence = _store_fence(folder)
     done = rebuild_log(
         folder,
         user_at_host(),

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from sheepgroup.daemon.translate import epoch_message
-from sheepgroup.errors import LimitReached
+from sheepgroup.errors import LimitReached, WrongState
 from sheepgroup.group.log import Log
 from sheepgroup.limits import MAX_SUBSCRIBER_BACKLOG_BYTES, MAX_SUBSCRIBERS
-from sheepgroup.rpc.group_pb2 import STATUS_SHUTDOWN, Event, Events
+from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, STATUS_SHUTDOWN, Event, Events
 
 BATCH_BYTES = 256 << 10
 _EVENT_OVERHEAD_BYTES = 512
@@ -66,11 +66,21 @@ class Subscriber:
             self._queue.popleft()
             self._backlog_bytes -= size
             if not isinstance(item, int):
+                self._check_not_ahead(item)
                 batch.append(item)
                 room -= size
         if not self._queue:
             self._more.clear()
         return batch
+
+    def _check_not_ahead(self, event: Event) -> None:
+        """Or the subscriber would take the epoch that it last saw for the one that runs."""
+        if event.state.status == STATUS_RUNNING and event.state.term < self._next_term - 1:
+            raise WrongState(
+                f"This watch begins at term {self._next_term}, but the node runs term {event.state.term}: "
+                "the cluster was restored, or forced to start from an older log, or has dropped this node. "
+                "Compare its history with what you have seen, and watch again."
+            )
 
 
 class Feed:

@@ -115,7 +115,9 @@ class EpochLog:
             self._file.sync()  # One at a time, since only the last frame may be torn.
         self._restored = {}
         if self._tail_file:
-            write_tail(self._tail_file, self._tail_with(b"", self.served_term))
+            found, tail = self._found_tail, self._tail_with(b"", self.served_term)
+            # As it was, if it is current: a node that is then refused has changed none of its files.
+            write_tail(self._tail_file, found if found and found.frames == tail.frames else tail)
             self._tail_file.sync()
 
     def store(self, write: LogWrite) -> bytes:
@@ -161,8 +163,8 @@ class EpochLog:
     def _restore(self, tail: Tail) -> None:
         if self._end < (tail.start if tail.frames else tail.synced_bytes):
             raise Damaged(
-                f"{self.name} is damaged: this node has lost state. The log is cut short or is an older copy: "
-                f"it ends at term {self.last_term}, and this node wrote more and served term "
+                f"{self.name} is damaged: this node has lost state. The log is cut short or is an older "
+                f"copy: it ends at term {self.last_term}, and this node wrote more and served term "
                 f"{tail.served_term}; {HOW_TO_MEND}."
             )
         while header := frames.header_at(tail.frames, offset := self._end - tail.start):

@@ -10,7 +10,7 @@ from typing import Protocol
 lazy from concurrent.futures import ThreadPoolExecutor
 
 from sheepgroup.errors import Damaged, SheepgroupError
-from sheepgroup.folders import sync_folder
+from sheepgroup.folders import drop_cache, sync_folder
 
 FORMAT_VERSION = 2
 DRAFT_SUFFIX = ".draft"
@@ -70,8 +70,7 @@ class RealFile:
 
     def drop_cache(self) -> None:
         """Asks that reads show what the disk has, and not what a failed sync has left in memory."""
-        self.sync()
-        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_cache(self._file.fileno())
 
 
 def preamble(magic: bytes) -> bytes:
@@ -95,7 +94,7 @@ def check_preamble(data: bytes, magic: bytes, name: str, remedy: str) -> int:
 def write_whole(path: Path, data: bytes) -> None:
     """After a crash the file is as it was, or holds all of `data`."""
     draft = path.with_name(path.name + DRAFT_SUFFIX)
-    with draft.open("wb") as file:
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

@@ -63,6 +63,8 @@ def _remains(log: bytes, tail: Tail | None) -> Remains:
         return own
     log = log.ljust(tail.synced_bytes, b"\0")
     remains = Remains(log[: tail.start] + tail.frames + log[tail.start + len(tail.frames) :])
+    if tail.frames and max(len(log), read_floor(log) + 1) <= tail.start + len(tail.frames):
+        remains.end_is_known = True  # Also when the log is what an interrupted mend has left.
     remains.served_term = max(remains.served_term, tail.served_term)
     remains.last_term = max(remains.last_term, tail.served_term)
     return remains
@@ -84,17 +86,25 @@ def replace_log(folder: Path, entries: Sequence[Entry], served_term: int, lost_t
     return kept
 
 
-def mend_log(folder: Path, records: Sequence[bytes], *, source_is_latest: bool = False) -> Path | None:
+def mend_log(
+    folder: Path, records: Sequence[bytes], *, source_is_latest: bool = False, store_term: int = 0
+) -> Path | None:
     """Writes `records`, a served history, as the node's log. Returns where the damaged one is kept.
 
     `source_is_latest` vouches that nothing ran after them, as when they come from a running node.
+    `store_term` is the last term that its storage node is known to have entered.
     """
     with damaged_log(folder) as (identity, remains):
         me, entries = identity.id, [Entry(raw) for raw in records]
         own_terms = [t for t, e in enumerate(entries, 1) if me.encode() in e.raw and e.record.member(me)]
         _check_source(entries, own_terms, remains)
-        entries += _unserved_tail(entries, remains, source_is_latest)
-        return replace_log(folder, entries, own_terms[-1], remains.lost_term)
+        # A member syncs a record before it is active, so a directory without one may have gone back in time.
+        unproven = [
+            t for t in own_terms if t > remains.served_term and remains.entries.get(t) != entries[t - 1]
+        ]
+        entries += _unserved_tail(entries, remains, source_is_latest, may_be_old=bool(unproven))
+        lost_term = max([remains.lost_term, *(term for term in unproven if term > store_term)])
+        return replace_log(folder, entries, own_terms[-1], lost_term)
 
 
 def _check_source(entries: list[Entry], own_terms: list[int], remains: Remains) -> None:
@@ -115,16 +125,18 @@ def _check_source(entries: list[Entry], own_terms: list[int], remains: Remains) 
         raise WrongState("The healthy node is on the other side of a forced start; ask another.")
 
 
-def _unserved_tail(entries: list[Entry], remains: Remains, source_is_latest: bool) -> list[Entry]:
+def _unserved_tail(
+    entries: list[Entry], remains: Remains, source_is_latest: bool, *, may_be_old: bool
+) -> list[Entry]:
     """A record that this node acknowledged may be running elsewhere, and the gather rule counts on it."""
     terms = range(len(entries) + 1, remains.last_term + 1)
     tail = [remains.entries[term] for term in terms if term in remains.entries]
     chained = all(child.record.parent == parent.hash for parent, child in pairwise([entries[-1], *tail]))
-    if remains.end_is_known and len(tail) == len(terms) and chained:
+    if remains.end_is_known and not may_be_old and len(tail) == len(terms) and chained:
         return tail
     if source_is_latest:
         return []
     raise WrongState(
-        "The end of the damaged log cannot be read, so this node may have run after the healthy one. "
+        "The end of the damaged log is unreadable or old, so this node may have run after the healthy one. "
         "Mend it from a running node; or use --force, which gives up any such epochs."
     )

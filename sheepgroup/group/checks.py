@@ -72,8 +72,8 @@ def explain(refusal: Refuse, me: Member, log: Log, protocols: tuple[int, int], f
             own = log.entry(log.served_term).record.cluster_id
             why = f"it belongs to the cluster {own}, and the one that runs here is {refusal.detail}."
             advice = (
-                "Check --dir and --driver. Its data is untouched, and the cluster that runs here has no copy of "
-                f"it. Only if nobody needs it, make this an empty node: sheepgroup node reset --dir {folder}"
+                "Check --dir and --driver. Its data is untouched, and this cluster has no copy of it. "
+                f"Only if nobody needs it, make this an empty node: sheepgroup node reset --dir {folder}"
             )
         case _:
             why = _fork(refusal, log)

@@ -301,7 +301,10 @@ class WatchRequest(_message.Message):
     FROM_TERM_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     from_term: _builtins.int
-    """The first record wanted; all later ones follow with no gap. 0 starts with the latest served one."""
+    """The first record wanted; all later ones follow with no gap. 0 starts with the latest served one.
+    To resume, give the last term seen plus one. If the node runs a term before the last one seen, the stream
+    ends with FAILED_PRECONDITION. If the first parent_hash is not the last hash seen, the history has forked.
+    """
     notes: _builtins.bool
     """Whether to deliver messages as well."""
     def __init__(
@@ -640,7 +643,9 @@ class LockReply(_message.Message):
         TOKEN_FIELD_NUMBER: _builtins.int
         id: _builtins.int
         token: _builtins.int
-        """Greater than every token granted before it, across restarts too. Below 2^63."""
+        """Greater than every token granted before it, across restarts too. Below 2^63, and after a forced start
+        above 2^53, so read it as a 64-bit integer.
+        """
         def __init__(
             self,
             *,

@@ -39,6 +39,9 @@ def restores(world: World) -> None:
             require(site.history.descends(after, before), "G8: %s starts without %s", after, before)
         _run_only(site, machines)
         tokens.append(_token(site))
+    if not network.keeps_hints:
+        # The top bits count forced starts, and nothing tells of one that was later than the backups.
+        tokens = [token % 2**54 for token in tokens]
     require(tokens == sorted(set(tokens)), "the tokens do not grow: %s", tokens)
 
 

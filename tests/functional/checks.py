@@ -1,4 +1,6 @@
-"""What several of these tests look at."""
+"""What several of these tests look at, and do."""
+
+import shutil
 
 
 def files_in(folder):
@@ -16,3 +18,12 @@ def one_sentence(result):
     assert not result.stdout
     assert len(result.stderr.splitlines()) == 1, result.stderr
     return result.stderr
+
+
+def back_up(cluster, number):
+    return shutil.copytree(cluster[number].dir, cluster.folder / f"backup-{number}")
+
+
+def restore(cluster, number):
+    shutil.rmtree(cluster[number].dir)
+    shutil.copytree(cluster.folder / f"backup-{number}", cluster[number].dir)

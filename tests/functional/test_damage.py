@@ -1,10 +1,8 @@
 """What a node does with a directory that is not as it left it."""
 
-import shutil
-
 import pytest
 
-from tests.functional.checks import exits_with, files_in
+from tests.functional.checks import back_up, exits_with, files_in, restore
 
 pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
 
@@ -16,7 +14,7 @@ def flip(path, offset):
 
 
 @pytest.mark.parametrize("tear", [lambda log: log[:-3], lambda log: log + bytes(100)], ids=["cut", "zeros"])
-def test_a_torn_last_write_is_dropped(cluster, tear):
+def test_a_torn_last_write_does_no_harm(cluster, tear):
     history = cluster.start(0, 1).format().history()
     log = cluster.crash()[1].dir / "epochs"
     log.write_bytes(tear(log.read_bytes()))
@@ -24,12 +22,14 @@ def test_a_torn_last_write_is_dropped(cluster, tear):
     assert cluster.json("epoch", "verify", "--dir", cluster[1].dir, status=None)["ok"]
 
 
+@pytest.mark.drivers("knet")  # Another driver would remember that the record was active after all.
 def test_a_record_that_was_torn_before_it_was_acknowledged_is_forgotten(cluster):
     cluster.start(0).format().crash()
-    log = cluster[0].dir / "epochs"
-    before = log.read_bytes()
+    log, tail = cluster[0].dir / "epochs", cluster[0].dir / "epochs.tail"
+    before, tail_before = log.read_bytes(), tail.read_bytes()
     cluster.start(0, 1).crash()
     log.write_bytes(before + log.read_bytes()[len(before) :][:60])
+    tail.write_bytes(tail_before)
     info = cluster.start(0).info()
     assert (info.status, info.epoch, info.term) == ("running", 1, 2)
 
@@ -97,19 +97,10 @@ def test_a_node_that_holds_the_history_from_before_a_rebuild_is_refused(cluster)
     assert "part" in exits_with(cluster, 1, 3)
 
 
-def back_up(cluster, number):
-    return shutil.copytree(cluster[number].dir, cluster.folder / "backup")
-
-
-def restore(cluster, number, backup):
-    shutil.rmtree(cluster[number].dir)
-    shutil.copytree(backup, cluster[number].dir)
-
-
 def test_a_restored_backup_does_not_count_as_gathered(cluster):
-    backup = back_up(cluster.start(0, 1).format(), 1)
+    back_up(cluster.start(0, 1).format(), 1)
     cluster.client().set_placement(zone="after the backup")
-    restore(cluster.wait_running().crash(), 1, backup)
+    restore(cluster.wait_running().crash(), 1)
 
     info = cluster.start(0, 1).info(0)
     assert (info.status, info.epoch, info.missing) == ("waiting", 2, ["n1"])
@@ -123,9 +114,9 @@ def test_a_restored_backup_that_joins_serves_no_old_value(cluster):
     client = cluster.start(0, 1, 2).format(copies=2).objects(0)
     for key in keys:
         client.put(key, b"old")
-    backup = back_up(cluster.stop(2), 2)
+    back_up(cluster.stop(2), 2)
     cluster.start(2)
     for key in keys:
         client.put(key, b"new")
-    restore(cluster.stop(2), 2, backup)
+    restore(cluster.stop(2), 2)
     assert set(map(cluster.start(2).objects(2).get, keys)) == {b"new"}

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.functional.checks import exits_with
+from sheepgroup.errors import WrongState
+from tests.functional.checks import back_up, exits_with, restore
 from tests.functional.test_examples import NOTICEBOARD
 
 pytestmark = pytest.mark.cluster(store=False, timeout_s=1)
@@ -13,15 +14,6 @@ pytestmark = pytest.mark.cluster(store=False, timeout_s=1)
 def token(cluster):
     with cluster.client().lock("a") as lock:
         return lock.token
-
-
-def back_up(cluster, number):
-    return shutil.copytree(cluster[number].dir, cluster.folder / f"backup-{number}")
-
-
-def restore(cluster, number):
-    shutil.rmtree(cluster[number].dir)
-    shutil.copytree(cluster.folder / f"backup-{number}", cluster[number].dir)
 
 
 @pytest.mark.drivers("knet")  # Which remembers nothing, so that the node must know by itself.
@@ -103,3 +95,12 @@ def test_a_cluster_that_is_restored_whole_again_and_again_repeats_no_token(clust
             cluster.recover()
         tokens.append(token(cluster))
     assert tokens == sorted(set(tokens))
+
+
+@pytest.mark.drivers("knet")
+def test_a_watch_that_resumes_beyond_a_restored_history_is_refused(cluster):
+    back_up(cluster.start(0).format().stop(0), 0)
+    seen = cluster.start(0).client().set_placement(zone="after the backup").term
+    restore(cluster.stop(0), 0)
+    with pytest.raises(WrongState, match="restored"), cluster.start(0).client().watch(seen + 1) as events:
+        next(iter(events))

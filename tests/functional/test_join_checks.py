@@ -68,6 +68,7 @@ def test_a_clone_is_refused_and_the_original_is_undisturbed(cluster):
     shutil.copytree(cluster[1].dir, cluster[2].dir)
     said = refused(cluster, 2)
     assert cluster[1].address in said
+    assert "epoch verify" in said and "node reset" not in said
     assert cluster.info().members == ["n0", "n1"]
 
 

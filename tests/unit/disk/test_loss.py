@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from sheepgroup.disk import directory
+from sheepgroup.disk import directory, mend
 from sheepgroup.disk.mend import mend_log
 from sheepgroup.disk.rebuild import rebuild_log
 from sheepgroup.errors import Damaged, WrongState
@@ -33,6 +33,9 @@ class Node:
                 self.records.append(entry.raw)
                 parent = entry.hash
 
+    def lose_tail_file(self):
+        (self.folder / directory.TAIL_FILE).unlink()
+
     def zero(self, start, end=None):
         data = bytearray(self.path.read_bytes())
         data[start:end] = bytes(len(data[start:end]))
@@ -57,6 +60,48 @@ def test_a_log_that_has_lost_more_than_its_last_record_is_damaged(node, into):
         directory.read_log(node.folder)
 
 
+def test_a_log_that_is_cut_to_any_length_opens_whole_or_is_damaged(node):
+    sound, outcomes = node.path.read_bytes(), []
+    for size in range(len(sound)):
+        node.path.write_bytes(sound[:size])
+        with suppress(Damaged):
+            log = directory.read_log(node.folder)
+            assert ([entry.raw for entry in log.entries()], log.served_term) == (node.records, 3)
+            outcomes.append(size)
+    assert outcomes == list(range(node.starts[3], len(sound)))
+    with directory.open_node(node.folder, None):
+        assert node.path.read_bytes() == sound
+
+
+def test_a_mend_of_a_lost_log_keeps_all_that_the_tail_file_proves(node):
+    node.path.unlink()
+    mend_log(node.folder, node.records[:3])
+    log = directory.read_log(node.folder)
+    assert ([entry.raw for entry in log.entries()], log.served_term, log.lost_term) == (node.records, 3, 0)
+
+
+@pytest.mark.parametrize(("store_term", "lost_term"), [(0, 5), (4, 5), (5, 0)])
+def test_a_mend_does_not_hide_that_the_directory_went_back_in_time(node, store_term, lost_term):
+    last = Entry(node.records[3])
+    records = [*node.records, Entry.of(replace(last.record, term=5, parent=last.hash)).raw]
+    node.zero(node.starts[0] + 50, node.starts[0] + 60)
+    with pytest.raises(WrongState, match="running node"):
+        mend_log(node.folder, records, store_term=store_term)
+    mend_log(node.folder, records, source_is_latest=True, store_term=store_term)
+    assert directory.read_log(node.folder).lost_term == lost_term
+
+
+def test_a_mend_that_is_interrupted_before_the_old_tail_file_has_gone_can_be_run_again(node, monkeypatch):
+    node.path.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(mend.Path, "unlink", lambda *_, missing_ok: None)
+        mend_log(node.folder, node.records[:3])
+    with pytest.raises(Damaged):
+        directory.read_log(node.folder)
+    mend_log(node.folder, node.records[:3])
+    assert [entry.raw for entry in directory.read_log(node.folder).entries()] == node.records
+
+
 def test_a_mend_keeps_a_record_that_was_acknowledged_but_not_served(node):
     node.zero(node.starts[0] + 50, node.starts[0] + 60)
     mend_log(node.folder, node.records[:3])
@@ -73,6 +118,7 @@ def test_a_mend_refuses_a_source_that_is_behind(node):
 @pytest.mark.parametrize("harm", [lambda node: node.path.unlink(), lambda node: node.zero(node.starts[1])])
 def test_a_log_whose_end_is_unknown_is_mended_only_from_the_latest_history(node, harm):
     harm(node)
+    node.lose_tail_file()
     with pytest.raises(WrongState, match="running node"):
         mend_log(node.folder, node.records[:2])
     mend_log(node.folder, node.records, source_is_latest=True)
@@ -97,6 +143,7 @@ def test_a_rebuild_after_damage_anywhere_keeps_what_is_sound_and_goes_on_above_i
 @pytest.mark.parametrize("harm", [lambda node: node.path.unlink(), lambda node: node.zero(node.starts[1])])
 def test_a_rebuild_of_a_log_whose_end_is_unknown_needs_force_and_passes_what_is_known(node, harm):
     harm(node)
+    node.lose_tail_file()
     with pytest.raises(WrongState, match="--force"):
         rebuild_log(node.folder, "me")
     last = rebuild_log(node.folder, "me", force=True, known_term=9, known_forced_starts=4).last

@@ -1,6 +1,9 @@
 """The gather rule, case by case. A log is written as its records' members: "abc ab" is two records."""
 
+import pytest
+
 from sheepgroup.group.gather import gather
+from sheepgroup.group.hint import Hint
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
 
@@ -91,3 +94,24 @@ def test_a_stranger_with_a_longer_log_does_not_hold_up_a_complete_cluster():
 def test_asks_a_holder_for_the_one_record_that_it_needs():
     tips = {"a": tip(*log("ab")), "b": tip(*log("ab b"))}
     assert {node: end.term for node, end in gather(tips, {}).undescribed.items()} == {"b": 2}
+
+
+@pytest.mark.parametrize(
+    ("here", "remembered", "starts"),
+    [
+        ("ab", chain("ab"), True),
+        ("ab ab", chain("ab"), True),
+        ("ab", chain("ab ac"), False),
+        ("ab ab", chain("ab ac"), False),
+        ("ab ab ab", chain("ab c!"), False),
+        ("ab ab!", chain("ab ac ac"), True),
+        ("ab ab!", chain("ab c! c!"), True),
+        ("ab", chain("xy xy", cluster="other"), True),
+    ],
+)
+def test_a_remembered_record_holds_up_only_a_start_that_would_fork_its_history(here, remembered, starts):
+    last, entries = remembered[-1], chain(here)
+    hint = Hint(last.record.term, last.record.epoch, last.hash, last.record.lineage, 0, last.record.members)
+    tips = dict.fromkeys("ab", tip(*log(here)))
+    (history,) = gather(tips, {entry.hash: entry for entry in entries}, [hint]).histories
+    assert history.complete == starts

@@ -8,10 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from sheepgroup.disk.epoch_log import EpochLog
-from sheepgroup.driver import MAX_PAYLOAD_BYTES, Message, View
+from sheepgroup.driver import MAX_HINT_BYTES, MAX_PAYLOAD_BYTES, Message, View
 from sheepgroup.group import duties, effects, stay
 from sheepgroup.group.context import Context
 from sheepgroup.group.gather import Gathering, History
+from sheepgroup.group.hint import hint_for
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Lock, LockTable
 from sheepgroup.group.log import LogWrite, Tip, tip_of
 from sheepgroup.group.messages import MESSAGES, Acquire, Backlog, Hello, Proposal, Welcome
@@ -36,7 +37,8 @@ def longest_member(number, letter="a"):
 def log_of(*memberships):
     log = EpochLog(Directory.blank(random.Random(0)).file, "log")
     for term, members in enumerate(memberships, 1):
-        record = Record(term, term, tip_of(log).hash, LONGEST_LINEAGE, 3, members, 0, Start.NONE, "", (), 3)
+        parent = tip_of(log).hash
+        record = Record(term, term, parent, LONGEST_LINEAGE, 3, members, 0, Start.NONE, "", (), 3, 9)
         log.commit(log.store(LogWrite(term, [Entry.of(record)], term, 0)))
     return log
 
@@ -103,6 +105,11 @@ def test_a_cold_start_leaves_a_joiner_for_later_if_what_it_lacks_would_not_fit()
     (proposal,) = duties.cold_duties(state, incarnation(0), Gathering([history], {}), log, 0)
     assert len(MESSAGES.encode(proposal)) <= MAX_PAYLOAD_BYTES
     assert proposal.entry.record.members == members[:-1]
+
+
+def test_a_hint_fits_the_driver_whatever_the_cluster():
+    log = log_of(tuple(map(longest_member, range(640))))
+    assert len(hint_for(log.entry(1))) <= MAX_HINT_BYTES
 
 
 def test_a_backlog_does_not_add_a_large_record_to_others():

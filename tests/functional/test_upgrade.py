@@ -1,0 +1,60 @@
+"""The released version 0.1.1 and this one do not mix, and a cluster goes from one to the other whole."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from sheepgroup.testing import needs
+from tests.functional.checks import exits_with, files_in
+
+RELEASED = "f1c4e45"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The environment in which a node runs the released code."""
+    needs.program("git")
+    command = ["git", "archive", RELEASED, "sheepgroup", "drivers"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
+    needs.require(archive.returncode == 0, f"needs the commit {RELEASED}: git fetch --unshallow")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{folder / 'drivers'}", "PYTHONSAFEPATH": "1"}
+
+
+def is_refused(cluster, number):
+    term = cluster.info().term
+    said = exits_with(cluster, number, 3)
+    return "(version)" in said and cluster.wait_running().info().term == term
+
+
+@pytest.mark.cluster(timeout_s=2)
+def test_the_later_comer_is_refused_either_way_and_an_upgrade_of_all_keeps_everything(cluster, released):
+    for number in range(3):
+        cluster[number].env = released
+    cluster[2].store = False
+    cluster.start(0, 1, 2).format(copies=2).objects().put("kept", b"baa")
+    with cluster.client().lock("a") as lock:
+        earlier = lock.token
+
+    files = files_in(cluster.stop(2).wait_running()[2].dir)
+    cluster[2].env = {}
+    assert is_refused(cluster, 2)
+    assert files_in(cluster[2].dir) == files  # So it can go back to the old version.
+
+    history = cluster.history()
+    cluster.shutdown()
+    cluster[0].env = cluster[1].env = {}
+    assert cluster.start(0, 1).history()[:-1] == history
+    assert cluster.objects(1).get("kept") == b"baa"
+    assert cluster.client().acquire("a").token > earlier
+
+    cluster[2].env = released
+    assert is_refused(cluster, 2)
+    cluster[2].env = {}
+    assert cluster.start(2).info().members == ["n0", "n1", "n2"]
+
+    cluster.stop(2)[2].env = released
+    assert "format 2" in exits_with(cluster, 2, 1)
