@@ -179,6 +179,7 @@ class Routes:
                     await self.refresh()
                 return await attempt()
             except Again as failure:
+                self.credentials.check_expiry()  # A node that refuses the certificate may just hang up.
                 deadline = deadline or time.monotonic() + self.timeout
                 if time.monotonic() >= deadline:
                     raise TimedOut(f"Gave up after {self.timeout:g} s. {failure}") from None

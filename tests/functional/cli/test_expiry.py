@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from sheepgroup.client import AsyncClient
 from sheepgroup.client.store import AsyncStoreClient
-from sheepgroup.errors import Denied, SheepgroupError
+from sheepgroup.errors import Denied
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.rpc.credentials import Credentials, Role
 from sheepgroup.rpc.keys import read_keys
@@ -25,8 +25,8 @@ def brief(cluster, role):
     return Credentials.issue(read_keys(cluster.key_file), role, timedelta(seconds=5))
 
 
-async def refused(work, kind=Denied):
-    with pytest.raises(kind, match=r"certificate expired at .* `sheepgroup key export`"):
+async def refused(work):
+    with pytest.raises(Denied, match=r"certificate expired at .* `sheepgroup key export`"):
         await asyncio.wait_for(work, PATIENCE_S / 2)
 
 
@@ -91,9 +91,9 @@ def test_calls_are_refused_streams_end_and_locks_pass_on(make_cluster):
                 refused(drain(events)),
                 refused(send(client)),
                 refused(client.acquire("disk")),
-                refused(put(store), SheepgroupError),
-                refused(store.put_from("endless", Endless()), SheepgroupError),
-                refused(store.get_into("large", SlowReader(lock)), SheepgroupError),
+                refused(put(store)),
+                refused(store.put_from("endless", Endless())),
+                refused(store.get_into("large", SlowReader(lock))),
                 denied(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())),
                 succeed(),
             )
