@@ -147,6 +147,18 @@ def _open_regular(folder: Path, path: str) -> IO[bytes] | None:
     return None
 
 
+async def _fetch(
+    store: AsyncStoreClient, listed: ObjectInfo, file: IO[bytes], progress: Progress
+) -> ObjectInfo:
+    if listed.size <= MAX_SMALL_BYTES:
+        # Handing so little to a thread costs more than writing it. It may have grown since it was listed.
+        data, info = await store.get_with_info(listed.key, length=MAX_SMALL_BYTES)
+        if len(data) == info.size:
+            file.write(data)
+            return info
+    return await store.get_into(listed.key, file, progress=progress)
+
+
 async def get_folder(
     store: AsyncStoreClient, prefix: str, folder: Path, progress: Progress | None = None
 ) -> Copied:
@@ -171,7 +183,7 @@ async def get_folder(
         try:
             with _descend(folder, parents, make=True) as parent:
                 async with replacing(name, parent, PRIVATE, threads) as file:
-                    await transfer.one(info.size, lambda told: store.get_into(info.key, file, progress=told))
+                    await transfer.one(info.size, lambda told: _fetch(store, info, file, told))
             changed.update(tuple(parents[:depth]) for depth in range(len(parts)))
         except NotFound:
             transfer.copied.skipped.append(f"The object {info.key!r} was deleted meanwhile.")

@@ -44,6 +44,9 @@ class Errand:
         """Waits even if it is cancelled: the thread cannot be, and the file must outlast it."""
         if not self._running:
             return
+        if self._running.done() and not self._running.cancelled():
+            self._running.exception()  # Or asyncio would log it as never retrieved.
+            return
         ended, cancellation = asyncio.gather(self._running, return_exceptions=True), None
         while not ended.done():
             try:

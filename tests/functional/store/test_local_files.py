@@ -17,7 +17,7 @@ import pytest
 
 from sheepgroup import errors
 from sheepgroup.client.runner import run
-from sheepgroup.client.store_folders import put_folder
+from sheepgroup.client.store_folders import get_folder, put_folder
 from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.testing import needs
 from sheepgroup.testing.cluster import SHEEPGROUP, Cluster, wait_until
@@ -163,6 +163,17 @@ def test_a_link_that_appears_during_a_put_is_not_followed(store, tmp_path, swapp
             (folder / str(number)).write_bytes(data)
     copied = run(put_folder(store.inner, swapped, inside.parent, swap))
     assert copied.size == 0 and copied.skipped and copied.objects + len(copied.skipped) == 120
+
+
+def test_an_object_that_grows_after_it_is_listed_is_fetched_whole(shared, store, tmp_path):
+    def grow(*_):
+        if not grown:
+            grown.append(shared.run("object", "put", "grown/last", "-", input=DATA, text=False))
+
+    grown = []
+    put_all(store, {f"grown/{name}": b"" for name in [*range(120), "last"]})
+    run(get_folder(store.inner, "grown", tmp_path, grow))
+    assert (tmp_path / "last").read_bytes() == DATA
 
 
 def test_a_fetched_folder_is_private_and_a_single_file_follows_the_umask(shared, tmp_path):
