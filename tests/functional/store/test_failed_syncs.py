@@ -62,20 +62,28 @@ def test_a_failed_sync_of_the_database_stops_the_node_and_loses_nothing(disk, no
     assert survivors(disk, node, connect, refused) == objects
 
 
-def test_puts_after_a_failed_sync_of_the_epoch_log_outlive_the_cache(disk, node, connect):
-    objects = put_all(connect(node), {f"old/{n}": contents(n, 60_000) for n in range(200)})
+def test_epochs_and_puts_after_a_failed_sync_of_the_epoch_log_outlive_the_cache(disk, make_cluster, connect):
+    cluster = make_cluster()
+    disk.seat(cluster[1])
+    # Or the store's sync would be the first to fail.
+    cluster[1].store = False
+    cluster.start(0, 1).format(copies=1).stop(1).wait_running()
+    # What n1 has missed fills whole blocks, which no later write touches.
+    for number in range(40):
+        cluster.client().set_placement("n0", zone=f"{number:250}".replace(" ", "z"))
+    disk.lose_cache()  # With it go the blocks that ext4 has set aside for small files, which would not fail.
     disk.fail_syncs()
-    with pytest.raises(errors.SheepgroupError):
-        for number in range(1000):
-            node.client().set_placement("n0", zone=f"zone {number}")
-    assert node.wait_exit(0) == 1
+    assert cluster.launch(1).wait_exit(1) == 1 and "epoch" in cluster[1].log(latest_run=True)
     disk.mend()
 
-    objects |= put_all(connect(node.start(0)), sample("new", small=5, large=1))
-    history = node.history()
-    node.kill(0)
-    assert survivors(disk, node, connect, None) == objects
-    assert node.history()[: len(history)] == history
+    cluster[1].store, cluster[1].args = True, ["--weight", 1]
+    store = connect(cluster.start(1))
+    objects = put_all(store, sample("new"))
+    history = cluster.history(1)
+    cluster.crash()
+    disk.lose_cache()
+    assert cluster.start(0, 1).history(1)[: len(history)] == history
+    assert read_all(store) == objects
 
 
 def test_an_upload_whose_sync_fails_is_refused_and_can_be_made_again(disk, node, connect):
