@@ -222,6 +222,14 @@ def _say_dry_run(recovery: Recovery, answers: Iterable[ClusterInfo]) -> None:
             "Risk:",
             "yellow",
         )
+    say_prose(
+        "The nodes that are left out, or left earlier, would count as heard: a replica that crashed "
+        "would serve its objects "
+        "without comparing them with theirs. If its disk was rolled back to a snapshot, its old values would "
+        "replace the newer ones.",
+        "Risk:",
+        "yellow",
+    )
     if running := names(answer.node for answer in answers if status_word(answer.status) == "running"):
         say_prose(
             f"The cluster is running now on {running}, and a forced start would split it in two. "

@@ -47,6 +47,11 @@ def _decided(store: StoreClient, node: Node) -> StoreHealth:
 
 def _loss(node: Node, health: StoreHealth | None) -> str:
     if not health or not health.lost:
+        if away := [each.name for each in (health.waits_for if health else ()) if each.id != node.id]:
+            return (
+                f"No shard depends on {node.name} alone, but some wait for {output.listed(away)}. "
+                f"If those do not return with their data, {node.name} may have the last copy."
+            )
         return f"Nothing is lost with {node.name}: no shard depends on it alone."
     served = health.shards - health.unavailable
     guess = (

@@ -1,11 +1,11 @@
 """Tells a store whose files were copied or restored from one that has only stopped or crashed.
 
 The database names an empty file beside it, with that file's ctime, which no tool can set. The file is
-replaced often, so that an older database names one that is gone or was put back, however little else a
-restore has touched. A snapshot of the whole file system keeps all this, and cannot be told.
+replaced at each start and clean stop, so that an older database names one that is gone or was put back,
+however little else a restore has touched. A snapshot of the whole file system keeps all this, and is
+doubted as a crash is.
 """
 
-import asyncio
 import os
 import secrets
 from contextlib import suppress
@@ -17,8 +17,6 @@ from sheepgroup.folders import sync_folder
 from sheepgroup.store.disk import DATABASE, Disk, unless_full
 from sheepgroup.store.messages import Refused
 
-_RENEW_EVERY_S = 10.0
-
 
 class Anchor:
     def __init__(self, disk: Disk) -> None:
@@ -29,16 +27,12 @@ class Anchor:
 
     def renew(self) -> None:
         """Call only once the label says what `holds` has found, since this hides it."""
-        self._adopt(self._make())
-
-    async def keep_fresh(self, failure: asyncio.Future[BaseException]) -> None:
-        while True:
-            await asyncio.sleep(_RENEW_EVERY_S)
-            # What room a full disk has left is for deletes.
-            file = await asyncio.to_thread(self._make) if self._disk.space.fits(0) else None
-            # A failure may have left half a change, which must not be committed.
-            if not failure.done():
-                self._adopt(file)
+        if file := self._make():
+            with suppress(Refused):
+                self._disk.relabel(replace(self._disk.shelf.label, anchor=self._describe(file)))
+        for each in self._files():
+            if not self._disk.shelf.label.anchor.startswith(each.name):
+                each.unlink()
 
     def _files(self) -> list[Path]:
         return list(self._disk.folder.glob("anchor-*"))
@@ -53,12 +47,3 @@ class Anchor:
             sync_folder(file.parent)
             return file
         return None
-
-    def _adopt(self, file: Path | None) -> None:
-        # A `renew` may have come between, and cleared it away.
-        if file and file.exists():
-            with suppress(Refused):
-                self._disk.relabel(replace(self._disk.shelf.label, anchor=self._describe(file)))
-        for each in self._files():
-            if not self._disk.shelf.label.anchor.startswith(each.name):
-                each.unlink()

@@ -19,9 +19,8 @@ from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.server import allow_many_clients, make_server, stop_server
 from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
-from sheepgroup.store.anchor import Anchor
-from sheepgroup.store.core import vouching
-from sheepgroup.store.disk import DISK_ERRORS, Disk
+from sheepgroup.store.disk import DISK_ERRORS, Disk, cause_of
+from sheepgroup.store.messages import Refused
 from sheepgroup.store.node import StorageNode
 from sheepgroup.store.orders import Orders
 from sheepgroup.store.service import PeerService, StoreService
@@ -71,9 +70,8 @@ async def _serve(folder: Path, orders: Orders) -> None:
             AsyncClient(orders.node, orders.credentials, keepalive=False)
         )
         server, port = make_server(orders.listen, daemon.credentials)
-        anchor = Anchor(disk)
-        from_term = await _first_term_to_read(disk, anchor, daemon)
         node = StorageNode(disk, daemon, orders.options)
+        from_term = await _start(node, daemon)
         add_StoreServicer_to_server(StoreService(node), server)  # type: ignore[arg-type]
         add_StorePeerServicer_to_server(PeerService(node), server)  # type: ignore[arg-type]
         await server.start()
@@ -81,12 +79,12 @@ async def _serve(folder: Path, orders: Orders) -> None:
         stack.push_async_callback(node.close)
         attachment = await stack.enter_async_context(daemon.attach(join_address(host, port), disk.report))
         log_as(f"{attachment.name} store")
-        await _run(node, anchor, attachment, from_term, stopped)
+        await _run(node, attachment, from_term, stopped)
 
 
-async def _first_term_to_read(disk: Disk, anchor: Anchor, daemon: AsyncClient) -> int:
-    """Also checks the store against the node beside it, before that node can join with it."""
-    info, label = await daemon.info(), disk.shelf.label
+async def _start(node: StorageNode, daemon: AsyncClient) -> int:
+    """Checks the store against the node beside it, and returns the term from which to read the epochs."""
+    info, disk, label = await daemon.info(), node.disk, node.disk.shelf.label
     if label.node and label.node != info.node.id:
         raise WrongState(
             f"The store in {disk.folder} belongs to the node {label.node}, not to {info.node.name}. "
@@ -98,29 +96,29 @@ async def _first_term_to_read(disk: Disk, anchor: Anchor, daemon: AsyncClient) -
             if event.HasField("state"):
                 state = event.state
                 break
-    checked = vouching.at_start(label, info.node.id, state.term, disk.marked_fence(), not anchor.holds())
+    try:
+        from_term = node.core.start(info.node.id, state.term)
+    except (*DISK_ERRORS, Refused) as error:
+        raise SheepgroupError(f"Cannot open the store in {disk.folder}: {cause_of(error)}.") from None
+    checked = disk.shelf.label
     if checked.lost_through > label.lost_through:
         how = "an old copy" if label.node else "empty"
         log.warning("The store in %s is %s, so it vouches for no earlier data.", disk.folder, how)
-    elif checked.doubted != label.doubted:
+    elif checked.missed != label.missed:
+        log.warning("The store in %s is back, after the node ran without it.", disk.folder)
+    elif label.node and checked.copied != label.copied:
         log.warning("The store in %s was copied or restored; it waits to meet the other copies.", disk.folder)
-    if checked != label:
-        disk.relabel(checked)
-    anchor.renew()
-    return vouching.first_term_to_read(label, state.term)
+    elif checked.interrupted != label.interrupted:
+        log.info("The store in %s did not stop cleanly; it waits to meet the other copies.", disk.folder)
+    return from_term
 
 
 async def _run(
-    node: StorageNode, anchor: Anchor, attachment: AsyncAttachment, from_term: int, stopped: asyncio.Event
+    node: StorageNode, attachment: AsyncAttachment, from_term: int, stopped: asyncio.Event
 ) -> None:
-    node.begin(attachment.node_id, attachment.name, attachment.timeout_s)
+    node.begin(attachment.name, attachment.timeout_s)
     following, ended = asyncio.create_task(node.follow(from_term)), asyncio.create_task(attachment.ended())
-    tasks = (
-        following,
-        ended,
-        asyncio.create_task(stopped.wait()),
-        asyncio.create_task(anchor.keep_fresh(node.failure)),
-    )
+    tasks = (following, ended, asyncio.create_task(stopped.wait()))
     endings: list[asyncio.Future[Any]] = [*tasks, node.failure]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     errors = [error for task in tasks if task.done() and (error := task.exception())]
@@ -139,6 +137,4 @@ async def _run(
             if isinstance(failure, SheepgroupError)
             else failure
         )
-    node.fail(SheepgroupError("it was told to stop"))
-    with suppress(*DISK_ERRORS):
-        anchor.renew()
+    node.core.stop()

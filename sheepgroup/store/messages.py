@@ -8,6 +8,10 @@ from msgspec import Struct
 from sheepgroup.codec import Codec
 
 STAMP_BYTES = 12
+COUNT_BITS = 48
+
+Spans = tuple[tuple[int, int], ...]
+"""Runs of terms, each as its first and its last."""
 
 
 def make_fence(forced_starts: int, term: int) -> int:
@@ -24,7 +28,7 @@ def term_in(fence: int) -> int:
 
 def make_stamp(fence: int, count: int) -> bytes:
     """Stamps order the writes to a key. As bytes they compare like (forced starts, term, count)."""
-    return (fence << 48 | count).to_bytes(STAMP_BYTES)
+    return (fence << COUNT_BITS | count).to_bytes(STAMP_BYTES)
 
 
 def term_of(stamp: bytes) -> int:
@@ -60,6 +64,8 @@ class ReplicaSet(Value, frozen=True):
     nodes: tuple[str, ...]
     until: int = 0
     """The last term in which it may have served, as `term` is the first; 0 if that is not known."""
+    left_out: tuple[str, ...] = ()
+    """Its nodes that a forced start has since gone without."""
 
 
 class Lineage(Value, frozen=True):
@@ -146,8 +152,12 @@ class Report(Message, frozen=True):
     lineages: dict[int, Lineage]
     tallies: dict[int, Tally]
     full: bool = False
-    doubted: tuple[tuple[int, int], ...] = ()
-    """The first and last of terms during which its files were copied, so that it may lack their writes."""
+    copied: Spans = ()
+    """The terms whose writes it may lack, because its files were copied then and may be an old backup."""
+    interrupted: Spans = ()
+    """The same, because it crashed or was dropped then, which is how a rolled-back snapshot looks."""
+    missed: Spans = ()
+    """The terms in which the store was not in its place, and the node ran with another."""
 
 
 class Query(Request[Report], frozen=True):

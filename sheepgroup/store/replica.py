@@ -57,12 +57,13 @@ class Replica:
         """Commit this before acting in the term: a second life in it could use a stamp twice."""
         label = self.shelf.label
         label.fence, label.lost_through = fence, min(max(label.lost_through, lost_term), term - 1)
-        # A start that was forced from an older log uses term numbers again.
-        label.doubted = tuple((min(first, term - 1), min(last, term - 1)) for first, last in label.doubted)
+        # This ends the doubt of a start. Also, a start that was forced from an older log uses terms again.
+        label.copied, label.interrupted = _before(term, label.copied), _before(term, label.interrupted)
+        label.missed = _before(term, label.missed)
         self.shelf.save_label()
         for shard, old in self.shelf.lineages.items():
             if old.at >= term:
-                sets = tuple(m.ReplicaSet(min(each.term, term - 1), each.nodes) for each in old.sets)
+                sets = tuple(replace(each, term=min(each.term, term - 1), until=0) for each in old.sets)
                 self.shelf.save_lineage(
                     shard, replace(old, at=term - 1, whole=min(old.whole, term - 1), sets=sets)
                 )
@@ -74,7 +75,9 @@ class Replica:
             {shard: shelf.lineages[shard] for shard in query.shards if shard in shelf.lineages},
             {shard: replace(shelf.tallies[shard]) for shard in query.shards if shard in shelf.tallies},
             not self._space.fits(0),
-            shelf.label.doubted,
+            shelf.label.copied,
+            shelf.label.interrupted,
+            shelf.label.missed,
         )
 
     def _record(self, record: m.Record) -> Done:
@@ -175,9 +178,7 @@ class Replica:
         if save.data is None or crc32(save.data) != row.crc32:
             return Refusal(Failure.DAMAGED, "The bytes were damaged on their way to a replica.")
         if (save.may_be_hollow and not self._space.fits(row.size)) or not self._space.take(row.size):
-            return Refusal(
-                Failure.FULL, f"{self._space.refusal.reason} Other nodes may have taken this write."
-            )
+            return self._space.refusal
         return self.shelf.add_data(save.data)
 
     def _room(self, room: m.Room) -> Done | Refusal:
@@ -206,3 +207,7 @@ class Replica:
             if shard in shards
         ]
         return m.Rows(rows, found[-1][0] if len(found) == scan.limit else None)
+
+
+def _before(term: int, spans: m.Spans) -> m.Spans:
+    return tuple((min(first, term - 1), min(last, term - 1)) for first, last in spans)

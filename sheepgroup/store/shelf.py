@@ -13,9 +13,9 @@ from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.codec import Codec, DecodeError
 from sheepgroup.errors import Damaged
-from sheepgroup.store.messages import STAMP_BYTES, Lineage, Row, Tally
+from sheepgroup.store.messages import STAMP_BYTES, Lineage, Row, Spans, Tally
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = 0x53475354
 
 _SCHEMA = f"""
@@ -53,8 +53,13 @@ class Label(Struct, array_like=True):
     removed_in: int = 0
     scrubbed_through: str = ""
     scrubbed_ms: int = 0
-    doubted: tuple[tuple[int, int], ...] = ()
+    copied: Spans = ()
+    """As in `Report`, like `interrupted` and `missed`."""
     anchor: str = ""
+    interrupted: Spans = ()
+    missed: Spans = ()
+    stopped_cleanly: bool | None = None
+    """Set by the last commit of a clean stop, and cleared by the first of a start. Format 1 did not say."""
 
 
 class Entry(NamedTuple):
@@ -85,8 +90,12 @@ class Shelf:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._execute = database.execute
-        if not self._execute("PRAGMA user_version").fetchone()[0]:
+        (version,) = self._execute("PRAGMA user_version").fetchone()
+        if not version:
             database.executescript(_SCHEMA)
+        elif version < FORMAT:
+            # Format 2 only appends fields to records. A release that would drop them must now keep out.
+            self._execute(f"PRAGMA user_version = {FORMAT}")
         self.rollback()
 
     def rollback(self) -> None:
@@ -182,6 +191,15 @@ class Shelf:
             tally.hollow += sign
         else:
             tally.size += sign * entry.row.size
+
+    def recount(self) -> None:
+        """Makes the tallies anew from the rows."""
+        self._changed.update(self.tallies)
+        for shard, tally in self.tallies.items():
+            self.tallies[shard] = Tally(collected=tally.collected)
+        for shard, record, body in self._execute("SELECT shard, record, body FROM objects"):
+            self._changed.add(shard)
+            self._count(shard, Entry(self.open_record(record), body), 1)
 
     def stamps(self, shard: int, after: str, limit: int) -> list[tuple[str, bytes, bool, bool]]:
         query = "SELECT key, stamp, deleted_ms, body FROM objects INDEXED BY objects_by_shard "

@@ -1,8 +1,10 @@
 """What must hold of the disks and of the clients' history, judged without the store's own reasoning."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Literal, get_args
 
 from sheepgroup.client.store_rules import shard_of
 from sheepgroup.testing.linearizability import NotLinearizable, Operation, check_history
@@ -10,35 +12,55 @@ from simulators.store.cluster import Cluster
 from simulators.store.host import Site
 from simulators.world import Violation
 
+Fate = Literal["lost", "rolled back", "left out"]
+_FATES: tuple[Fate, ...] = get_args(Fate)
+
 
 class Losses:
-    """A key may go back to an older value only at a moment when every disk of one of its sets is lost."""
+    """A key may go back to an older value only at a moment when every disk of one of its sets is lost.
+
+    A disk that goes back to a backup or a snapshot is lost. The one exception is a forced start, which puts
+    its trust in a snapshot if it leaves out all the set's other disks.
+    """
 
     def __init__(self, site: Site, copies: int) -> None:
         self._site, self._least = site, (copies + 1) // 2
-        self._lost_through: dict[str, int] = {}
+        self._through: dict[tuple[Fate, str], int] = {}
+        """The last term in which each node met each fate."""
         self._times: defaultdict[int, list[float]] = defaultdict(list)
+        self._forced_at: dict[int, float] = {}
+        """Since when a shard may show a snapshot's values, or newer ones, as the left-out nodes return."""
 
-    def fatal(self, nodes: Iterable[str]) -> list[int]:
-        """The shards that may lose data with the disks of these nodes."""
-        going = dict.fromkeys(nodes, len(self._site.log))
-        lost_through = self._lost_through | going
+    def fatal(self, nodes: Iterable[str], fate: Fate = "lost") -> list[int]:
+        """The shards that may lose data if these nodes meet the fate."""
+        going = set(nodes)
+        through = self._through | {(fate, node): len(self._site.log) for node in going}
+        return sorted(
+            {
+                shard
+                for shard, replicas, fates in self._sets(through)
+                if going.intersection(replicas)
+                and (_is_forced(fates) or (fate != "left out" and all(each - {"left out"} for each in fates)))
+            }
+        )
 
-        def wiped(replicas: tuple[str, ...], term: int) -> bool:
-            all_lost = all(lost_through.get(node, 0) >= term for node in replicas)
-            return all_lost and len(replicas) >= self._least and any(node in going for node in replicas)
+    def _sets(
+        self, through: dict[tuple[Fate, str], int]
+    ) -> Iterator[tuple[int, tuple[str, ...], list[set[Fate]]]]:
+        """Each set that may have served, with what has since become of each of its nodes."""
+        for shard, term in itertools.product(range(self._site.shards), self._site.log):
+            if len(replicas := term.layout.replicas(shard)) >= self._least:
+                fates = [{f for f in _FATES if through.get((f, node), 0) >= term.number} for node in replicas]
+                yield shard, replicas, fates
 
-        return [
-            shard
-            for shard in range(self._site.shards)
-            if any(wiped(term.layout.replicas(shard), term.number) for term in self._site.log)
-        ]
-
-    def lose(self, nodes: Iterable[str]) -> None:
-        self._lost_through |= dict.fromkeys(nodes, len(self._site.log))
+    def lose(self, nodes: Iterable[str], fate: Fate = "lost") -> None:
+        self._through |= {(fate, node): len(self._site.log) for node in nodes}
+        for shard, _, fates in self._sets(self._through):
+            if _is_forced(fates):
+                self._forced_at.setdefault(shard, self._site.world.now)
 
     def fork(self, term: int) -> None:
-        self._lost_through = {node: min(through, term) for node, through in self._lost_through.items()}
+        self._through = {each: min(through, term) for each, through in self._through.items()}
 
     def excuse(self, shards: Iterable[int]) -> None:
         """No operation may be under way."""
@@ -53,13 +75,19 @@ class Losses:
 
     def check(self, history: list[Operation]) -> None:
         for key in dict.fromkeys(operation.key for operation in history):
-            operations = [each for each in history if each.key == key]
+            end = self._forced_at.get(shard_of(key, self._site.shards), math.inf)
+            operations = [each for each in history if each.key == key and each.began < end]
             try:
                 check_history(operations)
             except NotLinearizable:
                 choices = itertools.product(*(_steps_back(operations, time) for time in self.excused(key)))
                 if not any(_explains([*operations, *filter(None, steps)]) for steps in choices):
                     raise
+
+
+def _is_forced(fates: list[set[Fate]]) -> bool:
+    """Whether a set has a snapshot among its disks, and only nodes that were left out could correct it."""
+    return all(fates) and {"left out"} in fates and any("rolled back" in each for each in fates)
 
 
 def _steps_back(operations: list[Operation], time: float) -> list[Operation | None]:
@@ -82,7 +110,7 @@ def check_removals(cluster: Cluster) -> None:
     """A node that was given up comes back with nothing."""
     for term in cluster.site.log:
         for host in (cluster.site.hosts[node] for node in term.removed):
-            older = host.database.execute(
+            older = host.disk.database.execute(
                 "SELECT key FROM objects WHERE stamp < ?", (term.fence.to_bytes(6),)
             )
             if host.up and host.router.fence > term.fence and (keys := older.fetchall()):
@@ -92,7 +120,7 @@ def check_removals(cluster: Cluster) -> None:
 def without_bytes(cluster: Cluster) -> list[str]:
     """The keys that some node knows, and whose bytes none has."""
     query = "SELECT key, body FROM objects"
-    rows = [row for host in cluster.hosts for row in host.database.execute(query)]
+    rows = [row for host in cluster.hosts for row in host.disk.database.execute(query)]
     return sorted({key for key, body in rows if body < 0} - {key for key, body in rows if body >= 0})
 
 
@@ -101,7 +129,7 @@ def untidiness(cluster: Cluster) -> str:
     site = cluster.site
     copies: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
     for host in cluster.hosts:
-        execute = host.database.execute
+        execute = host.disk.database.execute
         for key, stamp, deleted, body in execute("SELECT key, stamp, deleted_ms, body FROM objects"):
             if deleted is not None or body < 0:
                 return f"{host.id} keeps a tombstone or a hollow row for {key!r}"

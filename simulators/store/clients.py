@@ -88,7 +88,7 @@ class Clients:
         host, fence = self._route(operation.key)
         clock = host.router.duties.primary.clock if host.router.duties else bytes(12)
         if write and write.file and host.up:
-            host.replica.staged[write.file] = write.size, write.crc32
+            host.disk.replica.staged[write.file] = write.size, write.crc32
             write = replace(write, uploaded_to=host.id)
         over = False
 

@@ -3,6 +3,7 @@
 It tells members of a term late, and leaves those that it has dropped serving in their old one.
 """
 
+from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import health
 from sheepgroup.store.core.peering import Term
 from sheepgroup.store.messages import Figures
@@ -28,12 +29,30 @@ class Cluster:
         self.site.hosts[host.id] = host
         self.hosts.append(host)
 
-    def new_term(self, members: list[Host], removed: tuple[str, ...] = ()) -> None:
+    def new_term(self, members: list[Host], removed: tuple[str, ...] = (), *, forced: bool = False) -> None:
+        self.forced_starts += forced
+        rejoined = [host.id for host in self.members if host in members and not host.seated]
         self.members = [host for host in self.hosts if host in members]
         seats = [Seat(host.id, host.zone, host.weight) for host in self.members]
         layout, names = Layout(seats, self.copies, self.site.shards), {seat.id: seat.id for seat in seats}
         term = Term(len(self.site.log) + 1, self.forced_starts, layout, names, removed)
         self.site.log.append(term)
+        self.site.epochs.append(
+            group.Epoch(
+                term=term.number,
+                forced_starts=term.forced_starts,
+                members=[
+                    group.Node(id=node, name=node, store_address=node, zone=zone, weight=weight)
+                    for node, zone, weight in seats
+                ],
+                changes=[
+                    *(group.Change(id=node, kind="rejoined") for node in rejoined),
+                    *(group.Change(id=node, kind="removed") for node in removed),
+                ],
+                start=group.START_FORCED if forced else group.START_NONE,
+                copies=self.copies,
+            )
+        )
         self.world.note("term %d, forced %d: %s, removed %s", term.number, term.forced_starts, seats, removed)
         for host in self.members:
             host.admit(term)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from sheepgroup.client.store_rules import shard_of
-from simulators.store.checks import Losses, untidiness, without_bytes
+from simulators.store.checks import Fate, Losses, untidiness, without_bytes
 from simulators.store.cluster import Cluster
 from simulators.store.host import Backup, Host
 from simulators.world import Violation
@@ -21,12 +21,14 @@ class Faults:
         self._cluster, self._site, self._world = cluster, cluster.site, cluster.world
         self._random, self._harm = cluster.world.random, harm
         self._backups: dict[Host, Backup] = {}
+        self._hollowed: set[str] = set()
+        """Keys whose bytes were lost with a disk while another node, being full, had only the row."""
         self._restored = self._damaged = False
 
     def strike(self) -> None:
         cluster, host = self._cluster, self._random.choice(self._cluster.hosts)
-        faults: dict[Callable[[Host], None], int] = {self.crash: 15, self.pause: 10, self.cut: 10}
-        faults[self.cut_power] = 5
+        faults: dict[Callable[[Host], None], int] = {self.crash: 12, self.pause: 10, self.cut: 10}
+        faults |= {self.stop: 6, self.cut_power: 5, self.fail_sync: 6}
         if self._site.last_to_save in cluster.hosts and self._random.random() < 0.5:
             assert self._site.last_to_save
             host = self._site.last_to_save
@@ -36,9 +38,17 @@ class Faults:
         if self._harm == "damage":
             faults[self.damage] = 8
         elif self._harm != "none":
-            faults |= {self.empty: 3, self.destroy: 2, self.give_up: 6, self.restore: 12, self.roll_back: 3}
+            faults |= {
+                self.empty: 3,
+                self.start_without_store: 3,
+                self.destroy: 2,
+                self.give_up: 6,
+                self.restore: 8,
+                self.roll_back: 12,
+            }
             # Early on, more sets can spare a disk.
-            faults[self.restore] += 60 * (len(self._site.log) < 3)
+            if len(self._site.log) < 3:
+                faults |= {self.restore: 40, self.roll_back: 60}
         (fault,) = self._random.choices(list(faults), list(faults.values()))
         self._world.note("fault: %s %s", fault.__name__, host.id)
         fault(host)
@@ -47,6 +57,11 @@ class Faults:
 
     def crash(self, host: Host) -> None:
         host.crash()
+        self._cluster.new_term(self._cluster.without(host))
+
+    def stop(self, host: Host) -> None:
+        host.stop()
+        self.back_up(host)
         self._cluster.new_term(self._cluster.without(host))
 
     def pause(self, host: Host) -> None:
@@ -61,6 +76,7 @@ class Faults:
     def cut_power(self, _: Host) -> None:
         for host in self._cluster.hosts:
             host.crash()
+            host.disk.lose_cache()
         self._cluster.new_term(self._cluster.members)
 
     def regroup(self, host: Host) -> None:
@@ -73,18 +89,55 @@ class Faults:
     # Disks.
 
     def fill(self, host: Host) -> None:
-        host.space.full = not host.space.full
+        host.disk.space.full = not host.disk.space.full
+
+    def fail_sync(self, host: Host) -> None:
+        """The node comes back with a cache that the disk does not match, and may lose that cache later.
+
+        This must lose nothing that was acknowledged. If no commit comes now, the next one fails.
+        """
+        cluster = self._cluster
+        host.disk.fails_next_sync = True
+        if self._random.random() < 0.3:
+            cluster.new_term(cluster.members)
+        cluster.clients.write(WATCHED_KEY)
+        self._world.run(0.05, lambda: not host.up)
+        if host.up:
+            return
+        if self._random.random() < 0.7:
+            cluster.new_term([host, *cluster.members])
+            self._world.run(0.03)
+            self._write_watched_key()
+        if self._random.random() < 0.7:
+            host.crash()
+            host.disk.lose_cache()
+        self._go_on(host)
 
     def damage(self, host: Host) -> None:
         self._harm, self._damaged = "none", True
-        host.database.execute("UPDATE bodies SET data = CAST('999' || data AS BLOB)")
-        host.database.commit()
+        host.disk.database.execute("UPDATE bodies SET data = CAST('999' || data AS BLOB)")
+        host.disk.database.commit()
 
     def empty(self, host: Host) -> None:
         if self._lose([host]):
             host.crash()
-            host.replace_store()
+            host.disk.load()
             self._go_on(host)
+
+    def start_without_store(self, host: Host) -> None:
+        """As when its mount comes late. What the empty store is given meanwhile is lost."""
+        if self._lose([host]):
+            self._end(host)
+            store = host.back_up()
+            host.disk.load()
+            self._go_on(host)
+            self._world.run(0.03)
+            self._write_watched_key()
+            if self._lose([host]):
+                self._end(host)
+                host.restore(store, store_only=True)
+                self._restored = True
+                self._go_on(host)
 
     def destroy(self, host: Host) -> None:
         if self._lose([host]):
@@ -94,12 +147,12 @@ class Faults:
     def back_up(self, host: Host) -> None:
         if self._harm in ("survivable", "fatal") and host in self._cluster.hosts:
             self._world.note("%s is backed up", host.id)
-            self._backups[host] = host.back_up()
+            self._backups[host] = host.back_up(snapshot=self._random.random() < 0.5)
 
     def move(self, host: Host) -> None:
         """Its files are copied to a new disk, which loses nothing."""
-        host.crash()
-        host.copied = True
+        self._end(host)
+        host.disk.copied = True
         self._go_on(host)
 
     def restore(self, host: Host) -> None:
@@ -107,32 +160,48 @@ class Faults:
         if self._lose([host]):
             host.crash()
             host.restore(backup, store_only=self._random.random() < 0.3)
-            host.copied = self._restored = True
+            host.disk.copied = self._restored = True
             self._go_on(host)
 
     def roll_back(self, host: Host) -> None:
-        """To a snapshot, which cannot be told from the present; so it must meet the other copies."""
+        """To a snapshot, which keeps inodes and ctimes. Nobody is told."""
         host, backup = self._old_state(host)
-        if len(self._cluster.hosts) == len(self._site.hosts) and not self.losses.fatal([host.id]):
-            self.losses.lose([host.id])
-            host.crash()
-            host.restore(backup, store_only=False)
-            self.heal(anew=True)
+        if self._lose([host], "rolled back"):
+            self._end(host)
+            host.restore(backup)
+            if backup.memory and self._random.random() < 0.4:
+                self._world.note("%s resumes with its memory", host.id)
+                host.resume(backup.memory)
+                if self._random.random() < 0.3:
+                    host.stop()
+            self._restored = True
+            self._go_on(host)
+
+    def _end(self, host: Host) -> None:
+        self._random.choice((host.stop, host.crash))()
 
     def _old_state(self, host: Host) -> tuple[Host, Backup]:
         """An earlier backup, or else one of a replica that is about to take a write."""
-        if self._backups and self._random.random() < 0.3:
+        if self._backups and self._random.random() < 0.4:
             return self._random.choice(list(self._backups.items()))
         cluster = self._cluster
         host = self._random.choice([each for each in cluster.hosts if each.id in self._replicas()] or [host])
-        backup = host.back_up()
-        self._world.note("%s is backed up", host.id)
-        if self._random.random() < 0.5:
+        moment = self._random.choice(("in a term", "before a term", "record not yet served", "stopped"))
+        if moment == "stopped":
+            host.stop()
+        elif moment == "record not yet served":
             cluster.new_term(cluster.members)
-            self._world.run(0.03)
-        cluster.clients.write(WATCHED_KEY, delete=self._random.random() < 0.2)
-        cluster.finish_operations()
+        backup = host.back_up(snapshot=True)
+        self._world.note("%s is backed up: %s", host.id, moment)
+        if moment in ("before a term", "stopped"):
+            cluster.new_term(cluster.members)
+        self._world.run(0.03)
+        self._write_watched_key()
         return host, backup
+
+    def _write_watched_key(self) -> None:
+        self._cluster.clients.write(WATCHED_KEY, delete=self._random.random() < 0.2)
+        self._cluster.finish_operations()
 
     def _replicas(self) -> tuple[str, ...]:
         return self._site.log[-1].layout.replicas(shard_of(WATCHED_KEY, self._site.shards))
@@ -146,16 +215,25 @@ class Faults:
         else:
             cluster.new_term(cluster.without(host) if chance < 0.9 else cluster.members)
 
-    def _lose(self, hosts: list[Host]) -> bool:
+    def _lose(self, hosts: list[Host], fate: Fate = "lost") -> bool:
         """Accounts for the loss of their disks, if this schedule allows it."""
         nodes = [host.id for host in hosts]
-        if fatal := self.losses.fatal(nodes):
+        if fatal := self.losses.fatal(nodes, fate):
             if self._harm != "fatal":
                 return False
             self._cluster.finish_operations()
             self._excuse(fatal)
-        self.losses.lose(nodes)
+        self.losses.lose(nodes, fate)
+        if fate != "left out":
+            self._note_hollow_rows(hosts)
         return True
+
+    def _note_hollow_rows(self, lost: list[Host]) -> None:
+        def keys(hosts: list[Host], condition: str) -> set[str]:
+            query = f"SELECT key FROM objects WHERE {condition}"
+            return {key for host in hosts for (key,) in host.disk.database.execute(query)}
+
+        self._hollowed |= keys(self._cluster.hosts, "body < 0") & keys(lost, "body >= 0")
 
     def _excuse(self, shards: Iterable[int]) -> None:
         self.losses.excuse(shards)
@@ -207,26 +285,29 @@ class Faults:
             if not shown or shown.counts.get("lost") or self._restored:
                 self._excuse(fatal)
         self.losses.lose([host.id])
+        self._note_hollow_rows([host])
         cluster.new_term(cluster.without(host), (host.id,))
 
     def force_start(self, host: Host) -> None:
         """From the longest log of some nodes, or from one that has lost its end."""
         cluster, log = self._cluster, self._site.log
-        shortened = self._harm == "fatal" and host.served_term > 1 and self._random.random() < 0.5
+        shortened = self._harm == "fatal" and host.stored_term > 1 and self._random.random() < 0.5
         gathered = [host] if shortened else self._some(0.5, host)
-        fork = max(each.served_term for each in gathered)
+        fork = max(each.stored_term for each in gathered)
         if shortened:
             fork = self._random.randint(max(fork - 3, 1), fork - 1)
+        if not self._lose([each for each in self._site.hosts.values() if each not in gathered], "left out"):
+            return
         if fork < len(log) and not self._fork(fork, gathered):
             return
         for each in gathered:
             each.crash()
-            each.served_term, each.lost_term = min(each.served_term, fork), min(each.lost_term, fork)
+            each.stored_term, each.served_term = min(each.stored_term, fork), min(each.served_term, fork)
+            each.lost_term = min(each.lost_term, fork)
         if shortened:
             self._excuse(range(self._site.shards))
             self.losses.lose([host.id])
-        cluster.forced_starts += 1
-        cluster.new_term(gathered)
+        cluster.new_term(gathered, forced=True)
 
     def _fork(self, fork: int, gathered: list[Host]) -> bool:
         """Gives up the terms after this one. Whoever else has served them never comes back."""
@@ -237,24 +318,25 @@ class Faults:
             or log[fork - 1].forced_starts != cluster.forced_starts
         ):
             return False
-        diverged = [each for each in cluster.hosts if each.served_term > fork and each not in gathered]
+        diverged = [each for each in cluster.hosts if each.stored_term > fork and each not in gathered]
         cluster.finish_operations()
         if not self._lose(diverged):
             return False
         for each in diverged:
             self._replace(each)
         cluster.clients.abandon({term.fence for term in log[fork:]})
-        self._backups = {host: old for host, old in self._backups.items() if old.served_term <= fork}
-        del log[fork:]
+        self._backups = {host: old for host, old in self._backups.items() if old.stored_term <= fork}
+        del log[fork:], self._site.epochs[fork:]
         self.losses.fork(fork)
         return True
 
-    def heal(self, *, anew: bool = False) -> None:
+    def heal(self) -> None:
         """Ends all faults, brings every host back, and gives up the nodes that cannot be waited for."""
         cluster, site = self._cluster, self._site
-        trouble, site.trouble, site.cut_off = site.trouble, 0, set()
+        site.trouble, site.cut_off = 0, set()
+        anew = not all(host.seated for host in cluster.hosts)
         for host in cluster.hosts:
-            host.space.full = False
+            host.disk.space.full = host.disk.fails_next_sync = False
             if len({each.zone or each.id for each in cluster.hosts if each.weight}) < cluster.copies:
                 host.zone, host.weight, anew = "", host.weight or 1, True
         # Without a new term, the old one's retries have to do the healing.
@@ -267,7 +349,6 @@ class Faults:
             if figures and figures.waits_for:
                 self._stop_waiting(site.hosts[min(figures.waits_for)])
             elif figures and not figures.counts.get("recovering") and not untidiness(cluster):
-                site.trouble = trouble
                 return
             for key in filter(self._may_lack_bytes, without_bytes(cluster)):
                 cluster.clients.write(key)
@@ -280,7 +361,7 @@ class Faults:
         """A write that failed may have replaced the good copies, and left only a damaged one."""
         writes = (each for each in self._cluster.clients.history if each.key == key and each.kind != "get")
         failed = any(each.outcome == "unknown" for each in writes)
-        return (self._damaged and failed) or bool(self.losses.excused(key))
+        return (self._damaged and failed) or key in self._hollowed or bool(self.losses.excused(key))
 
     def _stop_waiting(self, host: Host) -> None:
         if host in self._cluster.hosts and not self.losses.fatal([host.id]):

@@ -1,18 +1,18 @@
-"""A simulated storage node: the shipped router, replica and shelf, on a database in memory."""
+"""A simulated storage node: a shell around the shipped core, with a stand-in for its group daemon."""
 
-import sqlite3
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sheepgroup.store.core import vouching
+from sheepgroup.rpc import group_pb2 as group
+from sheepgroup.store.core.node import NodeCore, TermReader
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call, Router
 from sheepgroup.store.core.tasks import Respond
-from sheepgroup.store.messages import Discard, Done, Failure, Pull, Refusal, Request, Save
+from sheepgroup.store.messages import Discard, Done, Failure, Message, Pull, Refusal, Request, Save
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.store.replica import Replica
-from sheepgroup.store.shelf import Label, Shelf
+from simulators.store.disk import Disk, SyncFailed
 from simulators.world import World
 
 BROKEN = Refusal(Failure.RETRY, "The connection broke.")
@@ -26,6 +26,8 @@ class Site:
     options: StoreOptions
     shards: int
     log: list[Term] = field(default_factory=list)
+    epochs: list[group.Epoch] = field(default_factory=list)
+    """The same log, as the daemons give it to their storage nodes."""
     hosts: dict[str, Host] = field(default_factory=dict)
     trouble: float = 0.0
     """The chance that a message is lost or late."""
@@ -66,120 +68,90 @@ class Site:
         world.after(self.delay(), target.guard(arrive))
 
 
-class Space:
-    refusal = Refusal(Failure.FULL, "The disk is full.")
-    full = False
-
-    def fits(self, size: int) -> bool:
-        return not self.full
-
-    take = fits
-
-
 class Backup(NamedTuple):
     store: bytes
-    marked_fence: int
+    copied: bool
+    term_file: tuple[int, tuple[int, ...]]
+    stored_term: int
     served_term: int
     lost_term: int
-    copied: bool
+    memory: tuple[NodeCore, int] | None
+    """If the node was running: its core, and the next term that it would have read."""
 
 
 class Host:
     def __init__(self, site: Site, node_id: str) -> None:
-        self.site, self.id = site, node_id
-        self.space = Space()
-        self.up = False
+        self.site, self.id, self._world = site, node_id, site.world
+        self.disk = Disk(site.shards, self._handled)
+        self.up = self.seated = False
+        """`seated`: the group knows this life of the node."""
         self.paused_until = 0.0
         self.owed: dict[Respond, None] = {}
-        self.router = Router(node_id, site.options)
         self.life = 0
-        self._syncing = False
-        self._wake_at: float | None = None
         self.zone, self.weight = "", 1.0
-        self.served_term = self.lost_term = 0
+        self.stored_term = self.served_term = self.lost_term = 0
         """As in the daemon's epoch log."""
-        self.marked_fence = 0
-        self.copied = False
-        """Whether the store's files were copied since it last ran."""
-        self._unread_term = 0
-        self.database = sqlite3.connect(":memory:")
-        self.replace_store()
+        self._unread_term = self._timer = 0
+        self._new_core()
 
-    def replace_store(self, contents: bytes = b"") -> None:
-        self.database.close()
-        self.database = sqlite3.connect(":memory:")
-        if contents:
-            self.database.deserialize(contents)
-        self.shelf = Shelf(self.database)
-        self.replica = Replica(self.shelf, self.space, self.site.shards)
+    def _new_core(self) -> None:
+        site = self.site
+        self.core = NodeCore(self, self.disk, self.disk, site.options, site.world.random, site.shards)
+        self.router = self.core.router
 
-    def back_up(self) -> Backup:
-        return Backup(
-            self.database.serialize(), self.marked_fence, self.served_term, self.lost_term, self.copied
-        )
+    def back_up(self, *, snapshot: bool = False) -> Backup:
+        disk, terms = self.disk, (self.stored_term, self.served_term, self.lost_term)
+        memory = (copy.copy(self.core), self._unread_term) if self.up and snapshot else None
+        store = disk.contents(below_the_cache=snapshot)
+        return Backup(store, disk.copied, (disk.marker, disk.missing), *terms, memory)
 
-    def restore(self, backup: Backup, *, store_only: bool) -> None:
-        self.replace_store(backup.store)
+    def restore(self, backup: Backup, *, store_only: bool = False) -> None:
+        self.disk.load(backup.store)
+        self.disk.copied = backup.copied
         if not store_only:
-            _, self.marked_fence, self.served_term, self.lost_term, self.copied = backup
+            self.disk.marker, self.disk.missing = backup.term_file
+            self.stored_term, self.served_term, self.lost_term = backup[3:6]
 
-    def _relabel(self, label: Label) -> None:
-        self.shelf.label = label
-        self.shelf.save_label()
-        self.shelf.commit()
+    def resume(self, memory: tuple[NodeCore, int]) -> None:
+        """The process goes on from a snapshot, without a start. Its connections and requests are gone."""
+        self.core, self._unread_term, self.up = copy.copy(memory[0]), memory[1], True
+        self.router = self.core.router = Router(self.id, self.site.options)
+        self.core.sync()
+        self.core.woken()
+        self.core.on_state(group.State(status=group.STATUS_ISOLATED))
+
+    # The process.
 
     def _start(self) -> None:
-        self.up, self._syncing, self._wake_at = True, False, None
-        self.router = Router(self.id, self.site.options)
-        self.replica = Replica(self.shelf, self.space, self.site.shards)
-        label, served_term = self.shelf.label, self.served_term
-        self._unread_term = vouching.first_term_to_read(label, served_term) or max(served_term, 1)
-        self._relabel(vouching.at_start(label, self.id, served_term, self.marked_fence, self.copied))
-        self.copied = False
+        self.up = True
+        self.disk.open()
+        self._new_core()
+        try:
+            self._unread_term = self.core.start(self.id, self.served_term) or max(self.served_term, 1)
+        except SyncFailed as error:
+            self.failed(error)
 
-    def admit(self, term: Term) -> None:
-        """The daemon catches up with the log, and its store hears of that later."""
-        if not self.up:
-            self._start()
-        for missed in self.site.log[self.served_term : term.number - 1]:
-            if self.id in missed.layout.present:
-                self.lost_term = missed.number
-        self.served_term = term.number
-        self.site.world.after(self.site.delay(), self.guard(self._read_log), term)
-
-    def _read_log(self, term: Term) -> None:
-        while self._unread_term <= term.number:
-            read = self.site.log[self._unread_term - 1]
-            self._unread_term += 1
-            if vouching.must_give_up(self.shelf.label, read.number, read.removed):
-                self._give_up(read)
-                self.site.world.after(self.site.delay(), self.guard(self._read_log), term)
-                return
-        if term.fence > self.shelf.label.fence and term.number == self._unread_term - 1:
-            self._enter(term)
-
-    def _give_up(self, term: Term) -> None:
-        self.site.world.note("%s gives up its data", self.id)
-        self.router.close()
-        self._sync()
-        label = vouching.given_up(self.shelf.label, term.number)
-        self.replace_store()
-        self._relabel(label)
+    def stop(self) -> None:
+        if self.up:
+            self.core.stop()
+            self._end("stops")
 
     def crash(self) -> None:
+        self._end("crashes")
+
+    def _end(self, how: str) -> None:
         if not self.up:
             return
-        self.site.world.note("%s crashes", self.id)
-        self.up, self.paused_until = False, 0
+        self._world.note("%s %s", self.id, how)
+        self.up, self.seated, self.paused_until = False, False, 0
         self.life += 1
-        self.shelf.rollback()
         for answer in list(self.owed):
             answer(BROKEN)
         self.router.close()
 
     def guard(self, action: Callable[..., object]) -> Callable[..., None]:
         """The action, for this life of the process only, and not while it is paused."""
-        life, world = self.life, self.site.world
+        life, world = self.life, self._world
 
         def guarded(*arguments: Any) -> None:
             if life != self.life or not self.up:
@@ -188,69 +160,98 @@ class Host:
                 world.at(self.paused_until + world.random.random() / 100, guarded, *arguments)
                 return
             action(*arguments)
-            self._turn()
+            self.core.turn()
 
         return guarded
 
-    def _enter(self, term: Term) -> None:
-        self.site.world.note("%s enters term %d", self.id, term.number)
-        self.replica.enter(term.fence, term.number, self.lost_term)
-        self.shelf.commit()
-        self.marked_fence = term.fence
-        self.router.enter(term, self.site.world.now)
-        assert self.router.duties
-        # Small enough for a short schedule to run into them.
-        self.router.duties.writes.remembered_writes = 3
-        self.router.duties.recovery.page_rows = 2
+    # The daemon.
 
-    def _turn(self) -> None:
-        router, world = self.router, self.site.world
-        wake_at = router.run(world.now)
-        sends, router.sends = router.sends, []
-        for node, (request, respond) in sends:
-            self._send(self.site.hosts[node], router.fence, request, respond)
-        while router.chores:
-            world.after(self.site.delay(), self.guard(self._do_chore), router.chores.pop())
-        if router.disk and not self._syncing:
-            self._syncing = True
-            world.after(self.site.delay() / 4, self.guard(self._sync))
-        if wake_at is not None and (self._wake_at is None or wake_at < self._wake_at):
-            self._wake_at = wake_at
-            world.at(wake_at, self.guard(self._woken))
+    def admit(self, term: Term) -> None:
+        """The daemon stores the log up to this record, and serves it later."""
+        if not self.up:
+            self._start()
+        for missed in self.site.log[self.stored_term : term.number - 1]:
+            if self.id in missed.layout.present:
+                self.lost_term = missed.number
+        self.stored_term, self.seated = term.number, self.up
+        self._world.after(self.site.delay(), self.guard(self._serve), term.number)
 
-    def _woken(self) -> None:
-        self._wake_at = None
+    def _serve(self, term: int) -> None:
+        self.served_term = max(self.served_term, term)
+        while self._unread_term <= term:
+            epoch = self.site.epochs[self._unread_term - 1]
+            self._unread_term += 1
+            self.core.on_epoch(epoch)
+            if self.site.log[epoch.term - 1].removed:
+                # Requests may arrive between a removal and the next event.
+                self._world.after(self.site.delay(), self.guard(self._serve), term)
+                return
+        if term == self._unread_term - 1:
+            self.core.on_state(group.State(status=group.STATUS_RUNNING, term=term, lost_term=self.lost_term))
+
+    # The core's effects.
+
+    def now(self) -> float:
+        return self._world.now
+
+    def send(self, fence: int, calls: list[tuple[str, Call]]) -> None:
+        for node, (request, respond) in calls:
+            self._send(self.site.hosts[node], fence, request, respond)
 
     def _send(self, target: Host, fence: int, request: Request[Any], respond: Respond) -> None:
         self.site.call(
             self.id, target, lambda back: target.router.receive(fence, request, back), self.guard(respond)
         )
 
-    def _sync(self) -> None:
-        calls, self.router.disk, self._syncing = self.router.disk, [], False
-        answers = [self.replica.handle(call.request) for call in calls]
-        self.shelf.commit()
-        for call, answer in zip(calls, answers, strict=True):
-            self.site.world.note("  %s: %s -> %s", self.id, call.request, answer)
-            call.respond(answer)
-            if isinstance(call.request, Save):
-                self.site.last_to_save = self
-        while self.replica.damaged:
-            self.router.report_damage(self.replica.damaged.pop()[0])
+    def start_chore(self, call: Call) -> None:
+        self._world.after(self.site.delay(), self.guard(self._do_chore), call)
+
+    def sync_soon(self) -> None:
+        self._world.after(self.site.delay() / 4, self.guard(self.core.sync))
+
+    def wake_at(self, time: float) -> None:
+        self._timer += 1
+        self._world.at(time, self.guard(self._wake), self._timer)
+
+    def _wake(self, timer: int) -> None:
+        if timer == self._timer:
+            self.core.woken()
+
+    def entered(self, epoch: group.Epoch, term: Term) -> None:
+        self._world.note("%s enters term %d with %s", self.id, term.number, self.disk.shelf.label)
+        assert self.router.duties
+        # Small enough for a short schedule to run into them.
+        self.router.duties.writes.remembered_writes = 3
+        self.router.duties.recovery.page_rows = 2
+
+    def disk_changed(self, damaged_keys: list[str]) -> None:
+        for key in damaged_keys:
+            self._world.note("%s finds %r damaged", self.id, key)
+
+    def failed(self, error: BaseException) -> None:
+        if not isinstance(error, SyncFailed):
+            raise error
+        self._end("leaves after a failed sync")
+
+    def _handled(self, request: Request[Any], answer: Message) -> None:
+        self._world.note("  %s: %s -> %s", self.id, request, answer)
+        if isinstance(request, Save):
+            self.site.last_to_save = self
 
     def _do_chore(self, call: Call) -> None:
         answer: object = Done()
+        replica, space = self.disk.replica, self.disk.space
         match call.request:
             case ReadTerms(first, last):
-                answer = self.site.log[first - 1 : last]
+                answer = TermReader(self.site.shards).read(self.site.epochs[first - 1 : last])
             case Discard(file):
-                self.replica.staged.pop(file, None)
-            case Pull(file, size, checksum, holders) if not self.replica.has_file(file, size, checksum):
+                replica.staged.pop(file, None)
+            case Pull(file, size, checksum, holders) if not replica.has_file(file, size, checksum):
                 hosts = (self.site.hosts[holder] for holder in holders)
-                if self.space.full:
-                    answer = self.space.refusal
-                elif any(host.up and host.replica.has_file(file, size, checksum) for host in hosts):
-                    self.replica.staged[file] = size, checksum
+                if space.full:
+                    answer = space.refusal
+                elif any(host.up and host.disk.replica.has_file(file, size, checksum) for host in hosts):
+                    replica.staged[file] = size, checksum
                 else:
                     answer = Refusal(Failure.DAMAGED, "No node has the file.")
         call.respond(answer)

@@ -101,11 +101,10 @@ def schedule(world: World) -> None:
     try:
         life.begin()
         life.misbehave()
-        site.trouble = 0
         life.faults.heal()
         life.read_everything()
         life.faults.losses.check(life.clients.history)
     finally:
         for host in site.hosts.values():
             host.crash()
-            host.database.close()
+            host.disk.database.close()

@@ -3,15 +3,18 @@
 from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
 from sheepgroup.store.core import health, keys, peering, vouching
+from sheepgroup.store.core.node import NodeCore
 from sheepgroup.store.core.router import Router
 from sheepgroup.store.core.shard import View
 from sheepgroup.store.core.writes import Writes
-from sheepgroup.store.messages import Lookup, Save
+from sheepgroup.store.messages import Lookup, Save, term_in
 from sheepgroup.store.placement import Layout
 from sheepgroup.store.replica import Replica
 from sheepgroup.testing.linearizability import NotLinearizable
+from simulators.store.disk import Disk
 from simulators.store.schedule import schedule
 from simulators.world import Violation, World, run_batch
 
@@ -75,12 +78,52 @@ def forget_earlier_attempts(patch):
 
 
 def trust_copied_files(patch):
-    patch.setattr(peering, "_is_doubted", lambda *_: False)
+    patch.setattr(peering, "_is_doubted", lambda each, report: peering._overlaps(each, report.interrupted))
+
+
+def trust_a_store_that_crashed(patch):
+    at_start = vouching.at_start
+    patch.setattr(
+        vouching, "at_start", lambda label, *rest: at_start(replace(label, stopped_cleanly=True), *rest)
+    )
+
+
+def trust_a_store_that_was_dropped(patch):
+    patch.setattr(NodeCore, "_doubt_membership", lambda _: None)
+
+
+def doubt_only_the_terms_that_were_served(patch):
+    at_start = vouching.at_start
+
+    def through_served(label, node, served_term, *rest):
+        label = at_start(label, node, served_term, *rest)
+        end = max(served_term, term_in(label.fence))
+        copied, interrupted = (
+            tuple((first, min(last, end)) for first, last in spans)
+            for spans in (label.copied, label.interrupted)
+        )
+        return replace(label, copied=copied, interrupted=interrupted)
+
+    patch.setattr(vouching, "at_start", through_served)
+    overlook_terms_that_were_never_entered(patch)
+
+
+def overlook_terms_that_were_never_entered(patch):
+    """Once the log shows that a membership has ended, its terms are doubted. That would hide other faults."""
+    follow = NodeCore._follow_membership
+    patch.setattr(
+        NodeCore, "_follow_membership", lambda self, epoch: self.router.fence and follow(self, epoch)
+    )
+
+
+def build_on_unsynced_bytes(patch):
+    patch.setattr(Disk, "write_again", lambda _: None)
 
 
 def overlook_lost_terms(patch):
     enter = Replica.enter
     patch.setattr(Replica, "enter", lambda self, fence, term, _: enter(self, fence, term, 0))
+    overlook_terms_that_were_never_entered(patch)
 
 
 def keep_data_when_removed(patch):
@@ -100,9 +143,7 @@ def ignore_zones(patch):
 
 def wait_for_removed_nodes(patch):
     trace = peering.trace
-    patch.setattr(
-        peering, "trace", lambda shard, old, since, _, reports: trace(shard, old, since, {}, reports)
-    )
+    patch.setattr(peering, "trace", lambda shard, old, since, _, *rest: trace(shard, old, since, {}, *rest))
 
 
 @pytest.mark.parametrize(
@@ -114,13 +155,17 @@ def wait_for_removed_nodes(patch):
         (forget_earlier_attempts, 0, NotLinearizable),
         (keep_data_when_removed, 0, Violation),
         (wait_for_removed_nodes, 0, Violation),
+        (build_on_unsynced_bytes, 0, Violation),
         # These show in few schedules, so the search starts at one that does.
-        (trust_copied_files, 52, NotLinearizable),
-        (overlook_lost_terms, 30, NotLinearizable),
-        (ignore_zones, 150, Violation),
-        (promise_that_nothing_is_lost, 57, NotLinearizable),
-        (accept_old_terms, 93, NotLinearizable),
-        (show_unfinished_writes, 1115, NotLinearizable),
+        (trust_a_store_that_crashed, 51, NotLinearizable),
+        (trust_a_store_that_was_dropped, 61, NotLinearizable),
+        (doubt_only_the_terms_that_were_served, 199, NotLinearizable),
+        (trust_copied_files, 53, NotLinearizable),
+        (overlook_lost_terms, 68, NotLinearizable),
+        (ignore_zones, 68, Violation),
+        (promise_that_nothing_is_lost, 46, NotLinearizable),
+        (accept_old_terms, 65, NotLinearizable),
+        (show_unfinished_writes, 480, NotLinearizable),
     ],
 )
 def test_the_checkers_catch_a_planted_fault(plant, first_seed, verdict, monkeypatch):

@@ -88,7 +88,7 @@ async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures
         if shard.deferred and shard.due:
             grace_left_s = max(grace_left_s, shard.due - primary.tasks.now)
         if shard.blocked and shard.past:
-            unheard = [node for nodes in shard.past.awaited() for node in nodes]
+            unheard = [node for nodes in shard.past.awaited for node in nodes]
             away = peering.absent(shard.past.lineage, primary.layout)
             waits_for.update({node: primary.name(node) for node in unheard or away})
     seconds_left = recovery.seconds_for(sum(shard.bytes_left for shard in shards if not shard.deferred))

@@ -29,7 +29,7 @@ _IDS_IN_A_RECORD = 20_000
 
 
 class Primary:
-    def __init__(self, node: str, term: Term, tasks: Tasks, options: StoreOptions) -> None:
+    def __init__(self, node: str, term: Term, tasks: Tasks, options: StoreOptions, first_count: int) -> None:
         self.node, self.term, self.tasks, self.options = node, term, tasks, options
         self.fence, self.layout = term.fence, term.layout
         self.members = [seat.id for seat in self.layout.seats]
@@ -45,7 +45,7 @@ class Primary:
         """A shard is now served, or known to be unavailable."""
         self.work = Signal(tasks)
         """A shard has become due for recovery."""
-        self._count = 0
+        self._count = first_count
         self.names = dict(term.names)
         self._history: list[Term] = []
         """The terms before this one, as far back as was needed."""
@@ -160,10 +160,11 @@ class Primary:
     async def _trace(self, lineages: dict[Shard, Lineage], reports: dict[str, Report]) -> None:
         await self._read_history(min((each.at + 1 for each in lineages.values()), default=self.term.number))
         removals = {node: term.number for term in (*self._history, self.term) for node in term.removed}
+        forced = [term for term in (*self._history, self.term) if term.forced]
         ready = []
         for shard, lineage in lineages.items():
             since = self._since(lineage)
-            past = shard.past = peering.trace(shard.number, lineage, since, removals, reports)
+            past = shard.past = peering.trace(shard.number, lineage, since, removals, reports, forced)
             needed = peering.holders(past.lineage)
             if len(since) > _LONG_HISTORY:
                 await self.tasks.sleep(0)
@@ -186,10 +187,18 @@ class Primary:
 
     def _block(self, shard: Shard, past: peering.Past) -> None:
         if past.unheard:
-            waits = " and for ".join(map(self._either, past.awaited()))
-            if past.doubted:
-                copied = " and ".join(sorted(map(self.name, past.doubted)))
-                waits += f", since the files of {copied} were copied or restored, and may be old"
+            waits = " and for ".join(map(self._either, past.awaited))
+            doubts = []
+            if past.copied:
+                doubts.append(
+                    f"the files of {self._all(past.copied)} were copied or restored, and may be old"
+                )
+            if past.interrupted:
+                doubts.append(
+                    f"{self._all(past.interrupted)} crashed or dropped out, and may have been rolled back"
+                )
+            if doubts:
+                waits += f", since {', and '.join(doubts)}"
             reason = f"waits for {waits}; start what is missing, or give it up with `sheepgroup node remove`"
         else:
             away = peering.absent(past.lineage, self.layout)
@@ -199,6 +208,9 @@ class Primary:
         since_ms = next(iter(self._since(past.lineage)), self.term).time_ms
         since = datetime.fromtimestamp(since_ms // 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         shard.blocked = Refusal(Failure.UNAVAILABLE, f"The data is unavailable since {since}: it {reason}.")
+
+    def _all(self, nodes: Iterable[str]) -> str:
+        return " and ".join(sorted(map(self.name, nodes)))
 
     def _either(self, nodes: Iterable[str]) -> str:
         lost = " (which is here, but has lost its data)"
@@ -227,7 +239,8 @@ class Primary:
         shard.bytes_left = sum(most - tallies.get(node, NOTHING).size for node in shard.replicas)
         base = {n: tallies.get(n, NOTHING).collected for n in peering.keepers(lineage.sets[0], reports)}
         groups = tuple(group for each in lineage.sets for group in peering.in_step(each, reports))
-        return View(shard.replicas, sources, False, base if lineage.whole else {}, lineage, groups)
+        unsure = lineage.sets[0].nodes if peering.is_in_doubt(lineage.sets[0], reports) else ()
+        return View(shard.replicas, sources, False, base if lineage.whole else {}, lineage, groups, unsure)
 
     def _activate(self, ready: list[tuple[Shard, View]]) -> None:
         """Every member records the lineages, so that any of them can later say for whom a shard waits."""

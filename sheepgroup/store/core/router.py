@@ -62,15 +62,18 @@ class Router:
         self._early: list[tuple[float, int, Call]] = []
         self._now = 0.0
 
-    def enter(self, term: Term, now: float) -> None:
-        """From here on older terms are refused. What `disk` holds already comes before any report."""
+    def enter(self, term: Term, now: float, first_count: int = 0) -> None:
+        """From here on older terms are refused. What `disk` holds already comes before any report.
+
+        The counts of this node's stamps in the term go on from `first_count`.
+        """
         assert term.fence > self.fence
         self.fence, self._now = term.fence, now
         self.sends.clear()
         if self.duties:
             self.duties.primary.tasks.close()
         tasks = Tasks(self._send, now)
-        primary = Primary(self.node, term, tasks, self._options)
+        primary = Primary(self.node, term, tasks, self._options, first_count)
         if self.duties:
             primary.inherit(self.duties.primary)
         keys = Keys(primary)

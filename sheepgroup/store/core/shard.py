@@ -20,6 +20,9 @@ class View:
     lineage: Lineage = field(default_factory=Lineage)
     witnesses: tuple[list[str], ...] = ()
     """Groups of nodes, such that each acknowledged write has reached every node of some group."""
+    doubted_base: tuple[str, ...] = ()
+    """All nodes of the set on which the shard was last whole, if each keeper may have gone back in time.
+    One that cannot vouch for that term may then still have its last write."""
 
     def _counted(self, stamps: Mapping[str, bytes]) -> Mapping[str, bytes]:
         """What another node has from before the shard was last whole is only a cache: the key may have been
@@ -29,7 +32,12 @@ class View:
         whole = self.lineage.whole
         # A forced start may use term numbers again, so a greater number alone does not prove a row later.
         least = self.lineage.collected if whole else b""
-        return {n: s for n, s in stamps.items() if n in self.base or (term_of(s) > whole and s > least)}
+        return {
+            node: stamp
+            for node, stamp in stamps.items()
+            if node in self.base
+            or (stamp > least and term_of(stamp) >= (whole if node in self.doubted_base else whole + 1))
+        }
 
     def newest(self, stamps: Mapping[str, bytes]) -> bytes:
         """The stamp of the key's value, or b"" if it has none."""

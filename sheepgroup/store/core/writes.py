@@ -29,8 +29,15 @@ class Write:
 
     def answer(self, result: object) -> object:
         """What to tell the client. A write that no replica has seen may simply be sent again."""
-        if isinstance(result, Refusal) and result.failure == Failure.RETRY and not self.begun:
+        if not isinstance(result, Refusal):
+            return result
+        if result.failure == Failure.RETRY and not self.begun:
             return Refusal(Failure.MOVED, result.reason)
+        if result.failure in (Failure.FULL, Failure.DAMAGED) and (self.begun or self.retry_after):
+            # A client would take either as proof that nothing was written.
+            return Refusal(
+                Failure.UNAVAILABLE, f"{result.reason} The write may or may not have been applied."
+            )
         return result
 
 
@@ -80,6 +87,9 @@ class Writes:
             row = (await self._keys.settle(shard, write.key)).row
         elif shard.view and shard.view.level:
             row = (await self._tasks.ask(self._primary.node, Lookup(write.key))).row
+            if not row and write.if_version == b"":
+                # A damaged index can hide a row from one replica.
+                row = (await self._keys.survey(shard, write.key)).row
         else:
             row = (await self._keys.survey(shard, write.key)).row
         if self._verdict(shard, write, row):

@@ -1,13 +1,14 @@
-import asyncio
 import shutil
+import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from sheepgroup.store import anchor
 from sheepgroup.store.anchor import Anchor
 from sheepgroup.store.core import vouching
 from sheepgroup.store.disk import DATABASE, Disk
+from sheepgroup.store.messages import term_in
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.shelf import Label
 
@@ -42,24 +43,16 @@ def test_a_database_that_was_put_back_alone_is_told(store, tmp_path):
     assert not holds(store)
 
 
-def test_deleting_the_anchor_marks_a_snapshot_as_a_copy(store):
+def test_a_store_without_its_anchor_counts_as_a_copy(store):
     (file,) = store.glob("anchor-*")
     file.unlink()
     assert not holds(store)
 
 
-def test_a_running_store_outdates_its_backups(store, monkeypatch):
-    monkeypatch.setattr(anchor, "_RENEW_EVERY_S", 0)
-    backup, (first,) = (store / DATABASE).read_bytes(), store.glob("anchor-*")
-
-    async def run_until_renewed(disk):
-        renewing = asyncio.create_task(Anchor(disk).keep_fresh(asyncio.Future()))
-        while first.exists() and not renewing.done():
-            await asyncio.sleep(0)
-        renewing.cancel()
-
+def test_a_renewal_outdates_the_backups(store):
+    backup = (store / DATABASE).read_bytes()
     with opened(store) as disk:
-        asyncio.run(run_until_renewed(disk))
+        Anchor(disk).renew()
     assert holds(store)
     (store / DATABASE).write_bytes(backup)
     assert not holds(store)
@@ -71,20 +64,22 @@ def test_a_store_that_is_down_to_its_reserve_is_still_anchored_at_a_start_or_sto
     assert holds(moved)
 
 
-def test_a_renewal_may_overtake_one_that_is_under_way(store):
-    with opened(store) as disk:
-        slow = Anchor(disk)
-        file = slow._make()
-        Anchor(disk).renew()
-        slow._adopt(file)
-    assert holds(store)
-
-
 def test_a_store_that_looks_copied_at_each_start_keeps_a_short_label_and_all_its_doubts():
     label, terms = Label("node"), range(2, 600, 2)
     for term in terms:
-        label.fence = term
-        label = vouching.at_start(label, "node", term, term, copied=True)
-    assert len(label.doubted) <= 16
-    doubted = {term for first, last in label.doubted for term in range(first, last + 1)}
+        label.fence, label.stopped_cleanly = term, True
+        label = vouching.at_start(label, "node", term, term, (), copied=True)
+        label.copied = tuple((first, min(last, term)) for first, last in label.copied)
+    assert len(label.copied) <= 16
+    doubted = {term for first, last in label.copied for term in range(first, last + 1)}
     assert doubted.issuperset(terms) and terms[-1] - 1 not in doubted
+
+
+def test_format_1_is_migrated_and_counts_as_not_stopped_cleanly(tmp_path):
+    stored = Path(__file__).parents[2] / "functional/stored/format-1/store"
+    with opened(shutil.copytree(stored, tmp_path / "store")) as disk:
+        old, term = disk.shelf.label, term_in(disk.shelf.label.fence)
+        label = vouching.at_start(old, old.node, term, old.fence, (), copied=False)
+    assert [first for first, _ in label.interrupted] == [term]
+    with closing(sqlite3.connect(disk.folder / DATABASE)) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)

@@ -53,9 +53,10 @@ def test_a_put_that_full_disks_refused_is_undone_and_costs_no_copy(before):
     if before == Failure.NOT_FOUND:
         write(cluster, b"delete", delete=True)
     for host in others:
-        host.space.full = True
-    assert write(cluster, b"refused").failure == Failure.FULL
-    assert first.shelf.find("key").row.size == len(b"refused")
+        host.disk.space.full = True
+    refusal = write(cluster, b"refused")
+    assert refusal.failure == Failure.UNAVAILABLE and "full. The write may or may not" in refusal.reason
+    assert first.disk.shelf.find("key").row.size == len(b"refused")
     assert read(cluster) == before
     first.crash()
     change(cluster, others)
@@ -65,11 +66,11 @@ def test_a_put_that_full_disks_refused_is_undone_and_costs_no_copy(before):
 def test_a_snapshot_from_the_same_term_does_not_bring_a_deleted_object_back():
     cluster, (first, *_) = started(3, 3)
     write(cluster, b"old")
-    first.database.backup(snapshot := sqlite3.connect(":memory:"))
+    first.disk.database.backup(snapshot := sqlite3.connect(":memory:"))
     write(cluster, b"delete", delete=True)
     cluster.world.run(1)
-    assert not first.shelf.find("key"), "the tombstone is collected"
-    snapshot.backup(first.database)
+    assert not first.disk.shelf.find("key"), "the tombstone is collected"
+    snapshot.backup(first.disk.database)
     first.crash()
     change(cluster, cluster.hosts)
     assert read(cluster) == Failure.NOT_FOUND and not untidiness(cluster)
@@ -80,9 +81,9 @@ def test_a_snapshot_from_the_same_term_does_not_undo_a_later_put():
     write(cluster, b"old")
     write(cluster, b"delete", delete=True)
     cluster.world.run(1)
-    first.database.backup(snapshot := sqlite3.connect(":memory:"))
+    first.disk.database.backup(snapshot := sqlite3.connect(":memory:"))
     write(cluster, b"new")
-    snapshot.backup(first.database)
+    snapshot.backup(first.disk.database)
     first.crash()
     change(cluster, cluster.hosts)
     assert read(cluster) == b"new"
@@ -92,7 +93,7 @@ def test_the_only_copy_is_shown_as_lost_though_an_emptied_node_shares_its_set():
     cluster, (emptied, away) = started(2, 2)
     write(cluster, b"value")
     emptied.crash()
-    emptied.replace_store()
+    emptied.disk.load()
     change(cluster, [emptied])
     assert cluster.health(away.id).counts["lost"] == 1
 
@@ -128,10 +129,10 @@ def test_a_failed_put_whose_only_copy_is_damaged_gives_way_to_the_acknowledged_o
     write(cluster, b"acknowledged")
     first.guard(first.router.write)(first.router.fence, request(b"unfinished"), lambda _: None)
     cluster.site.cut_off = {first.id}
-    cluster.world.run(1, lambda: first.shelf.find("key").row.size == len(b"unfinished"))
-    assert first.shelf.find("key").row.size == len(b"unfinished")
-    first.database.execute("UPDATE bodies SET data = x'00'")
-    first.database.commit()
+    cluster.world.run(1, lambda: first.disk.shelf.find("key").row.size == len(b"unfinished"))
+    assert first.disk.shelf.find("key").row.size == len(b"unfinished")
+    first.disk.database.execute("UPDATE bodies SET data = x'00'")
+    first.disk.database.commit()
     first.crash()
     cluster.site.cut_off = set()
     change(cluster, [first, *others])
@@ -141,16 +142,16 @@ def test_a_failed_put_whose_only_copy_is_damaged_gives_way_to_the_acknowledged_o
 def test_a_conditional_put_does_not_slip_past_a_failed_one_that_another_replica_has():
     cluster, (first, second) = started(2, 2)
     version = write(cluster, b"0").version
-    first.space.full = True
+    first.disk.space.full = True
 
     def failed(_):
-        first.space.full, second.space.full = False, True
+        first.disk.space.full, second.disk.space.full = False, True
         first.router.write(first.router.fence, request(b"conditional", if_version=version), lambda _: None)
 
     first.guard(first.router.write)(first.router.fence, request(b"failed"), failed)
-    cluster.world.run(1, lambda: first.shelf.find("key").row.version != version)
+    cluster.world.run(1, lambda: first.disk.shelf.find("key").row.version != version)
     first.crash()
-    second.space.full = False
+    second.disk.space.full = False
     change(cluster, [second])
     seen = read(cluster)
     change(cluster, [first, second])
@@ -163,7 +164,7 @@ def test_a_node_that_has_given_up_its_data_answers_no_more_in_its_old_term():
     others, old = [host for host in cluster.hosts if host not in (first, second)], first.router.fence
     cluster.new_term(others, removed=(first.id,))
     cluster.new_term([*others, first])
-    cluster.world.run(1, lambda: not first.shelf.find("key"))
+    cluster.world.run(1, lambda: not first.disk.shelf.find("key"))
     answers = []
     first.guard(first.router.write)(old, request(b"other", if_version=b""), answers.append)
     first.guard(first.router.receive)(old, Lookup("key"), answers.append)
@@ -179,8 +180,8 @@ def test_a_node_that_was_moved_still_corrects_a_snapshot(rolled_back):
     write(cluster, b"new")
     for host in hosts:
         host.crash()
-    hosts[rolled_back].restore(snapshot, store_only=False)
-    hosts[1 - rolled_back].copied = True
+    hosts[rolled_back].restore(snapshot)
+    hosts[1 - rolled_back].disk.copied = True
     change(cluster, hosts)
     assert read(cluster) == b"new"
 
@@ -194,8 +195,8 @@ def test_a_backup_does_not_bring_back_what_a_former_replica_knows_to_be_deleted(
     cluster.world.run(1)
     for host in hosts:
         host.crash()
-    hosts[0].restore(backup, store_only=False)
-    hosts[0].copied, hosts[1].copied = copied
+    hosts[0].restore(backup)
+    hosts[0].disk.copied, hosts[1].disk.copied = copied
     hosts[1].weight = 0
     change(cluster, hosts)
     assert read(cluster) == Failure.NOT_FOUND
@@ -209,7 +210,61 @@ def test_a_put_that_a_backup_lacks_is_not_taken_for_a_failed_one(both_copied):
     write(cluster, b"new")
     restored.crash()
     other.crash()
-    restored.restore(backup, store_only=False)
-    restored.copied, other.copied, restored.space.full = True, both_copied, True
+    restored.restore(backup)
+    restored.disk.copied, other.disk.copied, restored.disk.space.full = True, both_copied, True
     change(cluster, cluster.hosts)
     assert read(cluster) == b"new"
+
+
+def test_a_retry_that_meets_a_full_disk_is_not_reported_as_unapplied():
+    cluster, (first, *_) = started(3, 3)
+    first.disk.space.full = True
+    assert write(cluster, b"first attempt").failure == Failure.FULL
+    clock = first.router.duties.primary.clock
+    assert write(cluster, b"retry", retry_after=clock).failure == Failure.UNAVAILABLE
+
+
+def test_a_put_if_absent_does_not_overwrite_a_row_that_its_primary_cannot_find():
+    cluster, (first, *_) = started(3, 3)
+    write(cluster, b"value")
+    first.disk.database.execute("UPDATE objects SET key = 'kez'")
+    assert write(cluster, b"other", if_version=b"").failure == Failure.CONFLICT
+    assert read(cluster) == b"value"
+
+
+def test_a_store_that_vouches_for_nothing_still_corrects_a_snapshot():
+    cluster, (rolled_back, other) = started(2, 2)
+    write(cluster, b"old")
+    snapshot = rolled_back.back_up()
+    write(cluster, b"new")
+    rolled_back.crash()
+    other.crash()
+    rolled_back.restore(snapshot)
+    other.stored_term = other.served_term = 0
+    change(cluster, cluster.hosts)
+    assert other.disk.shelf.label.lost_through and read(cluster) == b"new"
+
+
+def test_a_copy_that_has_a_late_label_and_lacks_earlier_rows_is_mended():
+    cluster, (torn, other) = started(3, 2)
+    write(cluster, b"value")
+    torn.crash()
+    torn.disk.database.executescript("DELETE FROM objects; DELETE FROM bodies")
+    torn.disk.copied = True
+    change(cluster, cluster.hosts)
+    assert torn.disk.shelf.find("key").row == other.disk.shelf.find("key").row
+
+
+def test_a_store_that_is_put_back_does_not_vouch_for_what_another_served_in_its_place():
+    cluster, (holder,) = started(2, 1)
+    (other,) = [host for host in cluster.hosts if host is not holder]
+    other.stop()
+    store = other.back_up()
+    other.disk.load()
+    holder.weight = 0
+    change(cluster, cluster.hosts)
+    write(cluster, b"only in the other store")
+    other.stop()
+    other.restore(store, store_only=True)
+    change(cluster, cluster.hosts)
+    assert read(cluster) == Failure.UNAVAILABLE

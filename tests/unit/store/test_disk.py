@@ -94,7 +94,7 @@ def test_no_request_reads_more_of_the_database_as_it_grows(tmp_path):
 @pytest.mark.parametrize(
     ("statement", "words"),
     [
-        ("PRAGMA user_version = 2", "has format 2"),
+        ("PRAGMA user_version = 3", "has format 3"),
         ("PRAGMA application_id = 7", "not the database of a Sheepgroup store"),
         ("UPDATE tallies SET record = x'00000000ff'", "does not match its checksum"),
     ],

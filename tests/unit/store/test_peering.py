@@ -99,8 +99,8 @@ def test_a_copied_node_counts_only_beside_another_or_when_no_other_is_left():
     lineage = Lineage(5, ("a", "b"), 3, (ReplicaSet(3, ("a", "b"), 5),))
 
     def awaited(removals=None, **copied_in):
-        reports = {node: Report(0, {}, {}, doubted=((term, term),)) for node, term in copied_in.items()}
-        return peering.trace(0, lineage, [], removals or {}, reports).awaited()
+        reports = {node: Report(0, {}, {}, copied=((term, term),)) for node, term in copied_in.items()}
+        return peering.trace(0, lineage, [], removals or {}, reports).awaited
 
     assert awaited(a=3) == awaited(a=5) == [["b"]]
     assert awaited(a=2) == awaited(a=6) == [], "the set did not serve then"
@@ -110,3 +110,20 @@ def test_a_copied_node_counts_only_beside_another_or_when_no_other_is_left():
 def test_a_removed_node_is_not_named_as_absent():
     past = peering.trace(0, whole_on("abc"), [], {"b": 2}, {"a": Report(0, {}, {})})
     assert peering.absent(past.lineage, Layout([Seat("a", "", 1)], 3)) == ["c"]
+
+
+def test_the_nodes_that_a_forced_start_left_out_count_as_heard_until_they_serve_again():
+    lineage = Lineage(5, tuple("abc"), 5, (ReplicaSet(5, tuple("abc"), 5),))
+    here = {"a": Report(0, {}, {}, interrupted=((5, 99),))}
+
+    def term(number, nodes, forced=False):
+        return peering.Term(number, 1, Layout([Seat(n, "", 1) for n in nodes], 3, 1), {}, forced=forced)
+
+    assert peering.trace(0, lineage, [], {}, here).awaited == [["b", "c"]]
+    assert peering.trace(0, lineage, [], {}, here, [term(6, "ab", forced=True)]).awaited == [["b"]]
+    assert peering.trace(0, lineage, [], {}, {}, [term(6, "d", forced=True)]).awaited == [[*"abc"]]
+    past = peering.trace(0, lineage, [], {}, here, [term(6, "a", forced=True)])
+    later = peering.extend(past.lineage, term(6, "a"), ("a",), 1)
+    assert past.awaited == peering.trace(0, later, [], {}, here).awaited == []
+    again = peering.extend(later, term(7, "abc"), tuple("abc"), 1)
+    assert peering.trace(0, again, [], {}, here).awaited == [["b", "c"]]

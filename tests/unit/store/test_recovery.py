@@ -22,7 +22,7 @@ def filled(hosts, members, copies, **options):
 
 
 def copies_of(cluster):
-    return {key: sum(bool(host.shelf.find(key)) for host in cluster.members) for key in KEYS}
+    return {key: sum(bool(host.disk.shelf.find(key)) for host in cluster.members) for key in KEYS}
 
 
 def test_old_data_moves_when_the_grace_time_ends_however_many_terms_pass():
@@ -59,7 +59,7 @@ def test_recovery_keeps_to_its_throttle_and_shows_what_is_left():
     cluster.world.run(3)
     early = cluster.health()
     small_rows = "SELECT count(*) FROM objects WHERE body > 0"
-    assert 20 <= cluster.hosts[1].database.execute(small_rows).fetchone()[0] <= 32
+    assert 20 <= cluster.hosts[1].disk.database.execute(small_rows).fetchone()[0] <= 32
     assert early.counts["recovering"] and early.counts["bytes_left"] and early.seconds_left
     cluster.world.run(30)
     assert not untidiness(cluster) and not cluster.health().counts["bytes_left"]

@@ -1,0 +1,247 @@
+"""A storage node without its I/O: it starts, follows the epochs, syncs before it answers, and stops.
+
+The asyncio shell and the simulator both run this, each with its own disk, network and clock.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from random import Random
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from sheepgroup.client.store_rules import SHARDS
+from sheepgroup.rpc import group_pb2 as group
+from sheepgroup.store.core import vouching
+from sheepgroup.store.core.peering import Term
+from sheepgroup.store.core.router import Call, Router
+from sheepgroup.store.messages import COUNT_BITS, Message, Request, make_fence
+from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.placement import Layout, Seat, seats_of
+from sheepgroup.store.replica import Replica
+from sheepgroup.store.shelf import Label, Shelf
+
+
+class Storage(Protocol):
+    """As `Disk`. What a method changes is synced when it returns."""
+
+    shelf: Shelf
+    replica: Replica
+
+    def marked_fence(self) -> int: ...
+    def missing_fences(self) -> tuple[int, ...]: ...
+    def change[T](self, work: Callable[[], T]) -> T: ...
+    def relabel(self, label: Label) -> None: ...
+    def enter(self, fence: int, term: int, lost_term: int) -> None: ...
+    def give_up(self, term: int) -> None: ...
+    def handle(self, requests: Sequence[Request[Any]]) -> list[Message]: ...
+
+
+class CopyDetector(Protocol):
+    """As `Anchor`."""
+
+    def holds(self) -> bool: ...
+    def renew(self) -> None: ...
+
+
+class Shell(Protocol):
+    """Carries out the core's effects. It calls `turn` after it has given the router anything."""
+
+    def now(self) -> float: ...
+
+    def send(self, fence: int, calls: list[tuple[str, Call]]) -> None: ...
+
+    def start_chore(self, call: Call) -> None: ...
+
+    def sync_soon(self) -> None:
+        """Calls `sync` once what was sent is on its way, so that all replicas sync at the same time."""
+
+    def wake_at(self, time: float) -> None:
+        """Calls `woken` then. The time replaces any that was given before."""
+
+    def entered(self, epoch: group.Epoch, term: Term) -> None: ...
+
+    def disk_changed(self, damaged_keys: list[str]) -> None: ...
+
+    def failed(self, error: BaseException) -> None: ...
+
+
+class NodeCore:
+    def __init__(
+        self,
+        shell: Shell,
+        disk: Storage,
+        anchor: CopyDetector,
+        options: StoreOptions,
+        random: Random,
+        shards: int = SHARDS,
+    ) -> None:
+        self.router = Router("", options)
+        self.state = group.State(reason="The storage node is starting.")
+        self.serving = False
+        self._shell, self._disk, self._anchor = shell, disk, anchor
+        self._random, self._shards = random, shards
+        self._epoch = group.Epoch()
+        self._wake_at: float | None = None
+        self._syncing = self._ended = False
+        self._member_since = 0
+        """The last term that it entered, or else the first of this membership; 0 if it is no member."""
+        self._may_be_dropped = False
+        """It has lost touch with the group, and has not yet learnt whether it is still a member."""
+
+    def start(self, node_id: str, served_term: int) -> int:
+        """Call before the node can become a member. Returns the term from which to give it the epochs."""
+        disk, old = self._disk, self._disk.shelf.label
+        self.router.node = node_id
+        copied = not self._anchor.holds()
+        if copied and not old.stopped_cleanly:
+            # The files may be from different moments, and a tally must not hide that rows are missing.
+            disk.change(disk.shelf.recount)
+        disk.relabel(
+            vouching.at_start(old, node_id, served_term, disk.marked_fence(), disk.missing_fences(), copied)
+        )
+        # A new anchor hides that the files were copied, so the label must say so first.
+        self._anchor.renew()
+        return vouching.first_term_to_read(old, served_term)
+
+    def stop(self) -> None:
+        """Unless the node has failed, marks the store as holding all that it ever acknowledged."""
+        self._guarded(self._mark_clean_stop)
+        self._ended, self.serving = True, False
+
+    def _mark_clean_stop(self) -> None:
+        self._anchor.renew()
+        if self._member_since and self._may_be_dropped:
+            self._doubt_membership()
+        self._disk.relabel(replace(self._disk.shelf.label, stopped_cleanly=True))
+
+    def _doubt_membership(self) -> None:
+        """A machine that goes back to a snapshot with its memory does not restart. It only gets dropped."""
+        self._disk.relabel(vouching.interrupted(self._disk.shelf.label, self._member_since))
+        self._member_since = 0
+
+    def fail(self, error: BaseException) -> None:
+        """Nothing more is answered or committed after this: the database may hold half a change."""
+        self._ended, self.serving = True, False
+        self._shell.failed(error)
+
+    def _guarded[*A](self, step: Callable[[*A], None], *arguments: *A) -> None:
+        if not self._ended:
+            try:
+                step(*arguments)
+            except Exception as error:
+                self.fail(error)
+
+    def on_epoch(self, epoch: group.Epoch) -> None:
+        self._epoch = epoch
+        self._guarded(self._follow_membership, epoch)
+        self._guarded(self._give_up_if_removed, epoch)
+
+    def _follow_membership(self, epoch: group.Epoch) -> None:
+        if not self._is_new(epoch):
+            return
+        member = self._is_member(epoch)
+        rejoined = any(each.id == self.router.node and each.kind == "rejoined" for each in epoch.changes)
+        if self._member_since and (rejoined or not member or epoch.start != group.START_NONE):
+            self._doubt_membership()
+        if member:
+            self._member_since = self._member_since or epoch.term
+
+    def _is_new(self, epoch: group.Epoch) -> bool:
+        return make_fence(epoch.forced_starts, epoch.term) > self._disk.shelf.label.fence
+
+    def _is_member(self, epoch: group.Epoch) -> bool:
+        return any(node.id == self.router.node for node in epoch.members)
+
+    def _give_up_if_removed(self, epoch: group.Epoch) -> None:
+        if vouching.must_give_up(self._disk.shelf.label, epoch.term, _removed(epoch)):
+            self.router.close()
+            self._sync()
+            self._disk.give_up(epoch.term)
+            self._anchor.renew()
+
+    def on_state(self, state: group.State) -> None:
+        self.state = state
+        if state.status == group.STATUS_RUNNING:
+            self._may_be_dropped = False
+        elif state.status not in (group.STATUS_CHANGING, group.STATUS_SHUTDOWN):
+            self._may_be_dropped = True
+        self._guarded(self._enter_if_running, self._epoch)
+
+    def _enter_if_running(self, epoch: group.Epoch) -> None:
+        running = self.state.status == group.STATUS_RUNNING
+        fence = make_fence(epoch.forced_starts, epoch.term)
+        # A term in which an earlier process took part is over, though the daemon may not know it yet.
+        if running and self._is_new(epoch) and self._is_member(epoch):
+            self._disk.enter(fence, epoch.term, self.state.lost_term)
+            self._member_since = epoch.term
+            (term,) = TermReader(self._shards).read([epoch])
+            # A cluster that is restored whole goes through its terms again, and must repeat no version.
+            self.router.enter(term, self._shell.now(), self._random.getrandbits(COUNT_BITS - 1))
+            self._shell.entered(epoch, term)
+            self._turn()
+        self.serving = running and fence == self.router.fence
+
+    def turn(self) -> None:
+        """Runs the router, and hands what it wants done to the shell."""
+        self._guarded(self._turn)
+
+    def _turn(self) -> None:
+        router, shell = self.router, self._shell
+        wake_at = router.run(shell.now())
+        if router.sends:
+            sends, router.sends = router.sends, []
+            shell.send(router.fence, sends)
+        while router.chores:
+            shell.start_chore(router.chores.pop())
+        if router.disk and not self._syncing:
+            self._syncing = True
+            shell.sync_soon()
+        if wake_at is not None and (self._wake_at is None or wake_at < self._wake_at):
+            self._wake_at = wake_at
+            shell.wake_at(wake_at)
+
+    def woken(self) -> None:
+        self._wake_at = None
+        self.turn()
+
+    def sync(self) -> None:
+        self._guarded(self._sync)
+
+    def _sync(self) -> None:
+        """All that arrived during the last sync shares this one."""
+        calls, self.router.disk, self._syncing = self.router.disk, [], False
+        for call, answer in zip(calls, self._disk.handle([call.request for call in calls]), strict=True):
+            call.respond(answer)
+        self.after_disk_work()
+
+    def after_disk_work(self) -> None:
+        """Tells the primaries of any bad copies that the work has found."""
+        replica = self._disk.replica
+        damaged, replica.damaged = replica.damaged, []
+        for shard, _ in damaged:
+            self.router.report_damage(shard)
+        self._shell.disk_changed([key for _, key in damaged])
+        self.turn()
+
+
+class TermReader:
+    """Turns epochs into terms. Those with the same members share a layout, which is costly to make."""
+
+    def __init__(self, shards: int = SHARDS) -> None:
+        self._shards = shards
+        self._shared: dict[tuple[Seat, ...], tuple[Layout, dict[str, str]]] = {}
+
+    def read(self, epochs: Iterable[group.Epoch]) -> list[Term]:
+        return [self._term(epoch) for epoch in epochs]
+
+    def _term(self, epoch: group.Epoch) -> Term:
+        if (seats := seats_of(epoch)) not in self._shared:
+            names = {node.id: node.name for node in epoch.members}
+            self._shared[seats] = Layout(seats, epoch.copies, self._shards), names
+        layout, names = self._shared[seats]
+        forced = epoch.start == group.START_FORCED
+        return Term(epoch.term, epoch.forced_starts, layout, names, _removed(epoch), epoch.time_ms, forced)
+
+
+def _removed(epoch: group.Epoch) -> tuple[str, ...]:
+    return tuple(change.id for change in epoch.changes if change.kind == "removed")
