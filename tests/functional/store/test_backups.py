@@ -177,7 +177,7 @@ def test_after_a_power_cut_a_forced_start_serves_without_the_node_that_it_leaves
 
 
 def test_a_cluster_that_is_restored_whole_repeats_no_version(make_cluster, connect, tmp_path):
-    cluster = make_cluster()
+    cluster = make_cluster("knet")  # It remembers nothing, so the restore cannot be told.
     connect(cluster.start(0).format(copies=1)).put("key", b"old")
     shutil.copytree(cluster.stop(0)[0].dir, tmp_path / "backup")
     lost = connect(cluster.start(0)).put("key", b"lost").version
