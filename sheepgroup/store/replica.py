@@ -61,6 +61,8 @@ class Replica:
         label.copied, label.interrupted = _before(term, label.copied), _before(term, label.interrupted)
         label.missed = _before(term, label.missed)
         self.shelf.save_label()
+        # No sooner, so that a node which its group refuses can go back to the release that it came from.
+        self.shelf.migrate()
         for shard, old in self.shelf.lineages.items():
             if old.at >= term:
                 sets = tuple(replace(each, term=min(each.term, term - 1), until=0) for each in old.sets)

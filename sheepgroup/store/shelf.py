@@ -90,13 +90,17 @@ class Shelf:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._execute = database.execute
-        (version,) = self._execute("PRAGMA user_version").fetchone()
-        if not version:
+        if not self._format():
             database.executescript(_SCHEMA)
-        elif version < FORMAT:
-            # Format 2 only appends fields to records. A release that would drop them must now keep out.
-            self._execute(f"PRAGMA user_version = {FORMAT}")
         self.rollback()
+
+    def _format(self) -> int:
+        return int(self._execute("PRAGMA user_version").fetchone()[0])
+
+    def migrate(self) -> None:
+        """Format 2 only appends fields to records. This keeps out a release that would drop them."""
+        if self._format() < FORMAT:
+            self._execute(f"PRAGMA user_version = {FORMAT}")
 
     def rollback(self) -> None:
         self._database.rollback()

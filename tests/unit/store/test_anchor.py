@@ -75,11 +75,18 @@ def test_a_store_that_looks_copied_at_each_start_keeps_a_short_label_and_all_its
     assert doubted.issuperset(terms) and terms[-1] - 1 not in doubted
 
 
-def test_format_1_is_migrated_and_counts_as_not_stopped_cleanly(tmp_path):
+def format_of(folder):
+    with closing(sqlite3.connect(folder / DATABASE)) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_format_1_counts_as_not_stopped_cleanly_and_is_migrated_in_its_first_new_term(tmp_path):
     stored = Path(__file__).parents[2] / "functional/stored/format-1/store"
-    with opened(shutil.copytree(stored, tmp_path / "store")) as disk:
+    with opened(folder := shutil.copytree(stored, tmp_path / "store")) as disk:
         old, term = disk.shelf.label, term_in(disk.shelf.label.fence)
-        label = vouching.at_start(old, old.node, term, old.fence, (), copied=False)
-    assert [first for first, _ in label.interrupted] == [term]
-    with closing(sqlite3.connect(disk.folder / DATABASE)) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        disk.relabel(vouching.at_start(old, old.node, term, old.fence, (), copied=False))
+    assert format_of(folder) == 1
+    with opened(folder) as disk:
+        disk.enter(old.fence + 2, term + 2, 0)
+        assert disk.shelf.label.interrupted == ((term, term + 1),)
+    assert format_of(folder) == 2
