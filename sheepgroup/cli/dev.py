@@ -76,7 +76,7 @@ def dev(nodes: int, folder: Path | None, listen: str) -> int:
         if not _bring_up(started):
             return 0
         _introduce(started, home, temporary=folder is None)
-        return _stay(started)
+        return _watch_nodes(started)
 
 
 def _prepare_logs(folder: Path) -> None:
@@ -168,7 +168,7 @@ def _introduce(nodes: list[_Node], home: Path, *, temporary: bool) -> None:
     say(f"  kill -9 {nodes[-1].process.pid}; sheepgroup epoch list")
 
 
-def _stay(nodes: list[_Node]) -> int:
+def _watch_nodes(nodes: list[_Node]) -> int:
     running = list(nodes)
     while running and signal.sigwait({*_STOP_SIGNALS, signal.SIGCHLD}) == signal.SIGCHLD:
         for node in [node for node in running if node.process.poll() is not None]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from sheepgroup.cli.compare_logs import Directory, compare_logs
 from sheepgroup.cli.describe import AnyNode, by_name, names
 from sheepgroup.cli.history import Epoch, History, NodeHistory
 from sheepgroup.cli.options import PATH, Moment, Noun, connect, json_option, node_address, node_option
@@ -21,10 +22,9 @@ from sheepgroup.cli.output import (
     say_table,
     say_to_stderr,
 )
-from sheepgroup.cli.survey import Directory, survey
 from sheepgroup.cli.verify import verify_directories, verify_node
 from sheepgroup.errors import SheepgroupError, Unavailable
-lazy from sheepgroup.cli.difference import Difference
+lazy from sheepgroup.cli.epoch_diff import Difference
 lazy from sheepgroup.cli.report import Chart, render
 
 _SHOWN_ON_A_TERMINAL = 20
@@ -63,7 +63,7 @@ def _from_node_or_directories(command: Callable[..., Any]) -> Callable[..., Any]
 def _open(folders: list[Path]) -> History:
     if not folders:
         return NodeHistory(connect())
-    found = survey([Directory(folder) for folder in folders])
+    found = compare_logs([Directory(folder) for folder in folders])
     newest = found.branches[0].newest
     for fork in found.forks():
         say_to_stderr(f"{fork} This is the history in {newest.folder}.")
@@ -220,7 +220,7 @@ def verify(folders: list[Path], as_json: bool) -> int:
 def report(file: Path, last: int, folders: list[Path]) -> None:
     """Draw the history as one self-contained HTML page."""
     if folders:
-        found = survey([Directory(folder) for folder in folders])
+        found = compare_logs([Directory(folder) for folder in folders])
         charts = [
             Chart.of(branch.newest, last, branch.names, found.fork_term(branch)) for branch in found.branches
         ]

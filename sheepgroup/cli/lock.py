@@ -8,7 +8,7 @@ from sheepgroup.cli.describe import name_order
 from sheepgroup.cli.options import Noun, Seconds, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import duration, say_json, say_prose, say_table, say_to_stderr
 from sheepgroup.rpc.admin_pb2 import Lock
-lazy from sheepgroup.cli.guarded import GuardedCommand
+lazy from sheepgroup.cli.locked_command import LockedCommand
 
 
 @click.group(cls=Noun)
@@ -31,7 +31,7 @@ def run(name: str, command: tuple[str, ...], shared: bool, wait: float | None) -
     SIGTERM, and SIGKILL before anyone else is granted it; the status is then 1. Processes that the command
     leaves behind are killed before the lock is given back.
     """
-    return asyncio.run(GuardedCommand(command).run(node_address(), name, shared=shared, wait=wait))
+    return asyncio.run(LockedCommand(command).run(node_address(), name, shared=shared, wait=wait))
 
 
 @lock.command("list")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from sheepgroup.cli.compare_logs import Directory
 from sheepgroup.cli.options import PATH, connect, node_address, node_option
 from sheepgroup.cli.output import count, say_prose
-from sheepgroup.cli.survey import Directory
 from sheepgroup.disk.directory import STORE_FOLDER, read_identity
 from sheepgroup.disk.mend import mend_log
 from sheepgroup.disk.rebuild import rebuild_log

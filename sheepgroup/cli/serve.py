@@ -15,7 +15,7 @@ import click
 from sheepgroup.folders import PRIVATE_UMASK
 from sheepgroup.logs import set_log_style, start_logging
 lazy from sheepgroup.daemon.main import run_daemon
-lazy from sheepgroup.daemon.modes import close_node_files
+lazy from sheepgroup.daemon.permissions import close_node_files
 lazy from sheepgroup.daemon.settings import configure
 lazy from sheepgroup.daemon.store_process import StoreProcess
 lazy from sheepgroup.disk.directory import STORE_FOLDER

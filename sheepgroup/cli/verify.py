@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sheepgroup.cli.compare_logs import Directory, LogComparison, compare_logs
 from sheepgroup.cli.describe import AnyNode, names, nodes_json
 from sheepgroup.cli.output import count, listed, say, say_prose, say_table
-from sheepgroup.cli.survey import Directory, Survey, survey
 from sheepgroup.errors import Damaged
 from sheepgroup.group.gather import History
 lazy from sheepgroup.client import Client
@@ -74,12 +74,12 @@ def verify_directories(folders: Sequence[Path]) -> Verdict:
             sound[folder] = directory
         except Damaged as error:
             verdict.problems.append(str(error))
-    found = survey(list(sound.values()))
+    found = compare_logs(list(sound.values()))
     verdict.problems += found.forks()
     if found.gathering.histories:
         history = found.gathering.histories[0]
         verdict.epoch, verdict.missing = history.last.record.epoch, history.missing
-        verdict.findings += _outlook(history, list(sound.values()))
+        verdict.findings += _start_forecast(history, list(sound.values()))
     elif sound:
         verdict.findings.append("No cluster has run on these directories.")
     verdict.findings += _oddities(list(sound.values()))
@@ -87,7 +87,7 @@ def verify_directories(folders: Sequence[Path]) -> Verdict:
     return verdict
 
 
-def _outlook(history: History, directories: list[Directory]) -> list[str]:
+def _start_forecast(history: History, directories: list[Directory]) -> list[str]:
     last = history.last.record
     holders = [
         d for d in directories if d.log.last_term >= last.term and d.log.entry(last.term) == history.last
@@ -99,12 +99,12 @@ def _outlook(history: History, directories: list[Directory]) -> list[str]:
         lines.append(f"All its members are here ({names(last.members)}), so these would start by themselves.")
     if history.absent:
         lines.append(f"To start, these directories need {names(history.absent, most=100)} to come back.")
-    if history.forgetful:
+    if history.lost_state:
         lines.append(
-            f"The record of epoch {last.epoch} is lost from {names(history.forgetful)}, as when an old "
+            f"The record of epoch {last.epoch} is lost from {names(history.lost_state)}, as when an old "
             "backup is restored; a start would wait for the newer directory."
         )
-    if history.rivalled:
+    if history.ambiguous:
         lines.append("Another record may have run in its place; only the nodes that are away can tell.")
     return lines
 
@@ -125,7 +125,7 @@ def _oddities(directories: list[Directory]) -> list[str]:
     return lines
 
 
-def _row(folder: Path, directory: Directory | None, found: Survey) -> dict[str, object]:
+def _row(folder: Path, directory: Directory | None, found: LogComparison) -> dict[str, object]:
     if directory is None:
         return dict.fromkeys((*_COLUMNS, "id")) | {"dir": str(folder), "state": "damaged"}
     return {
@@ -138,7 +138,7 @@ def _row(folder: Path, directory: Directory | None, found: Survey) -> dict[str, 
     }
 
 
-def _state(directory: Directory, found: Survey) -> str:
+def _state(directory: Directory, found: LogComparison) -> str:
     branch = next(branch for branch in found.branches if directory in branch.holders)
     if branch is not found.branches[0]:
         return "forked" if branch.shared_terms else "foreign"

@@ -12,8 +12,8 @@ from sheepgroup.daemon.translate import epoch_message, node_message, status_valu
 from sheepgroup.errors import InvalidInput, LimitReached, TimedOut, WrongState
 from sheepgroup.group import messages
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Claim, LockTable
-from sheepgroup.group.outlook import Outlook, Status
 from sheepgroup.group.records import Entry, Member, Start
+from sheepgroup.group.status import Status, StatusReport
 from sheepgroup.limits import MAX_COPIES, check_name
 from sheepgroup.rpc import admin_pb2 as pb
 from sheepgroup.rpc.admin_pb2_grpc import AdminServicer
@@ -35,15 +35,15 @@ class AdminService(AdminServicer):
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.ClusterInfo:
         runner = self._runner
         runner.step()
-        outlook = runner.outlook()
+        report = runner.status_report()
         return pb.ClusterInfo(
-            status=status_value(outlook.status),
-            reason=outlook.reason,
-            next_steps=outlook.next_steps,
-            last=epoch_message(outlook.last) if outlook.last else None,
-            present=map(node_message, outlook.present),
-            missing=[pb.Absentee(node=node_message(member), why=why) for member, why in outlook.missing],
-            strangers=map(node_message, outlook.strangers),
+            status=status_value(report.status),
+            reason=report.reason,
+            next_steps=report.next_steps,
+            last=epoch_message(report.last) if report.last else None,
+            present=map(node_message, report.present),
+            missing=[pb.Absentee(node=node_message(member), why=why) for member, why in report.missing],
+            strangers=map(node_message, report.strangers),
             notices=runner.driver.report().notices,
             since_ms=runner.status_since_ms,
             node=node_message(runner.node.context.member),
@@ -56,34 +56,34 @@ class AdminService(AdminServicer):
     async def Format(self, request: pb.FormatRequest, context: Context) -> Epoch:
         if request.copies > MAX_COPIES:
             raise InvalidInput(f"A cluster keeps 1 to {MAX_COPIES} copies, not {request.copies}.")
-        outlook = await self._settled()
-        if outlook.status is not Status.UNFORMATTED:
-            known = "The cluster is formatted already" if outlook.last else f"The node is {outlook.status}"
-            raise WrongState(f"{known}, so nothing was changed. {outlook.reason}")
+        report = await self._settled()
+        if report.status is not Status.UNFORMATTED:
+            known = "The cluster is formatted already" if report.last else f"The node is {report.status}"
+            raise WrongState(f"{known}, so nothing was changed. {report.reason}")
         return epoch_message(await self._order(_who(request.ordered_by), request.copies, None))
 
     @requires(Role.ADMIN)
     async def Shutdown(self, request: pb.ShutdownRequest, context: Context) -> pb.ShutdownReply:
-        outlook = await self._settled()
-        if not outlook.present:
+        report = await self._settled()
+        if not report.present:
             raise requests.not_serving(self._runner)
         await requests.answered(self._runner, requests.submit(self._runner, messages.Shutdown()))
-        return pb.ShutdownReply(stopped=map(node_message, outlook.present + outlook.strangers))
+        return pb.ShutdownReply(stopped=map(node_message, report.present + report.strangers))
 
     @requires(Role.ADMIN)
     async def Recover(self, request: pb.RecoverRequest, context: Context) -> pb.Recovery:
-        ordered_by, outlook = _who(request.ordered_by), await self._settled()
-        if outlook.status is Status.ISOLATED and outlook.last:
+        ordered_by, report = _who(request.ordered_by), await self._settled()
+        if report.status is Status.ISOLATED and report.last:
             if not request.force:
-                return _recovery(outlook.last, [self._runner.node.context.member])
-            outlook = await self._end_stall()
-        initiative = self._runner.node.initiative
-        history = initiative and initiative.census and initiative.census.history
-        if outlook.status is not Status.WAITING or not history:
+                return _recovery(report.last, [self._runner.node.context.member])
+            report = await self._end_stall()
+        proposer = self._runner.node.proposer
+        history = proposer and proposer.summary and proposer.summary.history
+        if report.status is not Status.WAITING or not history:
             raise WrongState(
-                f"The node is {outlook.status}, with no history to force a start from. {outlook.reason}"
+                f"The node is {report.status}, with no history to force a start from. {report.reason}"
             )
-        recovery = _recovery(history.last, outlook.present)
+        recovery = _recovery(history.last, report.present)
         if request.force:
             if history.last.record.forced_starts >= MAX_FORCED_STARTS:
                 raise LimitReached(
@@ -147,7 +147,7 @@ class AdminService(AdminServicer):
         order = messages.Break(name, _who(request.ordered_by), max(claim.token for claim in broken.values()))
         await requests.answered(runner, requests.submit(runner, order))
         if not await runner.until(
-            lambda: broken.keys().isdisjoint(lock.holders), requests.patience_s(runner)
+            lambda: broken.keys().isdisjoint(lock.holders), requests.request_timeout_s(runner)
         ):
             raise TimedOut(
                 f"The holders of {name!r} were told to stop, but have not gone yet; see `lock list`."
@@ -163,9 +163,9 @@ class AdminService(AdminServicer):
         for batch in served_batches(self._runner.log, request):
             await context.write(pb.StoredRecords(records=[entry.raw for entry in batch]))
 
-    async def _settled(self) -> Outlook:
+    async def _settled(self) -> StatusReport:
         await requests.settle(self._runner)
-        return self._runner.outlook()
+        return self._runner.status_report()
 
     async def _order(self, ordered_by: str, copies: int, parent: Entry | None) -> Entry:
         runner = self._runner
@@ -179,7 +179,7 @@ class AdminService(AdminServicer):
         await requests.settle(runner)
         return entry
 
-    async def _end_stall(self) -> Outlook:
+    async def _end_stall(self) -> StatusReport:
         runner = self._runner
         runner.driver.give_up()
         timeout_s = runner.node.context.timeout_s
@@ -195,7 +195,7 @@ class AdminService(AdminServicer):
             shared=claim.shared,
             token=claim.token,
             age_s=max(0, self._runner.node.context.time_ms() - claim.since_ms) / 1000,
-            detail=table.obstacle(claim),
+            detail=table.why_blocked(claim),
         )
 
 

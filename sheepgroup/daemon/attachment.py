@@ -68,10 +68,10 @@ class StorageAttachment:
         self.failure = fit_text(report.failure).rstrip(".")
         if self.failure:
             self._withdraw(f"its storage failed: {self.failure}")
-        elif not self._runner.node.able:
+        elif not self._runner.node.ready:
             self._runner.enter(store_address)
 
     def _withdraw(self, reason: str) -> None:
         node = self._runner.node
-        if node.able and not node.stopping:
+        if node.ready and not node.stopping:
             self._runner.step(lambda now: node.withdraw(now, reason))

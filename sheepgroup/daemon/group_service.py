@@ -54,14 +54,14 @@ class GroupService(GroupServicer):
         )
 
         async def send_all() -> None:
-            sent, stay = 0, None
+            sent, participant = 0, None
             try:
                 async for batch in batches:
                     # Going on as a new incarnation could leave a gap where the old one's messages were lost.
-                    if stay and stay is not self._runner.node.stay:
+                    if participant and participant is not self._runner.node.participant:
                         raise requests.not_serving(self._runner)
                     answer = await self._send(batch.payloads)
-                    sent, stay = sent + len(batch.payloads), self._runner.node.stay
+                    sent, participant = sent + len(batch.payloads), self._runner.node.participant
                     await in_flight.put((answer, sent))
             except Exception as error:
                 await in_flight.put(error)

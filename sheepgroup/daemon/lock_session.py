@@ -10,7 +10,7 @@ import grpc
 from sheepgroup.daemon import requests
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import InvalidInput, LimitReached
-from sheepgroup.group.effects import LockNews, TellSession
+from sheepgroup.group.effects import LockOutcome, SessionReply
 from sheepgroup.limits import MAX_LOCK_SESSIONS, check_name
 from sheepgroup.rpc.group_pb2 import LockReplies, LockReply, LockRequest
 
@@ -19,9 +19,9 @@ UNREAD_REPLIES = 256
 """Past this a client's requests are not read either, so that it cannot fill the daemon's memory."""
 
 _REFUSALS = {
-    LockNews.TIMED_OUT: LockReply.Refused.WHY_TIMED_OUT,
-    LockNews.UNAVAILABLE: LockReply.Refused.WHY_UNAVAILABLE,
-    LockNews.OVER_LIMIT: LockReply.Refused.WHY_LIMIT,
+    LockOutcome.TIMED_OUT: LockReply.Refused.WHY_TIMED_OUT,
+    LockOutcome.UNAVAILABLE: LockReply.Refused.WHY_UNAVAILABLE,
+    LockOutcome.OVER_LIMIT: LockReply.Refused.WHY_LIMIT,
 }
 
 
@@ -108,18 +108,18 @@ class LockSession:
 
         self._runner.step(acquire)
 
-    def _tell(self, told: TellSession) -> None:
-        match told.news:
-            case LockNews.GRANTED:
+    def _tell(self, told: SessionReply) -> None:
+        match told.outcome:
+            case LockOutcome.GRANTED:
                 self._replies.put_nowait(
                     LockReply(granted=LockReply.Granted(id=told.request, token=told.token))
                 )
-            case LockNews.RELEASED:
+            case LockOutcome.RELEASED:
                 self._replies.put_nowait(LockReply(released=LockReply.Released(id=told.request)))
-            case LockNews.LOST:
+            case LockOutcome.LOST:
                 self._replies.put_nowait(LockReply(lost=LockReply.Lost(id=told.request, reason=told.reason)))
-            case news:
-                self._refuse(told.request, _REFUSALS[news], told.reason)
+            case outcome:
+                self._refuse(told.request, _REFUSALS[outcome], told.reason)
 
     def _refuse(self, request_id: int, why: LockReply.Refused.Why.ValueType, reason: str) -> None:
         self._replies.put_nowait(LockReply(refused=LockReply.Refused(id=request_id, why=why, reason=reason)))

@@ -109,9 +109,7 @@ async def _run(runner: Runner, reloader: Reloader) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, runner.step, lambda now: runner.node.stop(now, "It was told to."))
     loop.add_signal_handler(signal.SIGHUP, lambda: begin(reloader.reload()))
-    runner.status_listeners.append(
-        lambda outlook: systemd.notify(STATUS=f"{outlook.status}: {outlook.reason}")
-    )
+    runner.status_listeners.append(lambda report: systemd.notify(STATUS=f"{report.status}: {report.reason}"))
     # What was made so far stays, and a collection that went through it all would be a pause.
     gc.freeze()
     gc.enable()

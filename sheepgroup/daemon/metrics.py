@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import SheepgroupError
-from sheepgroup.group.outlook import Status
+from sheepgroup.group.status import Status
 from sheepgroup.rpc.address import split_address
 
 SCRAPE_WAIT_S = 5.0
@@ -41,27 +41,27 @@ class _NodeCollector(Collector):
         return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop).result(SCRAPE_WAIT_S)
 
     def _of_group(self) -> Iterator[Metric]:
-        runner, outlook = self._runner, self._runner.outlook()
+        runner, report = self._runner, self._runner.status_report()
         status = GaugeMetricFamily("sheepgroup_status", "1 for the node's status.", labels=["status"])
         for candidate in Status:
-            status.add_metric([candidate], float(candidate is outlook.status))
+            status.add_metric([candidate], float(candidate is report.status))
         yield status
-        last, stay = outlook.last and outlook.last.record, runner.node.stay
-        locks = stay.state.locks.locks.values() if stay and stay.state else ()
+        last, participant = report.last and report.last.record, runner.node.participant
+        locks = participant.state.locks.locks.values() if participant and participant.state else ()
         gauges = {
             "epoch": ("The last epoch.", last.epoch if last else 0),
             "term": ("The last term.", last.term if last else 0),
             "forced_starts": ("Forced starts in this history.", last.forced_starts if last else 0),
             "members": ("Members of the last epoch.", len(last.members) if last else 0),
-            "nodes_present": ("Nodes admitted now.", len(outlook.present)),
-            "nodes_missing": ("Nodes that the start or the next epoch waits for.", len(outlook.missing)),
+            "nodes_present": ("Nodes admitted now.", len(report.present)),
+            "nodes_missing": ("Nodes that the start or the next epoch waits for.", len(report.missing)),
             "lock_holders": ("Lock holders in the cluster.", sum(len(lock.holders) for lock in locks)),
             "lock_waiters": ("Lock waiters in the cluster.", sum(len(lock.waiters) for lock in locks)),
             "subscribers": ("Subscribers of this node.", len(runner.feed.subscribers)),
         }
-        if report := self._attachment.report:
-            gauges["storage_used_bytes"] = ("Space that the storage node uses.", report.used_bytes)
-            gauges["storage_free_bytes"] = ("Space that the storage node has left.", report.free_bytes)
+        if storage := self._attachment.report:
+            gauges["storage_used_bytes"] = ("Space that the storage node uses.", storage.used_bytes)
+            gauges["storage_free_bytes"] = ("Space that the storage node has left.", storage.free_bytes)
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"sheepgroup_{name}", meaning, value)
         yield CounterMetricFamily(

@@ -5,42 +5,46 @@ from collections.abc import Callable
 
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import InvalidInput, TimedOut, Unavailable, WrongState
-from sheepgroup.group.messages import Place
-from sheepgroup.group.outlook import Status
+from sheepgroup.group.messages import SetPlacement
+from sheepgroup.group.participant import Request
 from sheepgroup.group.records import Entry, Record, names_of
 from sheepgroup.group.state import GroupState, placed
-from sheepgroup.group.stay import Request
+from sheepgroup.group.status import Status
 
-PATIENCE_TIMEOUTS = 3
+TIMEOUTS_PER_REQUEST = 3
 """One failure in the middle of a request may cost a timeout, and a lease after that."""
 
 
-def patience_s(runner: Runner) -> float:
-    return PATIENCE_TIMEOUTS * max(runner.node.context.timeout_s, runner.driver.lease_s)
+def request_timeout_s(runner: Runner) -> float:
+    return TIMEOUTS_PER_REQUEST * max(runner.node.context.timeout_s, runner.driver.lease_s)
 
 
 def is_member(runner: Runner) -> bool:
-    stay = runner.node.stay
-    return stay is not None and stay.warm and runner.status() in (Status.RUNNING, Status.CHANGING)
+    participant = runner.node.participant
+    return (
+        participant is not None
+        and participant.is_active
+        and runner.status() in (Status.RUNNING, Status.CHANGING)
+    )
 
 
 def not_serving(runner: Runner) -> Unavailable:
-    outlook = runner.outlook()
-    return Unavailable(f"The node is {outlook.status}, not running. {outlook.reason}")
+    report = runner.status_report()
+    return Unavailable(f"The node is {report.status}, not running. {report.reason}")
 
 
 async def settle(runner: Runner) -> None:
-    await runner.until(lambda: runner.status() is not Status.CHANGING, patience_s(runner))
+    await runner.until(lambda: runner.status() is not Status.CHANGING, request_timeout_s(runner))
 
 
 async def membership(runner: Runner) -> GroupState:
     """The running group's state; a node that is just joining is waited for."""
     if not is_member(runner):
         await settle(runner)
-    stay = runner.node.stay
-    if not (is_member(runner) and stay and stay.state):
+    participant = runner.node.participant
+    if not (is_member(runner) and participant and participant.state):
         raise not_serving(runner)
-    return stay.state
+    return participant.state
 
 
 def submit(runner: Runner, request: Request) -> asyncio.Future[None]:
@@ -68,16 +72,16 @@ async def epoch_where(runner: Runner, first_term: int, shows: Callable[[Record],
             (entry for entry in log.entries(max(first_term, 1), log.served_term) if shows(entry.record)), None
         )
 
-    await runner.until(found, patience_s(runner))
+    await runner.until(found, request_timeout_s(runner))
     if not (entry := found()):
-        raise TimedOut(f"The request was taken, but no epoch shows it yet. {runner.outlook().reason}")
+        raise TimedOut(f"The request was taken, but no epoch shows it yet. {runner.status_report().reason}")
     return entry
 
 
 async def place(runner: Runner, node: str, zone: str | None, weight: float | None) -> Entry:
     """Changes the zone or weight of a member, by name or id, or else of this node."""
     state = await membership(runner)
-    members, wanted = state.members(state.warm), node or runner.node.context.member.id
+    members, wanted = state.members(state.active_members), node or runner.node.context.member.id
     member = next((m for m in members if m.id == wanted), None) or next(
         (m for m in members if m.name == wanted), None
     )
@@ -85,7 +89,7 @@ async def place(runner: Runner, node: str, zone: str | None, weight: float | Non
         raise WrongState(f"No member is called {node!r}; the members are {names_of(members)}.")
     if weight and not member.weight and not member.store_address:
         raise InvalidInput(f"{member.name} has no storage node, so it cannot have a weight.")
-    change, first_term = Place(member.id, zone, weight), runner.log.served_term
+    change, first_term = SetPlacement(member.id, zone, weight), runner.log.served_term
     await answered(runner, submit(runner, change))
     return await epoch_where(
         runner,

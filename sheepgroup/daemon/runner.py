@@ -17,12 +17,12 @@ from sheepgroup.driver import Driver, Event
 from sheepgroup.errors import JoinRefused, SheepgroupError
 from sheepgroup.group import effects
 from sheepgroup.group.node import Node
-from sheepgroup.group.outlook import Outlook, Status, outlook_of, status_of
+from sheepgroup.group.status import Status, StatusReport, status_of, status_report_of
 from sheepgroup.rpc import group_pb2
 
 logger = logging.getLogger(__name__)
 
-PULSE_S = 0.25
+IDLE_TICK_S = 0.25
 """How often an idle node looks at its lease, and how exactly it can measure its own pauses."""
 FIRST_JOIN_S = 1.0
 """For this long a node that has never had a group is starting, and not yet isolated."""
@@ -34,8 +34,8 @@ class Runner:
         self.log = log
         self.feed = Feed(log)
         self.driver = make_driver(self)
-        self.sessions: dict[int, Callable[[effects.TellSession], None]] = {}
-        self.status_listeners: list[Callable[[Outlook], None]] = []
+        self.sessions: dict[int, Callable[[effects.SessionReply], None]] = {}
+        self.status_listeners: list[Callable[[StatusReport], None]] = []
         self.status_since_ms = 0
         self.starting_until = -math.inf
         self.notes_delivered = 0
@@ -78,7 +78,7 @@ class Runner:
         self.step(lambda now: self.node.deliver(now, events))
 
     def enter(self, store_address: str) -> None:
-        if not self.node.away:
+        if not self.node.left_because:
             self.starting_until = time.monotonic() + min(FIRST_JOIN_S, self.node.context.timeout_s / 2)
         self.step(lambda now: self.node.enter(now, store_address))
 
@@ -120,13 +120,15 @@ class Runner:
         status = status_of(self.node, leased=self.lease_until() > now)
         return Status.CHANGING if self._is_starting(now) else status
 
-    def outlook(self) -> Outlook:
+    def status_report(self) -> StatusReport:
         now = time.monotonic()
         leased = self.lease_until() > now
-        outlook = outlook_of(self.node, leased=leased, trouble="" if leased else self.driver.report().trouble)
+        report = status_report_of(
+            self.node, leased=leased, trouble="" if leased else self.driver.report().trouble
+        )
         if self._is_starting(now):
-            return replace(outlook, status=Status.CHANGING, reason="This node is starting.", next_steps=[])
-        return outlook
+            return replace(report, status=Status.CHANGING, reason="This node is starting.", next_steps=[])
+        return report
 
     async def close(self) -> None:
         if self._timer:
@@ -139,7 +141,7 @@ class Runner:
     def _is_starting(self, now: float) -> bool:
         node = self.node
         return now < self.starting_until and not (
-            node.stopping or node.away or (node.stay and node.stay.state)
+            node.stopping or node.left_because or (node.participant and node.participant.state)
         )
 
     def _perform(self, effect: effects.Effect) -> None:
@@ -151,10 +153,10 @@ class Runner:
                 self.feed.publish_notes(sender.id, payloads)
             case effects.Answer(ticket, error):
                 self._answer(ticket, error)
-            case effects.TellSession(session):
+            case effects.SessionReply(session):
                 if tell := self.sessions.get(session):
                     tell(effect)
-            case effects.Store(write):
+            case effects.WriteLog(write):
                 self._loop.run_in_executor(self._disk, self.log.store, write).add_done_callback(self._stored)
             case effects.Serve(entry):
                 record = entry.record
@@ -167,14 +169,14 @@ class Runner:
             case effects.Join(incarnation):
                 ended, length_s = self._pause
                 if time.monotonic() - ended < 2 * self.node.context.timeout_s:
-                    self.node.context.note = f"was paused for {length_s:.1f} s"
+                    self.node.context.absence_reason = f"was paused for {length_s:.1f} s"
                 self.driver.join(incarnation)
             case effects.Leave():
                 self._leaving = self._loop.create_task(self.driver.leave())
                 self._leaving.add_done_callback(lambda _: self.step(self.node.left))
             case effects.Expel(member):
                 self.driver.expel(member)
-            case effects.Say(text):
+            case effects.LogWarning(text):
                 logger.warning("%s", text)
             case effects.Exit(None):
                 self.finished.set_result(None)
@@ -202,42 +204,42 @@ class Runner:
 
     def _notice_pause(self, now: float) -> None:
         gap_s, self._last_step = now - self._last_step, now
-        if gap_s > PULSE_S + self.node.context.timeout_s / 2:
+        if gap_s > IDLE_TICK_S + self.node.context.timeout_s / 2:
             self.pauses += 1
             self._pause = (now, gap_s)
             logger.warning("This node was paused for %.1f s: stopped, swapped out or starved of CPU.", gap_s)
 
     def _publish_status(self) -> None:
-        status, initiative = self.status(), self.node.initiative
-        key = (status, self.log.served_term, initiative.census if initiative else None)
+        status, proposer = self.status(), self.node.proposer
+        key = (status, self.log.served_term, proposer.summary if proposer else None)
         if key == self._published:
             return
         if key[:1] != self._published[:1]:
             self.status_since_ms = self.node.context.time_ms()
-        self._published, outlook = key, self.outlook()
-        if outlook.status not in (Status.RUNNING, Status.CHANGING):
-            level = logging.WARNING if outlook.status is Status.ISOLATED else logging.INFO
-            logger.log(level, "%s: %s", outlook.status.capitalize(), outlook.reason)
+        self._published, report = key, self.status_report()
+        if report.status not in (Status.RUNNING, Status.CHANGING):
+            level = logging.WARNING if report.status is Status.ISOLATED else logging.INFO
+            logger.log(level, "%s: %s", report.status.capitalize(), report.reason)
         state = group_pb2.State(
-            status=status_value(outlook.status),
-            reason=outlook.reason,
+            status=status_value(report.status),
+            reason=report.reason,
             term=self.log.served_term,
             lost_term=self.log.lost_term,
         )
         self.feed.publish_state(group_pb2.Event(state=state))
         for listener in self.status_listeners:
-            listener(outlook)
+            listener(report)
 
     def _set_timer(self, now: float) -> None:
-        due = min(self.node.wake_at(), now + PULSE_S)
+        due = min(self.node.wake_at(), now + IDLE_TICK_S)
         if (lease_until := self.lease_until()) > now:
             due = min(due, lease_until)
         if self._timer and self._timer.when() <= due:
             return
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_at(due, self._ring)
+        self._timer = self._loop.call_at(due, self._on_timer)
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
         self.step()

@@ -13,7 +13,7 @@ from sheepgroup.daemon.admin_service import AdminService
 from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.group_service import GroupService
 from sheepgroup.daemon.runner import Runner
-from sheepgroup.group.outlook import Outlook, Status
+from sheepgroup.group.status import Status, StatusReport
 from sheepgroup.rpc import admin_pb2_grpc, group_pb2_grpc
 from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import Context, requires
@@ -50,9 +50,9 @@ async def add_services(
     await health.set(ADMIN, answers.SERVING)
     updates: set[asyncio.Task[None]] = set()
 
-    def show_health(outlook: Outlook) -> None:
+    def show_health(report: StatusReport) -> None:
         for service in ("", GROUP):
-            serving = outlook.status is Status.RUNNING
+            serving = report.status is Status.RUNNING
             update = asyncio.create_task(
                 health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
             )

@@ -37,7 +37,7 @@ _IDENTITIES = Codec[Identity](Identity)
 
 
 @contextmanager
-def explained(folder: Path) -> Iterator[None]:
+def explain_os_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -48,7 +48,7 @@ def explained(folder: Path) -> Iterator[None]:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps every other writer out. The lock ends with the process, however that ends."""
-    with explained(folder):
+    with explain_os_errors(folder):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
@@ -63,10 +63,10 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochLog]]:
     """Takes a directory to serve from, and makes a new node of an empty one."""
-    with explained(folder):
+    with explain_os_errors(folder):
         make_folder(folder)
     with locked(folder):
-        with explained(folder):
+        with explain_os_errors(folder):
             if _is_blank(folder):
                 _create(folder, name)
             identity, version = _read_identity(folder)
@@ -89,7 +89,7 @@ def read_identity(folder: Path) -> Identity:
 def _read_identity(folder: Path) -> tuple[Identity, int]:
     """With the directory's format."""
     path = folder / IDENTITY_FILE
-    with explained(folder):
+    with explain_os_errors(folder):
         if IDENTITY_FILE not in os.listdir(folder):
             if (folder / LOG_FILE).is_file():
                 raise Damaged(
@@ -110,7 +110,7 @@ def _read_identity(folder: Path) -> tuple[Identity, int]:
 
 def read_log(folder: Path) -> EpochLog:
     """The log as it is now, read-only. A daemon may be running on it."""
-    with explained(folder):
+    with explain_os_errors(folder):
         return EpochLog(
             _open_log_file(folder, writable=False), str(folder / LOG_FILE), open_tail_file(folder)
         )
@@ -125,7 +125,7 @@ def open_tail_file(folder: Path, *, writable: bool = False) -> files.RealFile | 
 
 def reset_node(folder: Path) -> Path | None:
     """Leaves the directory blank, and returns the folder inside it that holds what was there, if anything."""
-    with locked(folder), explained(folder):
+    with locked(folder), explain_os_errors(folder):
         if _is_blank(folder):
             return None
         if not any((folder / name).is_file() for name in (IDENTITY_FILE, LOG_FILE)):

@@ -15,22 +15,22 @@ from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry, lineage_at
 
 
-class Remains:
+class SalvagedLog:
     """What the sound frames of a damaged log still tell."""
 
     def __init__(self, data: bytes) -> None:
         self.entries: dict[int, Entry] = {}
         self.last_term = self.served_term = self.lost_term = 0
         self.end_is_known = False
-        self.doubted: set[int] = set()
+        self.uncertain_terms: set[int] = set()
         """Terms whose entries may be void proposals, replaced by a frame that is lost."""
         floor, frame_end = read_floor(data), 0
         for offset, header in frames.search_headers(data):
             if offset != frame_end:
-                self.doubted.update(range(self.served_term + 1, self.last_term + 1))
+                self.uncertain_terms.update(range(self.served_term + 1, self.last_term + 1))
             for replaced in range(header.first_term, self.last_term + 1):
                 self.entries.pop(replaced, None)
-                self.doubted.discard(replaced)
+                self.uncertain_terms.discard(replaced)
             if body := frames.body_at(data, offset, header):
                 self.entries.update(enumerate(frames.decode_body(body), header.first_term))
             self.last_term = header.first_term + header.records - 1
@@ -40,10 +40,10 @@ class Remains:
 
 
 @contextmanager
-def damaged_log(folder: Path) -> Iterator[tuple[directory.Identity, Remains]]:
+def damaged_log(folder: Path) -> Iterator[tuple[directory.Identity, SalvagedLog]]:
     """Takes a stopped node's directory, unless its log is sound."""
     path = folder / directory.LOG_FILE
-    with directory.locked(folder), directory.explained(folder):
+    with directory.locked(folder), directory.explain_os_errors(folder):
         identity = directory.read_identity(folder)
         try:
             directory.read_log(folder).verify()
@@ -53,21 +53,21 @@ def damaged_log(folder: Path) -> Iterator[tuple[directory.Identity, Remains]]:
             raise WrongState(f"{path} is not damaged; nothing was changed.")
         tail_file = directory.open_tail_file(folder)
         tail = read_tail(tail_file) if tail_file else None
-        yield identity, _remains(path.read_bytes() if path.exists() else b"", tail)
+        yield identity, _salvage(path.read_bytes() if path.exists() else b"", tail)
 
 
-def _remains(log: bytes, tail: Tail | None) -> Remains:
+def _salvage(log: bytes, tail: Tail | None) -> SalvagedLog:
     """Adds what the tail file knows, unless the log goes beyond it."""
-    own = Remains(log)
-    if not tail or (own.served_term, own.last_term) > (tail.served_term, Remains(tail.frames).last_term):
+    own = SalvagedLog(log)
+    if not tail or (own.served_term, own.last_term) > (tail.served_term, SalvagedLog(tail.frames).last_term):
         return own
     log = log.ljust(tail.synced_bytes, b"\0")
-    remains = Remains(log[: tail.start] + tail.frames + log[tail.start + len(tail.frames) :])
+    salvaged = SalvagedLog(log[: tail.start] + tail.frames + log[tail.start + len(tail.frames) :])
     if tail.frames and max(len(log), read_floor(log) + 1) <= tail.start + len(tail.frames):
-        remains.end_is_known = True  # Also when the log is what an interrupted mend has left.
-    remains.served_term = max(remains.served_term, tail.served_term)
-    remains.last_term = max(remains.last_term, tail.served_term)
-    return remains
+        salvaged.end_is_known = True  # Also when the log is what an interrupted mend has left.
+    salvaged.served_term = max(salvaged.served_term, tail.served_term)
+    salvaged.last_term = max(salvaged.last_term, tail.served_term)
+    return salvaged
 
 
 def replace_log(folder: Path, entries: Sequence[Entry], served_term: int, lost_term: int) -> Path | None:
@@ -94,21 +94,21 @@ def mend_log(
     `source_is_latest` vouches that nothing ran after them, as when they come from a running node.
     `store_term` is the last term that its storage node is known to have entered.
     """
-    with damaged_log(folder) as (identity, remains):
+    with damaged_log(folder) as (identity, salvaged):
         me, entries = identity.id, [Entry(raw) for raw in records]
         own_terms = [t for t, e in enumerate(entries, 1) if me.encode() in e.raw and e.record.member(me)]
-        _check_source(entries, own_terms, remains)
+        _check_source(entries, own_terms, salvaged)
         # A member syncs a record before it is active, so a directory without one may have gone back in time.
         unproven = [
-            t for t in own_terms if t > remains.served_term and remains.entries.get(t) != entries[t - 1]
+            t for t in own_terms if t > salvaged.served_term and salvaged.entries.get(t) != entries[t - 1]
         ]
-        entries += _unserved_tail(entries, remains, source_is_latest, may_be_old=bool(unproven))
-        lost_term = max([remains.lost_term, *(term for term in unproven if term > store_term)])
+        entries += _unserved_tail(entries, salvaged, source_is_latest, may_be_old=bool(unproven))
+        lost_term = max([salvaged.lost_term, *(term for term in unproven if term > store_term)])
         return replace_log(folder, entries, own_terms[-1], lost_term)
 
 
-def _check_source(entries: list[Entry], own_terms: list[int], remains: Remains) -> None:
-    served_term = remains.served_term
+def _check_source(entries: list[Entry], own_terms: list[int], salvaged: SalvagedLog) -> None:
+    served_term = salvaged.served_term
     if not own_terms:
         raise WrongState("The healthy node has no epoch with this node in it; ask a node of its own cluster.")
     if len(entries) < served_term:
@@ -120,19 +120,19 @@ def _check_source(entries: list[Entry], own_terms: list[int], remains: Remains) 
         raise WrongState(
             f"The healthy node has another term {served_term} than this one served; ask another."
         )
-    term = max((term for term in remains.entries if term <= served_term), default=0)
-    if term and lineage_at(entries[-1].record.lineage, term) != remains.entries[term].record.lineage:
+    term = max((term for term in salvaged.entries if term <= served_term), default=0)
+    if term and lineage_at(entries[-1].record.lineage, term) != salvaged.entries[term].record.lineage:
         raise WrongState("The healthy node is on the other side of a forced start; ask another.")
 
 
 def _unserved_tail(
-    entries: list[Entry], remains: Remains, source_is_latest: bool, *, may_be_old: bool
+    entries: list[Entry], salvaged: SalvagedLog, source_is_latest: bool, *, may_be_old: bool
 ) -> list[Entry]:
     """A record that this node acknowledged may be running elsewhere, and the gather rule counts on it."""
-    terms = range(len(entries) + 1, remains.last_term + 1)
-    tail = [remains.entries[term] for term in terms if term in remains.entries]
+    terms = range(len(entries) + 1, salvaged.last_term + 1)
+    tail = [salvaged.entries[term] for term in terms if term in salvaged.entries]
     chained = all(child.record.parent == parent.hash for parent, child in pairwise([entries[-1], *tail]))
-    if remains.end_is_known and not may_be_old and len(tail) == len(terms) and chained:
+    if salvaged.end_is_known and not may_be_old and len(tail) == len(terms) and chained:
         return tail
     if source_is_latest:
         return []

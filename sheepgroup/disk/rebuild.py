@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sheepgroup.disk.directory import Identity
-from sheepgroup.disk.mend import Remains, damaged_log, replace_log
+from sheepgroup.disk.mend import SalvagedLog, damaged_log, replace_log
 from sheepgroup.errors import LimitReached, WrongState
 from sheepgroup.group.locks import MAX_FORCED_STARTS
 from sheepgroup.group.records import (
@@ -44,12 +44,12 @@ def rebuild_log(
     folder: Path, ordered_by: str, *, force: bool = False, known_term: int = 0, known_forced_starts: int = 0
 ) -> Rebuilt:
     """Ends the log in a forced start of this node alone, above all that it is known to have taken part in."""
-    with damaged_log(folder) as (identity, remains):
-        last_term = max(remains.last_term, known_term, 1)
+    with damaged_log(folder) as (identity, salvaged):
+        last_term = max(salvaged.last_term, known_term, 1)
         if not force:
-            _check_alone(identity, remains, last_term)
-        entries = _sound_beginning(remains)
-        records = list(_with_stand_ins(identity, remains, last_term))
+            _check_alone(identity, salvaged, last_term)
+        entries = _sound_beginning(salvaged)
+        records = list(_with_placeholders(identity, salvaged, last_term))
         lineage = _forked(records[-1].lineage, len(entries) + 1)
         while len(records) == last_term or len(lineage) - 1 <= known_forced_starts:
             records.append(_forced_start(identity, records[-1], ordered_by))
@@ -59,44 +59,44 @@ def rebuild_log(
         for record in records[len(entries) :]:
             parent = entries[-1].hash if entries else b""
             entries.append(Entry.of(replace(record, parent=parent, lineage=lineage_at(lineage, record.term))))
-        kept = replace_log(folder, entries, len(entries), remains.lost_term)
-        return Rebuilt(last_term - len(remains.entries), entries[-1].record, kept)
+        kept = replace_log(folder, entries, len(entries), salvaged.lost_term)
+        return Rebuilt(last_term - len(salvaged.entries), entries[-1].record, kept)
 
 
-def _check_alone(identity: Identity, remains: Remains, last_term: int) -> None:
+def _check_alone(identity: Identity, salvaged: SalvagedLog, last_term: int) -> None:
     """The last served record counts, and so does each after it, which may have become active."""
-    terms = range(max(remains.served_term, 1), last_term + 1)
-    known = [remains.entries[term].record for term in terms if term in remains.entries]
+    terms = range(max(salvaged.served_term, 1), last_term + 1)
+    known = [salvaged.entries[term].record for term in terms if term in salvaged.entries]
     if others := {member.id: member for r in known for member in r.members if member.id != identity.id}:
         raise WrongState(
             f"This node last ran with {names_of(others.values())}; mend its log from another node. "
             "If they are gone for good, --force goes on without them."
         )
-    if not remains.end_is_known or len(known) < len(terms) or not remains.doubted.isdisjoint(terms):
+    if not salvaged.end_is_known or len(known) < len(terms) or not salvaged.uncertain_terms.isdisjoint(terms):
         raise WrongState(
             "The last record cannot be read, so nothing proves that this node ran alone. "
             "If it did, or the others are gone for good, add --force."
         )
 
 
-def _sound_beginning(remains: Remains) -> list[Entry]:
+def _sound_beginning(salvaged: SalvagedLog) -> list[Entry]:
     entries: list[Entry] = []
-    while entry := remains.entries.get(len(entries) + 1):
+    while entry := salvaged.entries.get(len(entries) + 1):
         if entry.record.parent != (entries[-1].hash if entries else b""):
             break
         entries.append(entry)
     return entries
 
 
-def _with_stand_ins(identity: Identity, remains: Remains, last_term: int) -> Iterator[Record]:
+def _with_placeholders(identity: Identity, salvaged: SalvagedLog, last_term: int) -> Iterator[Record]:
     """A lost record is taken to be like the one before it, or else like the first that is left."""
-    if remains.entries:
-        record = replace(remains.entries[min(remains.entries)].record, epoch=1)
+    if salvaged.entries:
+        record = replace(salvaged.entries[min(salvaged.entries)].record, epoch=1)
     else:
         record = Record(1, 1, b"", (), 1, (_blank_member(identity),), _now_ms(), Start.NONE, "", (), 0)
     for term in range(1, last_term + 1):
-        if term in remains.entries:
-            record = remains.entries[term].record
+        if term in salvaged.entries:
+            record = salvaged.entries[term].record
         else:
             change = Change(identity.id, _own_member(identity, record).name, "changed", _LOST)
             record = replace(record, term=term, start=Start.NONE, ordered_by="", changes=(change,))

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sheepgroup.group.effects import Effect
-from sheepgroup.group.journal import Journal
 from sheepgroup.group.log import Log
 from sheepgroup.group.records import Entry, Member
+from sheepgroup.group.sync_barrier import SyncBarrier
 
 
 @dataclass
@@ -23,11 +23,11 @@ class Context:
     """The node's directory, quoted for a shell, for advice."""
     recall: Callable[[], bytes] = bytes
     """The hint that the driver has kept."""
-    remembered: Entry | None = None
+    last_known_epoch: Entry | None = None
     """The last epoch of a formatted node beside which this one has waited."""
-    note: str = ""
+    absence_reason: str = ""
     """Why the node was away, until an epoch has recorded it."""
     effects: list[Effect] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.journal = Journal(self.effects)
+        self.barrier = SyncBarrier(self.effects)

@@ -34,7 +34,7 @@ class Remember(Struct, frozen=True):
     hint: bytes
 
 
-class Store(Struct, frozen=True):
+class WriteLog(Struct, frozen=True):
     """Answered with `Node.stored` once the write is synced and shows in the log. One is out at a time."""
 
     write: LogWrite
@@ -58,7 +58,7 @@ class Answer(Struct, frozen=True):
     error: Exception | None = None
 
 
-class LockNews(StrEnum):
+class LockOutcome(StrEnum):
     GRANTED = "granted"
     RELEASED = "released"
     LOST = "lost"
@@ -67,15 +67,15 @@ class LockNews(StrEnum):
     OVER_LIMIT = "over limit"
 
 
-class TellSession(Struct, frozen=True):
+class SessionReply(Struct, frozen=True):
     session: int
     request: int
-    news: LockNews
+    outcome: LockOutcome
     token: int = 0
     reason: str = ""
 
 
-class Say(Struct, frozen=True):
+class LogWarning(Struct, frozen=True):
     """A line for the node's log."""
 
     text: str
@@ -94,11 +94,11 @@ Effect = (
     | Expel
     | SetStanding
     | Remember
-    | Store
+    | WriteLog
     | Serve
     | Deliver
     | Answer
-    | TellSession
-    | Say
+    | SessionReply
+    | LogWarning
     | Exit
 )

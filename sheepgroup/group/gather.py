@@ -18,7 +18,7 @@ from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Lineage, Member, NodeId, Record, lineage_at
 
 
-class End(NamedTuple):
+class LogEnd(NamedTuple):
     """Where a log ends, once a record that never became active is dropped."""
 
     term: int
@@ -31,26 +31,26 @@ class History(Struct, frozen=True):
     holders: list[NodeId]
     """The gathered nodes that have `last`, in the order in which they were given."""
     absent: list[Member]
-    forgetful: list[Member]
+    lost_state: list[Member]
     """Members that are here without `last`, though they once synced it."""
-    rivalled: bool
+    ambiguous: bool
     """Whether another record may have been active in its place."""
     later: Hint | None = None
     """A record that was active after `last`, and that no gathered node has."""
 
     @property
     def missing(self) -> list[Member]:
-        return [*self.absent, *self.forgetful]
+        return [*self.absent, *self.lost_state]
 
     @property
     def complete(self) -> bool:
-        return not self.missing and not self.rivalled and not self.later
+        return not self.missing and not self.ambiguous and not self.later
 
 
 class Gathering(Struct, frozen=True):
     histories: list[History]
     """The one to start first: complete before incomplete, then forced before not, then longest."""
-    undescribed: dict[NodeId, End]
+    needed_records: dict[NodeId, LogEnd]
     """Records that the rule must see before it can decide, each under a node that has it."""
 
     def history_for(self, tip: Tip) -> History | None:
@@ -66,14 +66,14 @@ def gather(
     tips: Mapping[NodeId, Tip], entries: Mapping[bytes, Entry], hints: Sequence[Hint] = ()
 ) -> Gathering:
     """Applies the rule to the gathered nodes. `entries` holds, by hash, the records that are at hand."""
-    ends = {node: End(tip.term, tip.hash, tip.lineage) for node, tip in tips.items()}
+    ends = {node: LogEnd(tip.term, tip.hash, tip.lineage) for node, tip in tips.items()}
     standing = {tip.served_hash for tip in tips.values()} | {tip.parent for tip in tips.values()}
     standing |= {hint.hash for hint in hints}
     newest_first = sorted(hints, key=lambda hint: (len(hint.lineage), hint.term), reverse=True)
     while True:
         holders = _longest(ends)
-        if undescribed := {nodes[0]: end for end, nodes in holders.items() if end.hash not in entries}:
-            return Gathering([], undescribed)
+        if needed_records := {nodes[0]: end for end, nodes in holders.items() if end.hash not in entries}:
+            return Gathering([], needed_records)
         decided = {end.lineage for end in holders if end.hash in standing}
         dropped = [
             end
@@ -84,15 +84,15 @@ def gather(
             break
         for end in dropped:
             for node in holders[end]:
-                ends[node] = End(end.term - 1, tips[node].parent, lineage_at(end.lineage, end.term - 1))
+                ends[node] = LogEnd(end.term - 1, tips[node].parent, lineage_at(end.lineage, end.term - 1))
     candidates = Counter(end.lineage for end in holders if end.hash not in standing)
     histories = [
         History(
             entries[end.hash],
             nodes,
             absent=[member for member in entries[end.hash].record.members if member.id not in ends],
-            forgetful=_lacking(entries[end.hash], ends),
-            rivalled=candidates[end.lineage] > 1,
+            lost_state=_lacking(entries[end.hash], ends),
+            ambiguous=candidates[end.lineage] > 1,
             later=next((hint for hint in newest_first if hint.is_beyond(entries[end.hash])), None),
         )
         for end, nodes in holders.items()
@@ -101,25 +101,25 @@ def gather(
     return Gathering(histories, {})
 
 
-def never_active(last: Entry, ends: Mapping[NodeId, End]) -> bool:
+def never_active(last: Entry, ends: Mapping[NodeId, LogEnd]) -> bool:
     return bool(_lacking(last, ends))
 
 
-def _lacking(last: Entry, ends: Mapping[NodeId, End]) -> list[Member]:
+def _lacking(last: Entry, ends: Mapping[NodeId, LogEnd]) -> list[Member]:
     return [m for m in last.record.members if m.id in ends and ends[m.id].hash != last.hash]
 
 
-def _longest(ends: Mapping[NodeId, End]) -> dict[End, list[NodeId]]:
+def _longest(ends: Mapping[NodeId, LogEnd]) -> dict[LogEnd, list[NodeId]]:
     """The ends that no gathered log goes beyond, each with the nodes that have it."""
     reach = _reach(ends.values())
-    holders: dict[End, list[NodeId]] = {}
+    holders: dict[LogEnd, list[NodeId]] = {}
     for node, end in ends.items():
         if end.term and end.term == reach[end.lineage]:
             holders.setdefault(end, []).append(node)
     return holders
 
 
-def _reach(ends: Iterable[End]) -> dict[Lineage, int]:
+def _reach(ends: Iterable[LogEnd]) -> dict[Lineage, int]:
     """For each lineage, the first term that a log must have on it so as not to be part of a longer one."""
     reach: dict[Lineage, int] = {}
     for end in ends:

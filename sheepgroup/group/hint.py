@@ -35,7 +35,7 @@ def hint_for(active: Entry) -> bytes:
     )
 
 
-def news_in(recalled: bytes, log: Log) -> Hint | None:
+def unserved_hint(recalled: bytes, log: Log) -> Hint | None:
     """The hint, if it is of the log's cluster and names a record that the log does not show as served."""
     try:
         hint = _HINTS.decode(recalled)

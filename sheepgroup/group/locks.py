@@ -112,7 +112,7 @@ class LockTable(Struct, array_like=True, dict=True):
             self.earlier_run = b""
             self._grant_all(time_ms)
 
-    def obstacle(self, claim: Claim) -> str:
+    def why_blocked(self, claim: Claim) -> str:
         """Why a claim is not moving, if the list of holders and waiters does not show it."""
         if claim.owner in self.leases:
             return f"{claim.node} has left, and its lease of {self.leases[claim.owner]:.1f} s must run out"

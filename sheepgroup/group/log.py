@@ -68,7 +68,7 @@ def tip_of(log: Log) -> Tip:
     )
 
 
-def first_lacking(tip: Tip, log: Log, last_term: int) -> int:
+def first_missing_term(tip: Tip, log: Log, last_term: int) -> int:
     """From which term a node needs the log's records up to `last_term`; what it has served must match."""
     for term, its_hash in ((tip.term, tip.hash), (tip.term - 1, tip.parent)):
         if 0 <= term <= last_term and hash_at(log, term) == its_hash:
@@ -76,8 +76,10 @@ def first_lacking(tip: Tip, log: Log, last_term: int) -> int:
     return tip.served_term + 1
 
 
-def adopt(log: Log, me: NodeId, first_term: int, entries: Sequence[Entry], settled_term: int) -> LogWrite:
-    """The write that makes the log end in `entries`, of which those up to `settled_term` were active."""
+def append_entries(
+    log: Log, me: NodeId, first_term: int, entries: Sequence[Entry], last_active_term: int
+) -> LogWrite:
+    """The write that makes the log end in `entries`, of which those up to `last_active_term` were active."""
     known = 0
     while known < len(entries) - 1 and first_term + known <= log.last_term:
         if log.entry(first_term + known).raw != entries[known].raw:
@@ -90,7 +92,7 @@ def adopt(log: Log, me: NodeId, first_term: int, entries: Sequence[Entry], settl
     for term, entry in enumerate(entries, first_term):
         # A member syncs a record before it is active, so one that lacks it has gone back in time.
         lacked = term > log.last_term or log.entry(term).raw != entry.raw
-        if term <= settled_term and lacked and my_id in entry.raw and entry.record.member(me):
+        if term <= last_active_term and lacked and my_id in entry.raw and entry.record.member(me):
             lost_term = term
     return LogWrite(first_term, entries, log.served_term, lost_term)
 

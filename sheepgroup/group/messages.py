@@ -28,14 +28,14 @@ class Welcome(_Message):
 class Hello(_Message):
     """A member's identity and the tip of its log. Its size does not depend on the cluster's."""
 
-    roll_call: int
+    hello_round: int
     protocols: tuple[int, int]
     member: Member
     tip: Tip
     lease_s: float
-    remembers: bool
+    knows_cluster: bool
     """Whether it has waited beside a formatted node."""
-    note: str
+    absence_reason: str
     """Why it was away, if it knows."""
     hint: Hint | None = None
     """What its driver remembers, if its log does not show that."""
@@ -49,13 +49,13 @@ class Refuse(_Message):
     """For `diverged`: the last term that the two histories may share."""
 
 
-class Describe(_Message):
+class ShareRecord(_Message):
     """A record that the gather rule needs, sent once by a node that has it."""
 
     entry: Entry
 
 
-class Backlog(_Message):
+class CatchUp(_Message):
     """Old records for a joiner that lacks too many to get them with a proposal."""
 
     member: Incarnation
@@ -81,7 +81,7 @@ class Overdue(_Message):
     progress: int
 
 
-class Order(_Message):
+class StartOrder(_Message):
     """An operator's format, or forced start from the record `parent`. Any change voids it."""
 
     progress: int
@@ -91,7 +91,7 @@ class Order(_Message):
     parent: bytes = b""
 
 
-class Place(_Message):
+class SetPlacement(_Message):
     node: NodeId
     zone: str | None
     weight: float | None
@@ -103,7 +103,7 @@ class Remove(_Message):
     ordered_by: str
 
 
-class Farewell(_Message):
+class LeaveReason(_Message):
     reason: str
 
 
@@ -138,11 +138,22 @@ class LeaseOver(_Message):
     owner: bytes
 
 
-Duty = Hello | Refuse | Describe | Backlog | Proposal | Order | LeaseOver
+ProposerMessage = Hello | Refuse | ShareRecord | CatchUp | Proposal | StartOrder | LeaseOver
 """What a member sends because the state calls for it. It decides anew only once these have come back."""
 
 GroupMessage = (
-    Duty | Welcome | Ack | Overdue | Place | Remove | Farewell | Shutdown | Notes | Acquire | Release | Break
+    ProposerMessage
+    | Welcome
+    | Ack
+    | Overdue
+    | SetPlacement
+    | Remove
+    | LeaveReason
+    | Shutdown
+    | Notes
+    | Acquire
+    | Release
+    | Break
 )
 
 MESSAGES = Codec[GroupMessage](GroupMessage)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
-from sheepgroup.group.effects import Effect, LockNews, TellSession
+from sheepgroup.group.effects import Effect, LockOutcome, SessionReply
 from sheepgroup.group.locks import Claim, LockTable
 from sheepgroup.group.messages import Acquire, Release
 from sheepgroup.group.records import NAMES_IN_A_LINE, list_names
@@ -86,7 +86,7 @@ class Sessions:
             reason = (
                 f"This node has {MAX_LOCK_REQUESTS_PER_NODE} locks held or waited for, which is the limit."
             )
-            self._tell(request, LockNews.OVER_LIMIT, reason)
+            self._tell(request, LockOutcome.OVER_LIMIT, reason)
             return
         session.requests[request_id] = self._requests[claim] = request
         self._send(Acquire(wanted.name, claim, wanted.shared, wanted.process))
@@ -94,7 +94,7 @@ class Sessions:
     def release(self, session_id: int, request_id: int) -> None:
         if request := self._sessions[session_id].requests.get(request_id):
             self._end(request)
-        self._effects.append(TellSession(session_id, request_id, LockNews.RELEASED))
+        self._effects.append(SessionReply(session_id, request_id, LockOutcome.RELEASED))
 
     def queued(self, claim: bytes) -> None:
         """The request has its place in the table. Only now does its deadline count, so that 0 means try."""
@@ -107,17 +107,17 @@ class Sessions:
             return
         request.held = True
         self._set_alarm(request)
-        self._effects.append(TellSession(request.session.id, request.id, LockNews.GRANTED, claim.token))
+        self._effects.append(SessionReply(request.session.id, request.id, LockOutcome.GRANTED, claim.token))
 
     def revoke(self, claim: bytes, reason: str) -> None:
         if not (request := self._requests.get(claim)):
             return
         if not request.held:
             self._end(request)
-            self._tell(request, LockNews.UNAVAILABLE, reason)
+            self._tell(request, LockOutcome.UNAVAILABLE, reason)
         elif request.stop_by is None:
             request.stop_by = request.session.lease_until
-            self._tell(request, LockNews.LOST, reason)
+            self._tell(request, LockOutcome.LOST, reason)
 
     def revoke_all(self, reason: str) -> None:
         for claim in list(self._requests):
@@ -141,7 +141,7 @@ class Sessions:
             if request.held:
                 self.revoke(request.claim, "The session did not renew its lease in time.")
             else:
-                self._tell(request, LockNews.TIMED_OUT, _why_waiting(request, table))
+                self._tell(request, LockOutcome.TIMED_OUT, _why_waiting(request, table))
             self._end(request)
 
     def _set_alarm(self, request: _Request) -> None:
@@ -155,8 +155,8 @@ class Sessions:
         request.session.requests.pop(request.id, None)
         self._send(Release(request.name, request.claim))
 
-    def _tell(self, request: _Request, news: LockNews, reason: str) -> None:
-        self._effects.append(TellSession(request.session.id, request.id, news, reason=reason))
+    def _tell(self, request: _Request, outcome: LockOutcome, reason: str) -> None:
+        self._effects.append(SessionReply(request.session.id, request.id, outcome, reason=reason))
 
 
 def _why_waiting(request: _Request, table: LockTable) -> str:
@@ -167,7 +167,9 @@ def _why_waiting(request: _Request, table: LockTable) -> str:
         holders = list_names(
             (f"{c.process or 'a client'} through {c.node}" for c in first), len(lock.holders)
         )
-        obstacle = table.obstacle(next(iter(lock.holders.values())))
-        return f"{why}: it is held by {holders}" + (f"; {obstacle}." if obstacle else ".")
-    obstacle = table.obstacle(lock.waiters[request.claim]) if lock and request.claim in lock.waiters else ""
-    return f"{why}: {obstacle}." if obstacle else f"{why}."
+        why_blocked = table.why_blocked(next(iter(lock.holders.values())))
+        return f"{why}: it is held by {holders}" + (f"; {why_blocked}." if why_blocked else ".")
+    why_blocked = (
+        table.why_blocked(lock.waiters[request.claim]) if lock and request.claim in lock.waiters else ""
+    )
+    return f"{why}: {why_blocked}." if why_blocked else f"{why}."

@@ -9,21 +9,30 @@ from sheepgroup.driver import Departure, Incarnation, View
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.log import Tip
-from sheepgroup.group.messages import Ack, Backlog, Describe, Hello, Order, Place, Proposal, Remove
+from sheepgroup.group.messages import (
+    Ack,
+    CatchUp,
+    Hello,
+    Proposal,
+    Remove,
+    SetPlacement,
+    ShareRecord,
+    StartOrder,
+)
 from sheepgroup.group.records import Change, Entry, Member, NodeId, Start
 
 
 class GroupState(Struct, array_like=True):
-    seats: dict[Incarnation, Hello] = {}
+    announced: dict[Incarnation, Hello] = {}
     """Those who have announced themselves and were not refused, first comer first."""
-    unheard: set[Incarnation] = set()
+    unannounced: set[Incarnation] = set()
     """Those whose Hello the next decision waits for."""
     catching_up: set[Incarnation] = set()
     """Those who are storing a Backlog. Nothing waits for them."""
-    remembering: set[Incarnation] = set()
+    knows_cluster: set[Incarnation] = set()
     """Those who have waited beside a formatted node, and so must not be formatted."""
-    roll_call: int = 0
-    """Raised when the tips in `seats` may no longer be true."""
+    hello_round: int = 0
+    """Raised when the tips in `announced` may no longer be true."""
     round: int = 0
     """Raised by whatever makes a proposal that is on its way unfit."""
     progress: int = 0
@@ -31,16 +40,16 @@ class GroupState(Struct, array_like=True):
 
     active: Entry | None = None
     """The last activation; None exactly when the group is cold."""
-    warm: set[Incarnation] = set()
+    active_members: set[Incarnation] = set()
     """Those who were in the last activation, and have been admitted ever since."""
     outdated: bool = False
     """Whether a member of `active` has left, or may hold a voided record on top of it."""
     proposal: Proposal | None = None
     unacked: set[Incarnation] = set()
 
-    described: dict[bytes, Entry] = {}
-    order: Order | None = None
-    farewells: dict[Incarnation, str] = {}
+    shared_records: dict[bytes, Entry] = {}
+    order: StartOrder | None = None
+    leave_reasons: dict[Incarnation, str] = {}
     departures: dict[NodeId, Change] = {}
     """Why members left since the last activation."""
     removals: dict[NodeId, Change] = {}
@@ -49,86 +58,90 @@ class GroupState(Struct, array_like=True):
 
     @property
     def awaited(self) -> Set[Incarnation]:
-        return self.unacked if self.proposal else self.unheard
+        return self.unacked if self.proposal else self.unannounced
 
     @property
     def admitted(self) -> frozenset[Incarnation]:
-        return frozenset(self.proposal.members if self.proposal else self.warm or self.seats)
+        return frozenset(self.proposal.members if self.proposal else self.active_members or self.announced)
 
     @property
     def tips(self) -> dict[NodeId, Tip]:
-        return {seat.member.id: seat.tip for seat in self.seats.values()}
+        return {hello.member.id: hello.tip for hello in self.announced.values()}
 
     @property
     def hints(self) -> list[Hint]:
-        return list({seat.hint.hash: seat.hint for seat in self.seats.values() if seat.hint}.values())
+        return list({hello.hint.hash: hello.hint for hello in self.announced.values() if hello.hint}.values())
 
     @property
     def protocols(self) -> tuple[int, int] | None:
         """What the first comer speaks, narrowed by everyone who can speak with it."""
         spoken = None
-        for seat in self.seats.values():
-            spoken = overlap(spoken or seat.protocols, seat.protocols) or spoken
+        for hello in self.announced.values():
+            spoken = overlap(spoken or hello.protocols, hello.protocols) or spoken
         return spoken
 
     def members(self, incarnations: Set[Incarnation]) -> list[Member]:
-        return [seat.member for incarnation, seat in self.seats.items() if incarnation in incarnations]
+        return [hello.member for incarnation, hello in self.announced.items() if incarnation in incarnations]
 
     def change_view(self, view: View, time_ms: int) -> None:
-        self._moved()
-        self.unheard.update(view.joined)
+        self._note_progress()
+        self.unannounced.update(view.joined)
         left = sorted(view.left)
         for incarnation in left:
-            farewell = self.farewells.pop(incarnation, "")
-            if incarnation in self.warm:
-                seat = self.seats[incarnation]
-                self.departures[seat.member.id] = _departure(seat, view.left[incarnation], farewell)
+            leave_reason = self.leave_reasons.pop(incarnation, "")
+            if incarnation in self.active_members:
+                hello = self.announced[incarnation]
+                self.departures[hello.member.id] = _departure(hello, view.left[incarnation], leave_reason)
         self.locks.owners_left(left, time_ms)
-        self.unseat(left)
+        self.drop(left)
 
-    def unseat(self, incarnations: list[Incarnation]) -> None:
-        self._moved()
+    def drop(self, incarnations: list[Incarnation]) -> None:
+        self._note_progress()
         gone = set(incarnations)
-        self.unheard -= gone
+        self.unannounced -= gone
         self.catching_up -= gone
-        self.remembering -= gone
-        unseated = [self.seats.pop(incarnation) for incarnation in incarnations if incarnation in self.seats]
-        self._remember()
-        if not unseated:
+        self.knows_cluster -= gone
+        dropped = [
+            self.announced.pop(incarnation) for incarnation in incarnations if incarnation in self.announced
+        ]
+        self._mark_knows_cluster()
+        if not dropped:
             return
         self.round += 1
         voided = self.proposal is not None and not gone.isdisjoint(self.proposal.members)
         if voided:
             self.proposal, self.unacked = None, set()
-        if voided or not gone.isdisjoint(self.warm):
-            self.warm -= gone
+        if voided or not gone.isdisjoint(self.active_members):
+            self.active_members -= gone
             self.outdated = True
-            if not self.warm:
-                self._go_cold()
+            if not self.active_members:
+                self._deactivate()
 
     def hello(self, sender: Incarnation, hello: Hello) -> None:
-        if hello.roll_call == self.roll_call and (sender in self.unheard or sender in self.catching_up):
-            self._moved()
-            self.seats[sender] = hello
-            self.unheard.discard(sender)
+        if hello.hello_round == self.hello_round and (
+            sender in self.unannounced or sender in self.catching_up
+        ):
+            self._note_progress()
+            self.announced[sender] = hello
+            self.unannounced.discard(sender)
             self.catching_up.discard(sender)
-            if hello.remembers:
-                self.remembering.add(sender)
-            self._remember()
+            if hello.knows_cluster:
+                self.knows_cluster.add(sender)
+            self._mark_knows_cluster()
 
-    def describe(self, message: Describe) -> None:
-        self._moved()
-        self.described[message.entry.hash] = message.entry
+    def share_record(self, message: ShareRecord) -> None:
+        self._note_progress()
+        self.shared_records[message.entry.hash] = message.entry
 
-    def begin_backlog(self, backlog: Backlog) -> bool:
+    def begin_catch_up(self, catch_up: CatchUp) -> bool:
         """Says whether the backlog is to be stored."""
-        member = backlog.member
-        if member not in self.seats or member in self.admitted or member in self.catching_up:
+        member = catch_up.member
+        if member not in self.announced or member in self.admitted or member in self.catching_up:
             return False
         self.catching_up.add(member)
         return True
 
-    def take_order(self, order: Order) -> None:
+    def take_order(self, order: StartOrder) -> None:
         if order.progress == self.progress and not (self.order or self.active or self.proposal):
             self.order = order
 
@@ -136,7 +149,7 @@ class GroupState(Struct, array_like=True):
         """Says whether the proposal stands."""
         if proposal.round != self.round or self.proposal:
             return False
-        self._moved()
+        self._note_progress()
         self.round += 1
         self.proposal = structs.replace(proposal, history=[])
         self.unacked = set(proposal.members)
@@ -146,52 +159,52 @@ class GroupState(Struct, array_like=True):
         """Says whether this made the proposal active."""
         if not self.proposal or ack.round != self.proposal.round:
             return False
-        self._moved()
+        self._note_progress()
         self.unacked.discard(sender)
         if self.unacked:
             return False
         self._activate(self.proposal, time_ms)
         return True
 
-    def place(self, place: Place) -> None:
-        for incarnation, seat in self.seats.items():
-            if seat.member.id == place.node and incarnation in self.warm:
-                self._moved()
-                self.seats[incarnation] = structs.replace(seat, member=placed(seat.member, place))
+    def place(self, place: SetPlacement) -> None:
+        for incarnation, hello in self.announced.items():
+            if hello.member.id == place.node and incarnation in self.active_members:
+                self._note_progress()
+                self.announced[incarnation] = structs.replace(hello, member=placed(hello.member, place))
                 return
 
     def remove(self, remove: Remove) -> None:
         if self.active:
-            self._moved()
+            self._note_progress()
             detail = f"by {remove.ordered_by}" if remove.ordered_by else ""
             self.removals[remove.node] = Change(remove.node, remove.name, "removed", detail)
 
     def _activate(self, proposal: Proposal, time_ms: int) -> None:
         record = proposal.entry.record
         if record.start in (Start.GATHERED, Start.FORCED):
-            parent = self.described[record.parent].record
+            parent = self.shared_records[record.parent].record
             self.locks.wait_out_earlier_run(proposal.entry.hash, parent.lease_s)
         self.locks.begin_term(record, time_ms)
         self.round += 1
-        self.active, self.warm, self.outdated = proposal.entry, set(proposal.members), False
-        self.proposal, self.described, self.departures = None, {}, {}
+        self.active, self.active_members, self.outdated = proposal.entry, set(proposal.members), False
+        self.proposal, self.shared_records, self.departures = None, {}, {}
         for change in record.changes:
             if change.kind == "removed":
                 self.removals.pop(change.id, None)
 
-    def _go_cold(self) -> None:
+    def _deactivate(self) -> None:
         # Members may have stored records since they announced their tips, so all announce them again.
-        self.roll_call += 1
-        self.unheard |= self.seats.keys()
+        self.hello_round += 1
+        self.unannounced |= self.announced.keys()
         self.catching_up = set()
         self.active, self.proposal, self.unacked, self.outdated = None, None, set(), False
-        self.described, self.departures, self.removals, self.locks = {}, {}, {}, LockTable()
+        self.shared_records, self.departures, self.removals, self.locks = {}, {}, {}, LockTable()
 
-    def _remember(self) -> None:
-        if not self.unheard and any(seat.tip.served_term for seat in self.seats.values()):
-            self.remembering |= self.seats.keys()
+    def _mark_knows_cluster(self) -> None:
+        if not self.unannounced and any(hello.tip.served_term for hello in self.announced.values()):
+            self.knows_cluster |= self.announced.keys()
 
-    def _moved(self) -> None:
+    def _note_progress(self) -> None:
         self.progress += 1
         self.order = None
 
@@ -204,7 +217,7 @@ def overlap(one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int] | N
     return (low, high) if low <= high else None
 
 
-def placed(member: Member, place: Place) -> Member:
+def placed(member: Member, place: SetPlacement) -> Member:
     return structs.replace(
         member,
         zone=member.zone if place.zone is None else place.zone,
@@ -212,11 +225,11 @@ def placed(member: Member, place: Place) -> Member:
     )
 
 
-def _departure(seat: Hello, how: Departure, farewell: str) -> Change:
+def _departure(hello: Hello, how: Departure, leave_reason: str) -> Change:
     detail = {
         Departure.GOODBYE: "said goodbye",
         Departure.GONE: "process gone",
-        Departure.SILENT: f"silent for {seat.lease_s:.1f} s",
+        Departure.SILENT: f"silent for {hello.lease_s:.1f} s",
         Departure.EXPELLED: "expelled for not answering",
     }[how]
-    return Change(seat.member.id, seat.member.name, how.value, farewell or detail)
+    return Change(hello.member.id, hello.member.name, how.value, leave_reason or detail)

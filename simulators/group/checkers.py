@@ -126,8 +126,10 @@ class HistoryChecker:
         if parent:
             epoch = parent.epoch + (fact.placement != parent.placement)
             require(fact.epoch == epoch, "%s has the epoch number %d, not %d", fact, fact.epoch, epoch)
-            warm = not fact.stored_by.isdisjoint(parent.stored_by)
-            require(warm or forced or parent.ids <= fact.ids, "G2: %s starts without all of %s", fact, parent)
+            continues = not fact.stored_by.isdisjoint(parent.stored_by)
+            require(
+                continues or forced or parent.ids <= fact.ids, "G2: %s starts without all of %s", fact, parent
+            )
         for node_id in sorted(fact.ids):
             synced = any(copy.has_synced(fact.raw) for copy in self.directories[node_id])
             require(synced, "%s is served, and one of its members has not synced it", fact)

@@ -2,7 +2,7 @@
 
 import math
 
-from sheepgroup.group.effects import LockNews, TellSession
+from sheepgroup.group.effects import LockOutcome, SessionReply
 from simulators.group.checkers import Hold
 from simulators.group.host import Process
 
@@ -42,10 +42,10 @@ class LockClient:
         if self.hold and not self.finished and self.hold.until > self._world.now:
             self.hold.until = self._valid_until
 
-    def _told(self, told: TellSession) -> None:
+    def _told(self, told: SessionReply) -> None:
         world, site = self._world, self._process.site
-        world.note("%s, %r: %s %s", self._name, self._lock, told.news, told.reason or hex(told.token))
-        if told.news is not LockNews.GRANTED:
+        world.note("%s, %r: %s %s", self._name, self._lock, told.outcome, told.reason or hex(told.token))
+        if told.outcome is not LockOutcome.GRANTED:
             self.finished = True
             return
         if self._valid_until > world.now:

@@ -12,8 +12,8 @@ from sheepgroup.group import effects
 from sheepgroup.group.context import Context
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.node import Node
-from sheepgroup.group.outlook import Status, status_of
 from sheepgroup.group.records import Member
+from sheepgroup.group.status import Status, status_of
 from simulators.group.checkers import HistoryChecker, LockChecker, require
 from simulators.group.disk import Directory, Interrupted
 from simulators.group.trace import describe
@@ -138,7 +138,7 @@ class Process:
         self.machine, self.site, self.world = machine, machine.site, machine.site.world
         self.name, self.timeout_s, self.directory = machine.name, machine.timeout_s, machine.directory
         self.alive, self.paused = True, False
-        self.sessions: dict[int, Callable[[effects.TellSession], None]] = {}
+        self.sessions: dict[int, Callable[[effects.SessionReply], None]] = {}
         self.clock_offset_s = self.world.random.random() * 1e4
         """No two processes share a monotonic clock."""
         self._deferred: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
@@ -185,7 +185,7 @@ class Process:
         due = node.wake_at() - self.clock_offset_s + _ROUNDING_S
         if due < self._alarm:
             self._alarm = due
-            self.world.at(due, self.call, self._ring, due)
+            self.world.at(due, self.call, self._on_timer, due)
 
     def deliver(self, events: Sequence[Event]) -> None:
         if self.world.tracing:
@@ -224,7 +224,7 @@ class Process:
     def _time_ms(self) -> int:
         return int((self.world.now + self.machine.wall_clock_offset_s) * 1000)
 
-    def _ring(self, due: float) -> None:
+    def _on_timer(self, due: float) -> None:
         if due == self._alarm:
             self._alarm = math.inf
             self.step()
@@ -233,7 +233,7 @@ class Process:
         match effect:
             case effects.Send():
                 self.port.send(effect.payload)
-            case effects.Store():
+            case effects.WriteLog():
                 self._begin_store(effect.write)
             case effects.SetStanding():
                 self.port.set_standing(effect.admitted, effect.running)
@@ -256,9 +256,9 @@ class Process:
                 for payload in effect.payloads:
                     self._notes_in_term += 1
                     self.site.history.note(self.name, self.directory, self._notes_in_term, payload)
-            case effects.TellSession():
+            case effects.SessionReply():
                 self.sessions[effect.session](effect)
-            case effects.Say():
+            case effects.LogWarning():
                 self.world.note("%s says: %s", self.name, effect.text)
             case effects.Exit():
                 self._exit(effect.refusal)

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from sheepgroup.errors import Unavailable
-from sheepgroup.group.outlook import Status, outlook_of
-from sheepgroup.group.stay import Request
+from sheepgroup.group.participant import Request
+from sheepgroup.group.status import Status, status_report_of
 from simulators.group.host import Process
 
 
@@ -31,14 +31,14 @@ def force_start(process: Process) -> bool:
     """Says whether the order was given."""
     if process.paused:
         return False
-    outlook = outlook_of(process.node, leased=process.status is not Status.ISOLATED, trouble="")
-    if outlook.status is Status.ISOLATED:
+    report = status_report_of(process.node, leased=process.status is not Status.ISOLATED, trouble="")
+    if report.status is Status.ISOLATED:
         process.port.give_up()
-    census = process.node.initiative and process.node.initiative.census
-    if outlook.status is not Status.WAITING or not census or not census.history:
+    summary = process.node.proposer and process.node.proposer.summary
+    if report.status is not Status.WAITING or not summary or not summary.history:
         return False
-    parent = census.history.last.hash
-    process.world.note("the operator forces a start at %s. %s", process.name, outlook.reason)
+    parent = summary.history.last.hash
+    process.world.note("the operator forces a start at %s. %s", process.name, report.reason)
     process.site.history.forced_from.add(parent)
     process.step(lambda _: process.node.order("operator", parent=parent))
     return True

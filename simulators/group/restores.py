@@ -2,7 +2,7 @@
 
 import math
 
-from sheepgroup.group.outlook import Status
+from sheepgroup.group.status import Status
 from simulators.group import operator
 from simulators.group.checkers import require
 from simulators.group.clients import LockClient

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from sheepgroup.group.outlook import Status, outlook_of
+from sheepgroup.group.status import Status, status_report_of
 from simulators.group import operator
 from simulators.group.checkers import require
 from simulators.group.clients import LockClient
@@ -160,8 +160,8 @@ def _expect_lock(site: Site) -> None:
 
 
 def _reasons(site: Site) -> str:
-    outlooks = {
-        process.name: outlook_of(process.node, leased=process.status is not Status.ISOLATED, trouble="")
+    reports = {
+        process.name: status_report_of(process.node, leased=process.status is not Status.ISOLATED, trouble="")
         for process in site.processes
     }
-    return " | ".join(f"{name} is {outlook.status}: {outlook.reason}" for name, outlook in outlooks.items())
+    return " | ".join(f"{name} is {report.status}: {report.reason}" for name, report in reports.items())

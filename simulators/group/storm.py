@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from sheepgroup.group import messages
-from sheepgroup.group.outlook import outlook_of
+from sheepgroup.group.status import status_report_of
 from simulators.group import operator
 from simulators.group.clients import LockClient
 from simulators.group.host import Machine, Process, Site
@@ -73,7 +73,7 @@ class Storm:
         site.fuse, self._over = math.inf, True
 
     def _strike(self, process: Process) -> None:
-        outlook_of(process.node, leased=True, trouble="")  # Whatever the state, it must have words.
+        status_report_of(process.node, leased=True, trouble="")  # Whatever the state, it must have words.
         if not self._site.formatted:
             operator.format_cluster(process)
         else:
@@ -141,7 +141,7 @@ class Storm:
 
     def _cut_log(self, process: Process) -> None:
         # If a power cut tears the copy of the end as well, nothing can tell the loss from a torn write.
-        if process.node.context.journal.idle:
+        if process.node.context.barrier.idle:
             self._world.note("the log of %s loses its end", process.name)
             process.machine.lose_power()
             process.directory.cut_log(self._chance)
@@ -180,7 +180,7 @@ class Storm:
 
     def _place(self, process: Process) -> None:
         node_id = self._chance.choice(self._site.machines).directory.node_id
-        operator.ask(process, messages.Place(node_id, self._chance.choice("xy"), None))
+        operator.ask(process, messages.SetPlacement(node_id, self._chance.choice("xy"), None))
 
     def _remove(self, process: Process) -> None:
         machine = self._chance.choice(self._site.machines)
@@ -193,10 +193,10 @@ class Storm:
         process.machine.wipe()
 
     def _clone(self, process: Process) -> None:
-        twin = self._site.add_machine()
-        self._world.note("%s is a copy of %s", twin.name, process.name)
-        twin.mount(process.directory.copy(self._chance))
-        self._later(1, twin.start)
+        clone = self._site.add_machine()
+        self._world.note("%s is a copy of %s", clone.name, process.name)
+        clone.mount(process.directory.copy(self._chance))
+        self._later(1, clone.start)
 
     def _restore(self, process: Process) -> None:
         machine, backup = process.machine, process.directory.copy(self._chance)

@@ -25,7 +25,7 @@ def _summary(message: messages.GroupMessage) -> str:
     match message:
         case messages.Hello(tip=tip):
             return f"{kind}: term {tip.term} ({tip.hash[:2].hex()}), served {tip.served_term}"
-        case messages.Proposal(entry=entry) | messages.Describe(entry=entry):
+        case messages.Proposal(entry=entry) | messages.ShareRecord(entry=entry):
             names = " ".join(member.name for member in entry.record.members)
             return f"{kind}: term {entry.record.term} ({entry.hash[:2].hex()}) of {names}"
         case messages.Refuse():

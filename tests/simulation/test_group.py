@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sheepgroup.group import duties, stay, tokens
+from sheepgroup.group import participant, proposals, tokens
 from simulators.group.restores import restores
 from simulators.group.schedule import schedule
 from simulators.world import World, run_batch
@@ -14,12 +14,12 @@ def schedule_with_any_limits(world):
     """One in four runs with limits so small that backlogs, split welcomes and spent tokens are common."""
     with pytest.MonkeyPatch.context() as patch:
         if world.seed % 4 == 3:
-            patch.setattr(duties, "HISTORY_BYTES", 1)
-            patch.setattr(stay, "WELCOME_PART_BYTES", 400)
+            patch.setattr(proposals, "HISTORY_BYTES", 1)
+            patch.setattr(participant, "WELCOME_PART_BYTES", 400)
             patch.setattr(tokens, "RESERVED", 2)
         if world.seed % 8 == 7:
-            patch.setattr(duties, "MAX_PAYLOAD_BYTES", 0)  # No proposal has room for history.
-            patch.setattr(duties, "BACKLOGS_AT_ONCE", 1)
+            patch.setattr(proposals, "MAX_PAYLOAD_BYTES", 0)  # No proposal has room for history.
+            patch.setattr(proposals, "CATCH_UPS_AT_ONCE", 1)
         schedule(world)
 
 

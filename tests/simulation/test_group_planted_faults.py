@@ -7,13 +7,13 @@ from msgspec import structs
 
 from sheepgroup.disk import frames
 from sheepgroup.disk.epoch_log import EpochLog
-from sheepgroup.group import drafting, gather, tokens
+from sheepgroup.group import gather, record_builder, tokens
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.messages import Ack
+from sheepgroup.group.participant import Participant
 from sheepgroup.group.records import Start
 from sheepgroup.group.state import GroupState
-from sheepgroup.group.stay import Stay
 from simulators.group.restores import restores
 from simulators.group.schedule import schedule
 from simulators.world import ScheduleFailed, Violation, World, run_seed
@@ -55,34 +55,38 @@ def test_keeping_a_record_that_never_became_active_is_caught(monkeypatch):
 
 
 def test_a_restart_without_a_record_is_caught(monkeypatch):
-    @replace(monkeypatch, drafting, "next_record")
+    @replace(monkeypatch, record_builder, "next_record")
     def reuse_the_last_record(next_record, state, parent, admitted, start, time_ms):
         record = next_record(state, parent, admitted, start, time_ms)
         return parent.record if start is Start.GATHERED and record.epoch == parent.record.epoch else record
 
-    @replace(monkeypatch, Stay, "_store_and_acknowledge")
-    def have_nothing_to_store(store, stay, state, proposal, now):
-        if proposal.entry.hash in state.described:
-            stay.send(Ack(proposal.round))
+    @replace(monkeypatch, Participant, "_store_and_acknowledge")
+    def have_nothing_to_store(store, participant, state, proposal, now):
+        if proposal.entry.hash in state.shared_records:
+            participant.send(Ack(proposal.round))
         else:
-            store(stay, state, proposal, now)
+            store(participant, state, proposal, now)
 
     @replace(monkeypatch, GroupState, "_activate")
     def activate_again(activate, state, proposal, time_ms):
-        state.described.setdefault(proposal.entry.record.parent, proposal.entry)
+        state.shared_records.setdefault(proposal.entry.record.parent, proposal.entry)
         activate(state, proposal, time_ms)
 
     first_seed_that_shows(r"serves term (\d+) .* after term \1 ")
 
 
-def test_a_dropped_member_that_keeps_a_group_warm_is_caught(monkeypatch):
-    @replace(monkeypatch, Stay, "on_view")
-    def stay_warm(on_view, stay, view, now):
-        founds_alone = not stay.state and view.members == (stay.me,)
-        on_view(stay, view, now)
-        log, was_active = stay._context.log, stay._context.remembered
+def test_a_dropped_member_that_keeps_a_group_running_is_caught(monkeypatch):
+    @replace(monkeypatch, Participant, "on_view")
+    def keep_running(on_view, participant, view, now):
+        founds_alone = not participant.state and view.members == (participant.me,)
+        on_view(participant, view, now)
+        log, was_active = participant._context.log, participant._context.last_known_epoch
         if founds_alone and log.served_term and was_active == log.entry(log.served_term):
-            stay.state.active, stay.state.warm, stay.state.outdated = was_active, {stay.me}, True
+            participant.state.active, participant.state.active_members, participant.state.outdated = (
+                was_active,
+                {participant.me},
+                True,
+            )
 
     first_seed_that_shows("G1: a fork")
     first_seed_that_shows("G2: .* starts without all of")

@@ -38,7 +38,7 @@ def histories(**logs):
     entries = {entry.hash: entry for its_entries, _ in logs.values() for entry in its_entries}
     gathering = gather({node: tip(*its_log) for node, its_log in logs.items()}, entries)
     return [
-        tuple("".join(m.id for m in group) for group in (h.last.record.members, h.absent, h.forgetful))
+        tuple("".join(m.id for m in group) for group in (h.last.record.members, h.absent, h.lost_state))
         for h in gathering.histories
     ]
 
@@ -93,7 +93,7 @@ def test_a_stranger_with_a_longer_log_does_not_hold_up_a_complete_cluster():
 
 def test_asks_a_holder_for_the_one_record_that_it_needs():
     tips = {"a": tip(*log("ab")), "b": tip(*log("ab b"))}
-    assert {node: end.term for node, end in gather(tips, {}).undescribed.items()} == {"b": 2}
+    assert {node: end.term for node, end in gather(tips, {}).needed_records.items()} == {"b": 2}
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.driver import MAX_HINT_BYTES, MAX_PAYLOAD_BYTES, Message, View
-from sheepgroup.group import duties, effects, stay
+from sheepgroup.group import effects, participant, proposals
 from sheepgroup.group.context import Context
 from sheepgroup.group.gather import Gathering, History
 from sheepgroup.group.hint import hint_for
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Lock, LockTable
 from sheepgroup.group.log import LogWrite, Tip, tip_of
-from sheepgroup.group.messages import MESSAGES, Acquire, Backlog, Hello, Proposal, Welcome
+from sheepgroup.group.messages import MESSAGES, Acquire, CatchUp, Hello, Proposal, Welcome
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
 from sheepgroup.group.sessions import Sessions
@@ -43,18 +43,20 @@ def log_of(*memberships):
     return log
 
 
-def running_state(log, members, warm, joiners_tip):
-    state = GroupState(active=log.entry(log.last_term), warm=set(map(incarnation, range(warm))))
+def running_state(log, members, active_members, joiners_tip):
+    state = GroupState(
+        active=log.entry(log.last_term), active_members=set(map(incarnation, range(active_members)))
+    )
     state.locks.begin_term(state.active.record, 0)
     for number, member in enumerate(members):
-        state.seats[incarnation(number)] = Hello(0, (1, 1), member, joiners_tip, 3, False, "r" * 255)
+        state.announced[incarnation(number)] = Hello(0, (1, 1), member, joiners_tip, 3, False, "r" * 255)
     return state
 
 
-def sent_by_chair(state, log):
-    owed = duties.warm_duties(state, log, 0, admit_joiners=True)
-    assert max(len(MESSAGES.encode(duty)) for duty in owed) <= MAX_PAYLOAD_BYTES
-    return owed
+def sent_by_leader(state, log):
+    due = proposals.leader_messages(state, log, 0, admit_joiners=True)
+    assert max(len(MESSAGES.encode(message)) for message in due) <= MAX_PAYLOAD_BYTES
+    return due
 
 
 def lines_run(action):
@@ -78,11 +80,11 @@ def test_a_joiner_gets_a_record_apart_if_it_would_not_fit_beside_the_next():
     members = tuple(map(longest_member, range(640)))
     log = log_of(members[:-1])
     state = running_state(log, members, 639, Tip())
-    (backlog,) = sent_by_chair(state, log)
-    assert backlog == Backlog(incarnation(639), 1, [log.entry(1)])
+    (catch_up,) = sent_by_leader(state, log)
+    assert catch_up == CatchUp(incarnation(639), 1, [log.entry(1)])
 
-    state.seats[backlog.member] = replace(state.seats[backlog.member], tip=tip_of(log))
-    (proposal,) = sent_by_chair(state, log)
+    state.announced[catch_up.member] = replace(state.announced[catch_up.member], tip=tip_of(log))
+    (proposal,) = sent_by_leader(state, log)
     assert proposal.entry.record.members == members
     assert proposal.entry.record.changes[0].detail == "r" * 255
 
@@ -90,7 +92,7 @@ def test_a_joiner_gets_a_record_apart_if_it_would_not_fit_beside_the_next():
 def test_a_record_fits_a_message_when_all_return_with_the_longest_of_everything_changed():
     log = log_of(tuple(map(longest_member, range(640))))
     changed = tuple(longest_member(number, "b") for number in range(640))
-    (proposal,) = sent_by_chair(running_state(log, changed, 1, tip_of(log)), log)
+    (proposal,) = sent_by_leader(running_state(log, changed, 1, tip_of(log)), log)
     assert proposal.entry.record.members == changed
     assert len(proposal.entry.record.changes) == 639 + 640
 
@@ -100,9 +102,9 @@ def test_a_cold_start_leaves_a_joiner_for_later_if_what_it_lacks_would_not_fit()
     log = log_of(members[:-1])
     state = running_state(log, members, 0, tip_of(log))
     state.active = None
-    state.seats[incarnation(639)] = replace(state.seats[incarnation(639)], tip=Tip())
-    history = History(log.entry(1), [members[0].id], [], [], rivalled=False)
-    (proposal,) = duties.cold_duties(state, incarnation(0), Gathering([history], {}), log, 0)
+    state.announced[incarnation(639)] = replace(state.announced[incarnation(639)], tip=Tip())
+    history = History(log.entry(1), [members[0].id], [], [], ambiguous=False)
+    (proposal,) = proposals.cold_start_messages(state, incarnation(0), Gathering([history], {}), log, 0)
     assert len(MESSAGES.encode(proposal)) <= MAX_PAYLOAD_BYTES
     assert proposal.entry.record.members == members[:-1]
 
@@ -112,30 +114,30 @@ def test_a_hint_fits_the_driver_whatever_the_cluster():
     assert len(hint_for(log.entry(1))) <= MAX_HINT_BYTES
 
 
-def test_a_backlog_does_not_add_a_large_record_to_others():
+def test_a_catch_up_does_not_add_a_large_record_to_others():
     members = tuple(map(longest_member, range(900)))  # As large as 640 with their changes.
     log = log_of(members[:200], members, members[:1])
-    (backlog,) = sent_by_chair(running_state(log, members[:2], 1, Tip()), log)
-    assert backlog.entries == [log.entry(1)]
+    (catch_up,) = sent_by_leader(running_state(log, members[:2], 1, Tip()), log)
+    assert catch_up.entries == [log.entry(1)]
 
 
-def test_a_crowd_that_is_far_behind_gets_its_backlogs_a_few_at_a_time():
+def test_a_crowd_that_is_far_behind_gets_its_catch_ups_a_few_at_a_time():
     members = tuple(map(longest_member, range(100)))
     log = log_of(*[members[:1]] * 20)
     state = running_state(log, members, 1, Tip())
     while len(state.catching_up) < 99:
-        owed = sent_by_chair(state, log)
-        assert sum(len(MESSAGES.encode(duty)) for duty in owed) < 8 << 20
-        assert not any(isinstance(duty, Proposal) for duty in owed)
-        assert all(state.begin_backlog(backlog) for backlog in owed)
+        due = sent_by_leader(state, log)
+        assert sum(len(MESSAGES.encode(message)) for message in due) < 8 << 20
+        assert not any(isinstance(message, Proposal) for message in due)
+        assert all(state.begin_catch_up(catch_up) for catch_up in due)
 
 
 def test_a_joiners_time_to_answer_counts_from_the_end_of_a_long_welcome(monkeypatch):
-    monkeypatch.setattr(stay, "WELCOME_PART_BYTES", 50)
+    monkeypatch.setattr(participant, "WELCOME_PART_BYTES", 50)
     timeout_s, now = 3, 0
     node = Node(Context(longest_member(0), log_of(), timeout_s, bytes, lambda: 0, lambda: timeout_s))
     node.enter(now)
-    me, joiner = node.stay.me, incarnation(1)
+    me, joiner = node.participant.me, incarnation(1)
     stream = deque([View(1, (me,), (me,), {})])
     welcomed_at = expelled_at = None
     while expelled_at is None:

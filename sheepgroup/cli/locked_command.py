@@ -29,7 +29,7 @@ def _has_terminal() -> bool:
     return True
 
 
-class GuardedCommand:
+class LockedCommand:
     def __init__(self, command: Sequence[str]) -> None:
         self._program = os.path.basename(command[0])
         self._lock: AsyncLock | None = None

@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 
-from sheepgroup.group.effects import Effect, Store
+from sheepgroup.group.effects import Effect, WriteLog
 from sheepgroup.group.log import LogWrite
 
 Step = Callable[[], LogWrite | None]
 """Runs when all before it is synced. If it returns a write, the next step waits for that."""
 
 
-class Journal:
+class SyncBarrier:
     def __init__(self, effects: list[Effect]) -> None:
         self._effects = effects
         self._steps: deque[Step] = deque()
@@ -32,4 +32,4 @@ class Journal:
         while self.idle and self._steps:
             if write := self._steps.popleft()():
                 self.writing_since = now
-                self._effects.append(Store(write))
+                self._effects.append(WriteLog(write))

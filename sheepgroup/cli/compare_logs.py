@@ -47,7 +47,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Survey:
+class LogComparison:
     branches: list[Branch]
     """The one that a start would choose comes first."""
     gathering: Gathering
@@ -61,7 +61,7 @@ class Survey:
         return [_describe_fork(self.branches[0], other) for other in self.branches[1:]]
 
 
-def survey(directories: Sequence[Directory]) -> Survey:
+def compare_logs(directories: Sequence[Directory]) -> LogComparison:
     # Of several copies of one node's directory, the newest stands for it.
     oldest_first = sorted(directories, key=lambda directory: (directory.log.last_term, directory.last_term))
     nodes = {directory.identity.id: directory for directory in oldest_first}
@@ -79,7 +79,7 @@ def survey(directories: Sequence[Directory]) -> Survey:
         next(branch for branch in branches if _lies_on(directory, branch)).holders.append(directory)
     for branch in branches:
         branch.shared_terms = branch.newest.shared_terms(branches[0].newest)
-    return Survey(branches, gathering)
+    return LogComparison(branches, gathering)
 
 
 def _lies_on(directory: Directory, branch: Branch) -> bool:

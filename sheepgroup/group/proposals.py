@@ -5,72 +5,84 @@ from itertools import islice
 from msgspec.structs import replace
 
 from sheepgroup.driver import MAX_PAYLOAD_BYTES, Incarnation
-from sheepgroup.group import drafting
-from sheepgroup.group.checks import check_history
+from sheepgroup.group import record_builder
 from sheepgroup.group.gather import Gathering, History
-from sheepgroup.group.log import Log, first_lacking
-from sheepgroup.group.messages import MESSAGES, Backlog, Describe, Duty, Proposal
+from sheepgroup.group.join_checks import check_history
+from sheepgroup.group.log import Log, first_missing_term
+from sheepgroup.group.messages import MESSAGES, CatchUp, Proposal, ProposerMessage, ShareRecord
 from sheepgroup.group.records import Entry, Start
 from sheepgroup.group.state import GroupState
 
 HISTORY_BYTES = 256 << 10
 """How much history travels in one message. A joiner that lacks more catches up before it is admitted."""
-BACKLOGS_AT_ONCE = 16
+CATCH_UPS_AT_ONCE = 16
 """The other joiners get theirs when these have come back, so that a crowd does not hold up the chair."""
 DETAILED_RECORD_BYTES = 1 << 20
 """A larger record gives up the details of its changes. Without them, that of 640 nodes fits a message."""
 
 
-def chair(state: GroupState) -> Incarnation | None:
+def leader(state: GroupState) -> Incarnation | None:
     """The member that decides for a warm group."""
-    return next(member for member in state.seats if member in state.warm) if state.warm else None
+    return (
+        next(member for member in state.announced if member in state.active_members)
+        if state.active_members
+        else None
+    )
 
 
 def must_renew(state: GroupState) -> bool:
     """Whether a warm group needs a new record even if nobody joins."""
     assert state.active
-    lease_s = max(state.locks.longest_lease_s, *(state.seats[member].lease_s for member in state.warm))
+    lease_s = max(
+        state.locks.longest_lease_s, *(state.announced[member].lease_s for member in state.active_members)
+    )
     return (
         state.outdated
         or lease_s < state.active.record.lease_s  # Or every cold start would wait out a lease of long ago.
         or not state.locks.tokens_left
-        or bool(drafting.due_removals(state))
-        or set(state.members(state.warm)) != set(state.active.record.members)
+        or bool(record_builder.due_removals(state))
+        or set(state.members(state.active_members)) != set(state.active.record.members)
     )
 
 
-def warm_duties(state: GroupState, log: Log, time_ms: int, *, admit_joiners: bool) -> list[Duty]:
+def leader_messages(
+    state: GroupState, log: Log, time_ms: int, *, admit_joiners: bool
+) -> list[ProposerMessage]:
     """The chair's duties. Without `admit_joiners`, joiners get in only with a record that is due anyway."""
     assert state.active
-    joiners = [m for m in state.seats if m not in state.warm and m not in state.catching_up]
-    checks = (check_history(m, state.seats[m].tip, log, state.active.record) for m in joiners)
+    joiners = [m for m in state.announced if m not in state.active_members and m not in state.catching_up]
+    checks = (check_history(m, state.announced[m].tip, log, state.active.record) for m in joiners)
     if refusals := [refusal for refusal in checks if refusal]:
         return [*refusals]
-    joiners = [member for member in joiners if state.seats[member].member.id not in state.removals]
+    joiners = [member for member in joiners if state.announced[member].member.id not in state.removals]
     last_term = state.active.record.term
     for room in (HISTORY_BYTES, 0):
-        near, far, history = _sort_by_need(state, joiners, log, last_term, room)
-        proposals = []
+        near, far, history = _split_by_lag(state, joiners, log, last_term, room)
+        proposed = []
         if must_renew(state) or (near and admit_joiners):
-            members = [member for member in state.seats if member in state.warm] + near
-            proposals.append(_proposal(state, state.active, members, history, Start.NONE, time_ms))
-        if all(map(_fits, proposals)):
+            members = [member for member in state.announced if member in state.active_members] + near
+            proposed.append(_proposal(state, state.active, members, history, Start.NONE, time_ms))
+        if all(map(_fits, proposed)):
             break
-    next_served = islice(far.items(), BACKLOGS_AT_ONCE)
-    return [*(_backlog(member, term, log, last_term) for member, term in next_served), *proposals]
+    next_served = islice(far.items(), CATCH_UPS_AT_ONCE)
+    return [*(_catch_up(member, term, log, last_term) for member, term in next_served), *proposed]
 
 
-def cold_duties(
+def cold_start_messages(
     state: GroupState, me: Incarnation, gathering: Gathering, log: Log, time_ms: int
-) -> list[Duty]:
-    my_id, order = state.seats[me].member.id, state.order
-    if gathering.undescribed:
-        end = gathering.undescribed.get(my_id)
-        return [Describe(log.entry(end.term))] if end else []
+) -> list[ProposerMessage]:
+    my_id, order = state.announced[me].member.id, state.order
+    if gathering.needed_records:
+        end = gathering.needed_records.get(my_id)
+        return [ShareRecord(log.entry(end.term))] if end else []
     if order and not order.parent:
-        if me != next(iter(state.seats)):
+        if me != next(iter(state.announced)):
             return []
-        return [Proposal(state.round, list(state.seats), [], Entry.of(drafting.first_record(state, time_ms)))]
+        return [
+            Proposal(
+                state.round, list(state.announced), [], Entry.of(record_builder.first_record(state, time_ms))
+            )
+        ]
     for history in gathering.histories:
         if history.complete or (order and order.parent == history.last.hash):
             return [_start(state, history, log, time_ms)] if history.holders[0] == my_id else []
@@ -80,10 +92,10 @@ def cold_duties(
 def _start(state: GroupState, history: History, log: Log, time_ms: int) -> Proposal:
     last = history.last.record
     # Strangers are only left out here. They are refused once the cluster runs.
-    followers = [m for m, seat in state.seats.items() if not check_history(m, seat.tip, log, last)]
+    followers = [m for m, hello in state.announced.items() if not check_history(m, hello.tip, log, last)]
     start = Start.GATHERED if history.complete else Start.FORCED
     for room in (HISTORY_BYTES, 0):
-        members, _, lacked = _sort_by_need(state, followers, log, last.term, room)
+        members, _, lacked = _split_by_lag(state, followers, log, last.term, room)
         if _fits(proposal := _proposal(state, history.last, members, lacked, start, time_ms)):
             break
     return proposal
@@ -97,7 +109,7 @@ def _proposal(
     start: Start,
     time_ms: int,
 ) -> Proposal:
-    record = drafting.next_record(state, parent, members, start, time_ms)
+    record = record_builder.next_record(state, parent, members, start, time_ms)
     entry = Entry.of(record)
     if len(entry.raw) > DETAILED_RECORD_BYTES:
         entry = Entry.of(replace(record, changes=tuple(replace(c, detail="") for c in record.changes)))
@@ -109,11 +121,11 @@ def _fits(proposal: Proposal) -> bool:
     return len(MESSAGES.encode(proposal)) <= MAX_PAYLOAD_BYTES
 
 
-def _sort_by_need(
+def _split_by_lag(
     state: GroupState, members: list[Incarnation], log: Log, last_term: int, room: int
 ) -> tuple[list[Incarnation], dict[Incarnation, int], list[Entry]]:
     """Whom a proposal can bring up to date, the first term that each other one lacks, and that history."""
-    needs = {member: first_lacking(state.seats[member].tip, log, last_term) for member in members}
+    needs = {member: first_missing_term(state.announced[member].tip, log, last_term) for member in members}
     history: list[Entry] = []
     for term in range(last_term, min(needs.values(), default=last_term + 1) - 1, -1):
         if room <= 0:
@@ -126,7 +138,7 @@ def _sort_by_need(
     return near, far, history[:lacked][::-1]
 
 
-def _backlog(member: Incarnation, first_term: int, log: Log, last_term: int) -> Backlog:
+def _catch_up(member: Incarnation, first_term: int, log: Log, last_term: int) -> CatchUp:
     entries: list[Entry] = []
     room = HISTORY_BYTES
     for entry in map(log.entry, range(first_term, last_term + 1)):
@@ -134,4 +146,4 @@ def _backlog(member: Incarnation, first_term: int, log: Log, last_term: int) -> 
         if entries and room < 0:
             break
         entries.append(entry)
-    return Backlog(member, first_term, entries)
+    return CatchUp(member, first_term, entries)

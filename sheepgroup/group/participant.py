@@ -8,59 +8,59 @@ from msgspec import Struct
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import INCARNATION_BYTES, Incarnation, Message, View
 from sheepgroup.errors import Unavailable
-from sheepgroup.group import checks, messages
+from sheepgroup.group import join_checks, messages
 from sheepgroup.group.context import Context
-from sheepgroup.group.duties import chair
-from sheepgroup.group.effects import Answer, Deliver, Expel, Remember, Say, Send, Serve, SetStanding
+from sheepgroup.group.effects import Answer, Deliver, Expel, LogWarning, Remember, Send, Serve, SetStanding
 from sheepgroup.group.hint import hint_for
-from sheepgroup.group.log import LogWrite, adopt, mark_served
+from sheepgroup.group.log import LogWrite, append_entries, mark_served
 from sheepgroup.group.messages import (
     MESSAGES,
     Ack,
     Acquire,
-    Backlog,
     Break,
-    Describe,
-    Duty,
-    Farewell,
+    CatchUp,
     GroupMessage,
     Hello,
     LeaseOver,
+    LeaveReason,
     Notes,
-    Order,
     Overdue,
-    Place,
     Proposal,
+    ProposerMessage,
     Refuse,
     Release,
     Remove,
+    SetPlacement,
+    ShareRecord,
     Shutdown,
+    StartOrder,
     Welcome,
 )
+from sheepgroup.group.proposals import leader
 from sheepgroup.group.records import Entry, list_names
 from sheepgroup.group.sessions import Sessions
 from sheepgroup.group.state import STATES, GroupState, overlap, placed
 
 WELCOME_PART_BYTES = 512 << 10
 
-Request = Notes | Place | Remove | Break | Shutdown
+Request = Notes | SetPlacement | Remove | Break | Shutdown
 """What a client asks for, and is answered once it has its place in the order."""
 
 
-class Dismissal(Struct, frozen=True):
+class StopCause(Struct, frozen=True):
     """The group's word that this node is to stop."""
 
     reason: str
     refused: bool = False
 
 
-class Stay:
+class Participant:
     def __init__(self, context: Context, sessions: Sessions) -> None:
         self.me: Incarnation = context.random_bytes(INCARNATION_BYTES)
         self.view: View | None = None
         self.state: GroupState | None = None
-        self.dismissal: Dismissal | None = None
-        self.duties_in_flight = 0
+        self.stop_cause: StopCause | None = None
+        self.proposer_in_flight = 0
         self.welcome_parts = 0
         """Counts those with more to come. Whoever waits behind a long Welcome is not late."""
         self.changed = True
@@ -75,12 +75,12 @@ class Stay:
         self._ended = False
 
     @property
-    def warm(self) -> bool:
-        return self.state is not None and self.me in self.state.warm
+    def is_active(self) -> bool:
+        return self.state is not None and self.me in self.state.active_members
 
     def send(self, message: GroupMessage) -> None:
         if not self._ended:
-            self.duties_in_flight += isinstance(message, Duty)
+            self.proposer_in_flight += isinstance(message, ProposerMessage)
             self._emit(Send(MESSAGES.encode(message)))
 
     def request(self, message: Request, ticket: int) -> None:
@@ -101,12 +101,12 @@ class Stay:
             self.state.change_view(view, self._context.time_ms())
         elif oldest:
             # A welcome reaches all members of its view, so if the oldest has no state, nobody has.
-            self.state = GroupState(unheard=set(view.members))
+            self.state = GroupState(unannounced=set(view.members))
         else:
             return
         self._tell_standing(self.state)
         self._pass_on_grants(self.state)
-        if oldest and not self.state.unheard <= self.state.seats.keys():
+        if oldest and not self.state.unannounced <= self.state.announced.keys():
             self._send_welcome(self.state, view)
 
     def on_message(self, event: Message, now: float) -> None:
@@ -131,7 +131,7 @@ class Stay:
         if not self.view or welcome.view != self.view.number:
             return
         if not overlap(welcome.protocols, messages.PROTOCOLS):
-            self._refused(checks.refuse_version(self.me, welcome.protocols))
+            self._refused(join_checks.refuse_version(self.me, welcome.protocols))
             return
         self._welcome += welcome.part
         if welcome.last:
@@ -144,9 +144,9 @@ class Stay:
 
     def _apply(self, state: GroupState, sender: Incarnation, message: GroupMessage, now: float) -> None:
         if isinstance(message, Notes):
-            if sender in state.warm and self.warm:
-                delivery = Deliver(state.seats[sender].member, message.payloads)
-                self._context.journal.then(now, lambda: self._emit(delivery))
+            if sender in state.active_members and self.is_active:
+                delivery = Deliver(state.announced[sender].member, message.payloads)
+                self._context.barrier.then(now, lambda: self._emit(delivery))
         elif isinstance(message, Acquire | Release | Break | LeaseOver):
             self._apply_to_locks(state, sender, message)
         else:
@@ -155,12 +155,12 @@ class Stay:
         self._pass_on_grants(state)
         if sender != self.me:
             return
-        if isinstance(message, Duty):
-            self.duties_in_flight -= 1
+        if isinstance(message, ProposerMessage):
+            self.proposer_in_flight -= 1
             self.changed = True
         elif isinstance(message, Request):
             # Only a shutdown can have cost a live sender its seat.
-            lost = not isinstance(message, Shutdown) and not self.warm
+            lost = not isinstance(message, Shutdown) and not self.is_active
             self._emit(
                 Answer(self._tickets.popleft(), Unavailable("The cluster has shut down.") if lost else None)
             )
@@ -170,56 +170,60 @@ class Stay:
     ) -> None:
         match message:
             case Ack():
-                if state.acknowledge(sender, message, self._context.time_ms()) and self.warm and state.active:
-                    if chair(state) == self.me:
+                if (
+                    state.acknowledge(sender, message, self._context.time_ms())
+                    and self.is_active
+                    and state.active
+                ):
+                    if leader(state) == self.me:
                         self._emit(Remember(hint_for(state.active)))
                     self._serve(state.active, now)
             case Hello():
                 state.hello(sender, message)
-                if not state.unheard:
+                if not state.unannounced:
                     self._tell_standing(state)
             case Proposal() if state.propose(message):
                 self._tell_standing(state)
                 if self.me in state.unacked:
                     self._store_and_acknowledge(state, message, now)
-            case Backlog() if sender in state.warm and state.begin_backlog(message):
+            case CatchUp() if sender in state.active_members and state.begin_catch_up(message):
                 if message.member == self.me:
-                    self._context.journal.then(
-                        now, self._adopter(message.first_term, message.entries, settled=True)
+                    self._context.barrier.then(
+                        now, self._appender(message.first_term, message.entries, last_was_active=True)
                     )
             case Welcome(last=False):
                 self.welcome_parts += 1
-            case Describe():
-                state.describe(message)
-            case Order():
+            case ShareRecord():
+                state.share_record(message)
+            case StartOrder():
                 state.take_order(message)
-            case Refuse() if message.member in state.seats:
-                self._dismiss(state, [message.member], lambda: self._refused(message))
-            case Shutdown() if sender in state.seats:
-                self._dismiss(state, list(state.seats), self._shut_down)
+            case Refuse() if message.member in state.announced:
+                self._drop(state, [message.member], lambda: self._refused(message))
+            case Shutdown() if sender in state.announced:
+                self._drop(state, list(state.announced), self._shut_down)
             case Overdue() if sender == self.me and message.progress == state.progress:
                 self._expel_awaited(state)
-            case Place():
+            case SetPlacement():
                 state.place(message)
-                if self.warm and message.node == self._context.member.id:
+                if self.is_active and message.node == self._context.member.id:
                     self._context.member = placed(self._context.member, message)
             case Remove():
                 state.remove(message)
-            case Farewell():
-                state.farewells[sender] = message.reason
-        if self._context.member.id in state.removals and self.me in state.seats:
-            self.dismissal = self.dismissal or Dismissal("This node was removed from the cluster.")
+            case LeaveReason():
+                state.leave_reasons[sender] = message.reason
+        if self._context.member.id in state.removals and self.me in state.announced:
+            self.stop_cause = self.stop_cause or StopCause("This node was removed from the cluster.")
 
     def _apply_to_locks(
         self, state: GroupState, sender: Incarnation, message: Acquire | Release | Break | LeaseOver
     ) -> None:
         table, time_ms = state.locks, self._context.time_ms()
-        if sender not in state.warm:
+        if sender not in state.active_members:
             return
         match message:
             case Acquire():
-                seat = state.seats[sender]
-                table.acquire(message, sender, seat.member.name, seat.lease_s, time_ms)
+                hello = state.announced[sender]
+                table.acquire(message, sender, hello.member.name, hello.lease_s, time_ms)
                 self._sessions.queued(message.claim)
             case Release():
                 table.release(message.name, message.claim, time_ms)
@@ -239,46 +243,54 @@ class Stay:
 
     def _store_and_acknowledge(self, state: GroupState, proposal: Proposal, now: float) -> None:
         entries = [*proposal.history, proposal.entry]
-        store = self._adopter(proposal.entry.record.term - len(proposal.history), entries, settled=False)
+        store = self._appender(
+            proposal.entry.record.term - len(proposal.history), entries, last_was_active=False
+        )
 
         def still_open() -> bool:
             return not self._ended and state.proposal is not None and state.proposal.round == proposal.round
 
-        self._context.journal.then(
+        self._context.barrier.then(
             now,
             lambda: store() if still_open() else None,
             lambda: self.send(Ack(proposal.round)) if still_open() else None,
         )
 
-    def _adopter(self, first_term: int, entries: list[Entry], *, settled: bool) -> Callable[[], LogWrite]:
-        """`settled` says whether the last of the entries was active too."""
-        settled_term = first_term + len(entries) - (1 if settled else 2)
-        return lambda: adopt(self._context.log, self._context.member.id, first_term, entries, settled_term)
+    def _appender(
+        self, first_term: int, entries: list[Entry], *, last_was_active: bool
+    ) -> Callable[[], LogWrite]:
+        """`last_was_active` says whether the last of the entries was active too."""
+        last_active_term = first_term + len(entries) - (1 if last_was_active else 2)
+        return lambda: append_entries(
+            self._context.log, self._context.member.id, first_term, entries, last_active_term
+        )
 
     def _serve(self, entry: Entry, now: float) -> None:
-        self._context.note = ""
-        self._context.journal.then(
+        self._context.absence_reason = ""
+        self._context.barrier.then(
             now, lambda: mark_served(self._context.log, entry.record.term), lambda: self._emit(Serve(entry))
         )
 
-    def _dismiss(self, state: GroupState, members: list[Incarnation], if_me: Callable[[], None]) -> None:
-        state.unseat(members)
+    def _drop(self, state: GroupState, members: list[Incarnation], if_me: Callable[[], None]) -> None:
+        state.drop(members)
         self._tell_standing(state)
         if self.me in members:
             if_me()
 
     def _refused(self, refusal: Refuse) -> None:
         context = self._context
-        reason = checks.explain(refusal, context.member, context.log, messages.PROTOCOLS, context.folder)
-        self.dismissal = Dismissal(reason, refused=True)
+        reason = join_checks.explain(refusal, context.member, context.log, messages.PROTOCOLS, context.folder)
+        self.stop_cause = StopCause(reason, refused=True)
 
     def _shut_down(self) -> None:
-        self.dismissal = Dismissal("The cluster was shut down.")
+        self.stop_cause = StopCause("The cluster was shut down.")
 
     def _expel_awaited(self, state: GroupState) -> None:
         late = sorted(state.awaited - {self.me})
-        names = list_names(state.seats[m].member.name if m in state.seats else "a joiner" for m in late)
-        self._emit(Say(f"Expelling {names}: no answer for {self._context.timeout_s:.1f} s."))
+        names = list_names(
+            state.announced[m].member.name if m in state.announced else "a joiner" for m in late
+        )
+        self._emit(LogWarning(f"Expelling {names}: no answer for {self._context.timeout_s:.1f} s."))
         for member in late:
             self._emit(Expel(member))
 

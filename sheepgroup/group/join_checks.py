@@ -10,7 +10,7 @@ from sheepgroup.group.records import Member, Record, lineage_at, names_of
 from sheepgroup.group.state import GroupState, overlap
 
 
-def clashes(state: GroupState) -> Iterator[tuple[Incarnation, Refuse]]:
+def conflicts(state: GroupState) -> Iterator[tuple[Incarnation, Refuse]]:
     """Each later comer that cannot stay, with the earlier one that must say so.
 
     By speaking it proves that it lives. After a quick restart it is dead, and leaves the view instead.
@@ -18,38 +18,41 @@ def clashes(state: GroupState) -> Iterator[tuple[Incarnation, Refuse]]:
     by_id: dict[str, Incarnation] = {}
     by_name: dict[str, list[Incarnation]] = {}
     spoken = state.protocols
-    for comer, seat in state.seats.items():
-        namesakes = by_name.setdefault(seat.member.name, [])
-        namesake = next((other for other in namesakes if not _foreign(state, comer, other)), None)
-        if spoken and not overlap(spoken, seat.protocols):
-            yield next(iter(state.seats)), refuse_version(comer, spoken)
-        elif twin := by_id.get(seat.member.id):
-            yield twin, Refuse(comer, "duplicate-id", _whereabouts(state.seats[twin].member))
-        elif namesake:
-            yield namesake, Refuse(comer, "duplicate-name", _whereabouts(state.seats[namesake].member))
+    for joiner, hello in state.announced.items():
+        with_name = by_name.setdefault(hello.member.name, [])
+        same_name = next((other for other in with_name if not _foreign(state, joiner, other)), None)
+        if spoken and not overlap(spoken, hello.protocols):
+            yield next(iter(state.announced)), refuse_version(joiner, spoken)
+        elif same_id := by_id.get(hello.member.id):
+            yield same_id, Refuse(joiner, "duplicate-id", _name_and_address(state.announced[same_id].member))
+        elif same_name:
+            yield (
+                same_name,
+                Refuse(joiner, "duplicate-name", _name_and_address(state.announced[same_name].member)),
+            )
         else:
-            by_id[seat.member.id] = comer
-            namesakes.append(comer)
+            by_id[hello.member.id] = joiner
+            with_name.append(joiner)
 
 
-def refuse_version(comer: Incarnation, spoken: tuple[int, int]) -> Refuse:
-    return Refuse(comer, "version", _span(spoken))
+def refuse_version(joiner: Incarnation, spoken: tuple[int, int]) -> Refuse:
+    return Refuse(joiner, "version", _span(spoken))
 
 
-def check_history(comer: Incarnation, tip: Tip, log: Log, last: Record) -> Refuse | None:
+def check_history(joiner: Incarnation, tip: Tip, log: Log, last: Record) -> Refuse | None:
     """Refuses a node that has served anything but a beginning of the log, taken up to `last`."""
     if not tip.served_term:
         return None
     if tip.bound_to != last.cluster_id:
-        return Refuse(comer, "foreign-cluster", last.cluster_id)
+        return Refuse(joiner, "foreign-cluster", last.cluster_id)
     if tip.served_term <= last.term and hash_at(log, tip.served_term) == tip.served_hash:
         return None
     served = lineage_at(tip.lineage, tip.served_term)
     for its, ours in zip_longest(served, lineage_at(last.lineage, tip.served_term)):
         if its != ours:
-            return Refuse(comer, "diverged", "forced", min(b.term for b in (its, ours) if b) - 1)
+            return Refuse(joiner, "diverged", "forced", min(b.term for b in (its, ours) if b) - 1)
     # With no forced start between them, only copied or restored directories explain it.
-    return Refuse(comer, "diverged", "", min(tip.served_term - 1, last.term))
+    return Refuse(joiner, "diverged", "", min(tip.served_term - 1, last.term))
 
 
 def explain(refusal: Refuse, me: Member, log: Log, protocols: tuple[int, int], folder: str) -> str:
@@ -104,11 +107,13 @@ def _fork(refusal: Refuse, log: Log) -> str:
 def _foreign(state: GroupState, one: Incarnation, other: Incarnation) -> bool:
     """Nodes of two clusters may share a name, or a stranger could turn the real node away."""
     running = state.active.record.cluster_id if state.active else None
-    clusters = {running if it in state.warm else state.seats[it].tip.bound_to for it in (one, other)}
+    clusters = {
+        running if it in state.active_members else state.announced[it].tip.bound_to for it in (one, other)
+    }
     return len(clusters - {None}) == 2
 
 
-def _whereabouts(member: Member) -> str:
+def _name_and_address(member: Member) -> str:
     return f"{member.name} at {member.address}"
 
 

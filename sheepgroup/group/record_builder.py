@@ -12,7 +12,7 @@ DEFAULT_COPIES = 3
 
 def first_record(state: GroupState, time_ms: int) -> Record:
     assert state.order
-    members = _members(state, state.seats)
+    members = _members(state, state.announced)
     zones = {(m.zone, "" if m.zone else m.id) for m in members if m.weight}
     return Record(
         term=1,
@@ -25,8 +25,8 @@ def first_record(state: GroupState, time_ms: int) -> Record:
         start=Start.FORMAT,
         ordered_by=state.order.ordered_by,
         changes=tuple(Change(member.id, member.name, "joined") for member in members),
-        lease_s=max(seat.lease_s for seat in state.seats.values()),
-        token_limit=tokens.limit_at_start(0, 0, time_ms, next(iter(state.seats)), forced=False),
+        lease_s=max(hello.lease_s for hello in state.announced.values()),
+        token_limit=tokens.limit_at_start(0, 0, time_ms, next(iter(state.announced)), forced=False),
     )
 
 
@@ -57,19 +57,21 @@ def next_record(
         start=start,
         ordered_by=order.ordered_by if order else "",
         changes=tuple(_changes(state, before, admitted)),
-        lease_s=max(earlier_lease_s, *(state.seats[member].lease_s for member in admitted)),
+        lease_s=max(earlier_lease_s, *(state.announced[member].lease_s for member in admitted)),
         token_limit=token_limit,
     )
 
 
 def due_removals(state: GroupState) -> list[Change]:
     """A live node is recorded as removed only once it has stopped."""
-    seated = {seat.member.id for seat in state.seats.values()}
-    return [change for change in state.removals.values() if change.id not in seated]
+    announced = {hello.member.id for hello in state.announced.values()}
+    return [change for change in state.removals.values() if change.id not in announced]
 
 
 def _members(state: GroupState, admitted: Iterable[Incarnation]) -> tuple[Member, ...]:
-    return tuple(sorted((state.seats[member].member for member in admitted), key=lambda member: member.id))
+    return tuple(
+        sorted((state.announced[member].member for member in admitted), key=lambda member: member.id)
+    )
 
 
 def _placement(members: tuple[Member, ...]) -> list[tuple[str, str, float]]:
@@ -79,15 +81,18 @@ def _placement(members: tuple[Member, ...]) -> list[tuple[str, str, float]]:
 def _changes(state: GroupState, before: Record, admitted: list[Incarnation]) -> Iterator[Change]:
     earlier = {member.id: member for member in before.members}
     for incarnation in admitted:
-        seat = state.seats[incarnation]
-        member, was = seat.member, earlier.pop(seat.member.id, None)
+        hello = state.announced[incarnation]
+        member, was = hello.member, earlier.pop(hello.member.id, None)
         if was is None:
-            yield Change(member.id, member.name, "joined", seat.note)
+            yield Change(member.id, member.name, "joined", hello.absence_reason)
             continue
-        if state.active and incarnation not in state.warm:
+        if state.active and incarnation not in state.active_members:
             departure = state.departures.get(member.id)
             yield Change(
-                member.id, member.name, "rejoined", seat.note or (departure.detail if departure else "")
+                member.id,
+                member.name,
+                "rejoined",
+                hello.absence_reason or (departure.detail if departure else ""),
             )
         if differences := _differences(was, member):
             yield Change(member.id, member.name, "changed", differences)
