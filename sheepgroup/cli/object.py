@@ -19,8 +19,8 @@ from sheepgroup.errors import InvalidInput, NotFound, SheepgroupError, Unavailab
 from sheepgroup.logs import escaped
 lazy from sheepgroup.client.runner import run
 lazy from sheepgroup.client.store import AsyncStoreClient, StoreClient
+lazy from sheepgroup.client.store.folders import Copied, get_folder, put_folder
 lazy from sheepgroup.client.store_drafts import replacing, sync
-lazy from sheepgroup.client.store_folders import Copied, get_folder, put_folder
 lazy from sheepgroup.rpc.store_pb2 import ObjectInfo
 
 _LEAST_TIMEOUT_S = 0.1

@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from typing import IO
 
-from sheepgroup.client.store_streams import Errand
+from sheepgroup.client.store.streams import Errand
 
 PRIVATE = 0o600
 _ACL = "system.posix_acl_access"

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
-from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import Damaged
 from sheepgroup.folders import make_folder, sync_folder
+from sheepgroup.store_protocol import BLOCK_BYTES
 
 Block = tuple[bytes, int]
 """Data, and the running checksum at its end."""

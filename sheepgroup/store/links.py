@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import grpc
 
-from sheepgroup.client.store_batches import Batches
+from sheepgroup.client.store.batches import Batches
 from sheepgroup.rpc.channels import explain, open_channel
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.group_pb2 import Node

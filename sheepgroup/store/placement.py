@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sheepgroup.client.store_rules import SHARDS
+from sheepgroup.store_protocol import SHARDS
 lazy from sheepgroup.rpc.group_pb2 import Epoch
 
 

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
-from sheepgroup.client.store_rules import SHARDS, shard_of
 from sheepgroup.store import messages as m
 from sheepgroup.store.messages import Done, Failure, Found, Lineage, Refusal, Row
 from sheepgroup.store.shelf import ELSEWHERE, HOLLOW, Entry, Shelf
+from sheepgroup.store_protocol import SHARDS, shard_of
 
 _RELEASED_AT_ONCE = 500
 _DONE = Done()

@@ -9,7 +9,6 @@ from contextlib import aclosing, contextmanager
 
 from msgspec.structs import replace
 
-from sheepgroup.client.store_rules import SHARDS, shard_of
 from sheepgroup.errors import Damaged, Unavailable
 from sheepgroup.rpc.store_pb2 import File
 from sheepgroup.store.disk import Disk
@@ -17,6 +16,7 @@ from sheepgroup.store.messages import Lookup, Refused, Row, Tally
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.shelf import Shelf
 from sheepgroup.store.transfers import Shortage, Throttle, Transfers
+from sheepgroup.store_protocol import SHARDS, shard_of
 
 _PAGE_ROWS = 64
 _LEAST_COST_BYTES = 16 << 10

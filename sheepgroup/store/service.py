@@ -9,8 +9,8 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from sheepgroup import errors
-from sheepgroup.client import store_rules as rules
-from sheepgroup.client.store_batches import Batches
+from sheepgroup import store_protocol as rules
+from sheepgroup.client.store.batches import Batches
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.credentials import Role

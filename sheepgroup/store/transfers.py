@@ -10,8 +10,7 @@ from contextlib import aclosing, suppress
 import grpc
 from zlib_ng.zlib_ng import crc32
 
-from sheepgroup.client.store_rules import BLOCK_BYTES
-from sheepgroup.client.store_streams import Errand
+from sheepgroup.client.store.streams import Errand
 from sheepgroup.errors import Damaged, InvalidInput, LimitReached, SheepgroupError, Unavailable
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.store_pb2 import Chunk, DownloadRequest, File, UploadPart
@@ -20,6 +19,7 @@ from sheepgroup.store.files import Block, Reader, Writer, is_shortage
 from sheepgroup.store.links import Link
 from sheepgroup.store.messages import Done, Failure, Pull, Refusal, Refused
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store_protocol import BLOCK_BYTES
 
 _BLOCKS_AT_ONCE = 4
 _PULLS_AT_ONCE = 8

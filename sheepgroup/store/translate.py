@@ -5,7 +5,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from sheepgroup.client import store_rules as rules
+from sheepgroup import store_protocol as rules
 from sheepgroup.errors import Damaged, InvalidInput
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire

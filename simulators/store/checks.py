@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, get_args
 
-from sheepgroup.client.store_rules import shard_of
+from sheepgroup.store_protocol import shard_of
 from sheepgroup.testing.linearizability import NotLinearizable, Operation, check_history
 from simulators.store.cluster import Cluster
 from simulators.store.host import Site

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from zlib import crc32
 
-from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.core import listing
 from sheepgroup.store.core.keys import Survey
 from sheepgroup.store.core.router import Duties
 from sheepgroup.store.core.tasks import Respond, Task
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Refusal, Row, Rows
+from sheepgroup.store_protocol import shard_of
 from sheepgroup.testing.linearizability import ANY, Operation, Value
 from simulators.store.host import Host, Site
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from sheepgroup.client.store_rules import shard_of
+from sheepgroup.store_protocol import shard_of
 from simulators.store.checks import Fate, Losses, untidiness, without_bytes
 from simulators.store.cluster import Cluster
 from simulators.store.host import Backup, Host

@@ -1,10 +1,10 @@
 """A page of keys, merged from every primary's shards."""
 
-from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.core.primary import Primary
 from sheepgroup.store.core.recovery import LISTING, nearest
 from sheepgroup.store.core.tasks import granted
 from sheepgroup.store.messages import ListShards, Request, Room, Row, Rows, ScanPrefix
+from sheepgroup.store_protocol import shard_of
 
 _LEAST_ROWS = 32
 

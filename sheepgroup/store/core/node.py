@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from sheepgroup.client.store_rules import SHARDS
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import vouching
 from sheepgroup.store.core.peering import Term
@@ -19,6 +18,7 @@ from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.placement import Layout, Seat, seats_of
 from sheepgroup.store.replica import Replica
 from sheepgroup.store.shelf import Label, Shelf
+from sheepgroup.store_protocol import SHARDS
 
 
 class Storage(Protocol):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
-from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.core import peering
 from sheepgroup.store.core.peering import NOTHING, ReadTerms, Term
 from sheepgroup.store.core.shard import Shard, View
@@ -20,6 +19,7 @@ from sheepgroup.store.messages import (
     make_stamp,
 )
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store_protocol import shard_of
 
 PATIENCE_S = 1.0
 """How long peering waits for nodes that it may not need, and a request for peering."""

@@ -7,11 +7,11 @@ import pytest
 
 from sheepgroup import errors
 from sheepgroup.client.runner import run
-from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.rpc.store_pb2_grpc import StorePeerStub, StoreStub
 from sheepgroup.store import messages
+from sheepgroup.store_protocol import BLOCK_BYTES
 from sheepgroup.testing.cluster import wait_until
 from tests.functional.store.disks import (
     LARGE,

@@ -17,8 +17,8 @@ import pytest
 
 from sheepgroup import errors
 from sheepgroup.client.runner import run
-from sheepgroup.client.store_folders import get_folder, put_folder
-from sheepgroup.client.store_rules import BLOCK_BYTES
+from sheepgroup.client.store.folders import get_folder, put_folder
+from sheepgroup.store_protocol import BLOCK_BYTES
 from sheepgroup.testing import needs
 from sheepgroup.testing.cluster import SHEEPGROUP, Cluster, wait_until
 from tests.functional.store.disks import LARGE, contents, put_all

@@ -9,10 +9,10 @@ from contextlib import closing, suppress
 import pytest
 
 from sheepgroup import errors
-from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.store.anchor import Anchor
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store_protocol import BLOCK_BYTES
 from sheepgroup.testing.cluster import wait_until
 from tests.functional.store.disks import contents, files, folder, put_all, read_all, recovered, sample, served
 

@@ -15,14 +15,14 @@ import pytest
 from sheepgroup import errors
 from sheepgroup.client.runner import run
 from sheepgroup.client.store import ABSENT, Conflict, StoreClient
-from sheepgroup.client.store_routes import Routes
-from sheepgroup.client.store_rules import BLOCK_BYTES, MAX_PAGE_OBJECTS, MAX_SMALL_BYTES
+from sheepgroup.client.store.routes import Routes
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.channels import open_channel
 from sheepgroup.rpc.credentials import Credentials, Role
 from sheepgroup.rpc.keys import read_keys
 from sheepgroup.rpc.store_pb2_grpc import StorePeerStub, StoreStub
 from sheepgroup.store.service import PeerService, StoreService
+from sheepgroup.store_protocol import BLOCK_BYTES, MAX_PAGE_OBJECTS, MAX_SMALL_BYTES
 from sheepgroup.testing.cluster import Cluster, wait_until
 from tests.functional.store.disks import LARGE, contents, files, folder, put_all
 

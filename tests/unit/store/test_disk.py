@@ -8,7 +8,6 @@ from zlib import crc32
 
 import pytest
 
-from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import Damaged, SheepgroupError
 from sheepgroup.store.disk import Disk, marked_fence
 from sheepgroup.store.files import Reader
@@ -27,6 +26,7 @@ from sheepgroup.store.messages import (
     make_stamp,
 )
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store_protocol import BLOCK_BYTES
 from tests.functional.store.disks import flip_a_byte
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from sheepgroup.client.store_rules import SHARDS, shard_of
 from sheepgroup.rpc.group_pb2 import Epoch, Node
 from sheepgroup.store.placement import Layout, Seat, moved_share
+from sheepgroup.store_protocol import SHARDS, shard_of
 from sheepgroup_drivers.zookeeper.roster import MAX_MEMBERS
 
 

@@ -1,7 +1,7 @@
 """The pace and the order of recovery, on simulated hosts and in virtual time."""
 
-from sheepgroup.client.store_rules import shard_of
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store_protocol import shard_of
 from simulators.store.checks import untidiness
 from simulators.store.cluster import Cluster
 from simulators.store.host import Site

@@ -3,8 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from sheepgroup.client import store_routes
-from sheepgroup.client.store_rules import SHARDS
+from sheepgroup.client.store import routes as store_routes
 from sheepgroup.limits import MAX_COPIES, MAX_RPC_BYTES, MAX_WEIGHT
 from sheepgroup.rpc.admin_pb2 import ClusterInfo
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Epoch, Node
@@ -25,6 +24,7 @@ from sheepgroup.store.messages import (
 )
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.placement import Layout, Seat
+from sheepgroup.store_protocol import SHARDS
 from sheepgroup_drivers.zookeeper.roster import MAX_MEMBERS
 
 IDS = [f"{number:032x}" for number in range(MAX_MEMBERS)]

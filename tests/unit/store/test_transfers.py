@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import InvalidInput
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.transfers import Tee, Transfers
+from sheepgroup.store_protocol import BLOCK_BYTES
 
 
 @pytest.mark.parametrize("count", [0, 4])

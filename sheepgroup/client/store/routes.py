@@ -12,8 +12,7 @@ from typing import Any
 import grpc
 
 from sheepgroup.client.connection import CLOSED, Connection
-from sheepgroup.client.store_batches import Batches
-from sheepgroup.client.store_rules import shard_of
+from sheepgroup.client.store.batches import Batches
 from sheepgroup.errors import SheepgroupError, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
@@ -22,6 +21,7 @@ from sheepgroup.rpc.admin_pb2_grpc import AdminStub
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.store_pb2_grpc import StoreStub
+from sheepgroup.store_protocol import shard_of
 lazy from sheepgroup.rpc.admin_pb2_grpc import AdminAsyncStub
 lazy from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
 

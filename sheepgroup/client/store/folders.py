@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from sheepgroup.client.store import AsyncStoreClient
+from sheepgroup.client.store.client import AsyncStoreClient
+from sheepgroup.client.store.streams import FileChanged, Progress
 from sheepgroup.client.store_drafts import PRIVATE, replacing, sync
-from sheepgroup.client.store_rules import MAX_SMALL_BYTES, check_key
-from sheepgroup.client.store_streams import FileChanged, Progress
 from sheepgroup.errors import InvalidInput, NotFound
 from sheepgroup.folders import make_folder
 from sheepgroup.rpc.store_pb2 import ObjectInfo
+from sheepgroup.store_protocol import MAX_SMALL_BYTES, check_key
 
 _AT_ONCE = 96
 _LARGE_AT_ONCE = 2

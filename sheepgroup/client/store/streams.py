@@ -10,9 +10,9 @@ from typing import IO
 
 from zlib_ng.zlib_ng import crc32
 
-from sheepgroup.client.store_rules import BLOCK_BYTES
 from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable
 from sheepgroup.rpc.store_pb2 import ObjectInfo, UploadPart
+from sheepgroup.store_protocol import BLOCK_BYTES
 from sheepgroup.streams import descriptor_of, flush_all, read_some, write_all
 
 Progress = Callable[[int, int], None]

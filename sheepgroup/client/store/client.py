@@ -15,11 +15,11 @@ import grpc
 from zlib_ng.zlib_ng import crc32
 
 from sheepgroup import errors
-from sheepgroup.client import store_rules as rules
+from sheepgroup import store_protocol as rules
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
 from sheepgroup.client.runner import Blocking, blocking, streaming
-from sheepgroup.client.store_routes import Again, Routes
-from sheepgroup.client.store_streams import Progress, Range, Sink, Source
+from sheepgroup.client.store.routes import Again, Routes
+from sheepgroup.client.store.streams import Progress, Range, Sink, Source
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.store_pb2 import ObjectInfo

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from sheepgroup.client.store_rules import MAX_BATCH_BYTES, MAX_BATCH_REQUESTS
+from sheepgroup.store_protocol import MAX_BATCH_BYTES, MAX_BATCH_REQUESTS
 
 _LEAST_HOLD_S = 0.05
 _MOST_HOLD_S = 1.0

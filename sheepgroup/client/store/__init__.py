@@ -1,0 +1,6 @@
+"""Clients of the Store service."""
+
+from sheepgroup.client.store.client import ABSENT, AsyncStoreClient, Conflict, StoreClient
+from sheepgroup.client.store.streams import FileChanged
+
+__all__ = ["ABSENT", "AsyncStoreClient", "Conflict", "FileChanged", "StoreClient"]
