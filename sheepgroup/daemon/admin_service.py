@@ -184,7 +184,7 @@ class AdminService(AdminServicer):
         runner.driver.give_up()
         timeout_s = runner.node.context.timeout_s
         if await runner.until(lambda: runner.status() in (Status.WAITING, Status.RUNNING), timeout_s):
-            # Those who were stalled with this node need a moment to gather, and one of them may be ahead.
+            # Give the other stalled nodes a moment to gather, since one of them may have a longer log.
             await runner.until(lambda: runner.status() is Status.RUNNING, timeout_s / 2)
         return await self._settled()
 

@@ -1,4 +1,4 @@
-"""Ties the node's membership to its storage node: attached and reporting, or not a member."""
+"""Keeps the node in its group only while its storage node is attached and reporting."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -50,7 +50,8 @@ class StorageAttachment:
                 await asyncio.wait(
                     (reading, finished), timeout=interval_s, return_when=asyncio.FIRST_COMPLETED
                 )
-                # Counted, not timed, so that the daemon's own pause is not held against the storage node.
+                # Count missed intervals instead of reading the clock, or a pause of this daemon would look
+                # like silence of the storage node.
                 self._missed_reports += 1
                 if self._missed_reports > REPORTS_PER_TIMEOUT:
                     self._withdraw(f"its storage node was silent for {context.timeout_s:.1f} s")

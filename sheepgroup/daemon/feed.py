@@ -15,7 +15,7 @@ from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, STATUS_SHUTDOWN, Event, Eve
 BATCH_BYTES = 256 << 10
 _EVENT_OVERHEAD_BYTES = 512
 _SHARED_EPOCHS = 16
-"""More than a batch holds of a large cluster's, so all subscribers share one translation of each."""
+"""Epochs kept in translated form: more than a large cluster's batch holds, so subscribers share them."""
 
 
 class Subscriber:
@@ -74,7 +74,11 @@ class Subscriber:
         return batch
 
     def _check_not_ahead(self, event: Event) -> None:
-        """Or the subscriber would take the epoch that it last saw for the one that runs."""
+        """Fails a watch that begins beyond the running term.
+
+        It would get no epoch, and the subscriber would believe that the last one that it saw is still
+        running.
+        """
         if event.state.status == STATUS_RUNNING and event.state.term < self._next_term - 1:
             raise WrongState(
                 f"This watch begins at term {self._next_term}, but the node runs term {event.state.term}: "

@@ -33,7 +33,7 @@ class GroupService(GroupServicer):
 
     @requires(Role.READER)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        self._runner.step()  # The state that it opens with must be today's, even just after a pause.
+        self._runner.step()  # Refresh the state first: after a pause it is stale.
         with self._runner.feed.subscribe(request.from_term, request.notes) as subscriber:
             await subscriber.stream(context.write)
 
@@ -57,7 +57,7 @@ class GroupService(GroupServicer):
             sent, participant = 0, None
             try:
                 async for batch in batches:
-                    # Going on as a new incarnation could leave a gap where the old one's messages were lost.
+                    # If the node has rejoined, earlier messages may be lost; going on would leave a gap.
                     if participant and participant is not self._runner.node.participant:
                         raise requests.not_serving(self._runner)
                     answer = await self._send(batch.payloads)
@@ -115,7 +115,7 @@ def _parts(notes: list[bytes]) -> Iterator[list[bytes]]:
 
 
 def served_batches(log: Log, request: pb.ReadEpochsRequest) -> Iterator[list[Entry]]:
-    """Small enough that a long read does not keep the daemon from its group."""
+    """The served records asked for, in batches so small that a long read does not stall the event loop."""
     batch: list[Entry] = []
     room = BATCH_BYTES
     for term in range(

@@ -44,12 +44,13 @@ class LockSession:
                 await self._handle(request)
                 if self._replies.qsize() > UNREAD_REPLIES:
                     await self._replies.join()
-            # The status cannot be sent on top of a write.
+            # Let the replies go out first: gRPC cannot end a call while a write is under way.
             await self._replies.join()
         finally:
             writing.cancel()
             del self._runner.sessions[self._id]
-            # gRPC shows a broken stream as one that ended, so an end does not prove that the holders know.
+            # gRPC shows a broken stream as one that ended, so the client may still be using its locks.
+            # Closing the session keeps them until its lease ends.
             self._runner.step(lambda _: self._node.sessions.close(self._id))
 
     async def _write_replies(self, write: Callable[[LockReplies], Awaitable[None]]) -> None:
@@ -101,8 +102,8 @@ class LockSession:
             return
 
         def acquire(now: float) -> None:
-            # The last renewal may be from before the node was a member. A lease that is longer here than
-            # at the client is safe.
+            # Renew first: the last renewal may date from before the node was a member, and the lock would be
+            # lost as soon as it is granted. A lease that is longer here than at the client is safe.
             self._node.renew(now, self._id, self._runner.lease_until())
             self._node.acquire(self._id, wanted.id, wanted.name, wanted.shared, wanted.process, now + wait_s)
 

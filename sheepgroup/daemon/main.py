@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 STORE_START_S = 10.0
-"""After this long, a storage node that has not attached is named as what the node waits for."""
+"""For this long the status says "starting"; after it, that the node waits for its storage node."""
 LAST_ANSWERS_S = 0.25
 """How long calls may still finish once the node has left."""
 
@@ -59,7 +59,7 @@ async def run_daemon(
         server, port = make_server(settings.listen, credentials)
         servers, inner_port = [server], 0
         if store:
-            # Keepalive is set for a whole server, and would cut off a storage node that is only paused.
+            # The storage node gets a server without keepalive, which would cut it off when it is only paused.
             inner_server, inner_port = make_server(join_address(LOOPBACK, 0), credentials, keepalive=False)
             servers.append(inner_server)
         runner = _make_runner(configuration, identity, log, port, cluster_keys)
@@ -70,7 +70,7 @@ async def run_daemon(
         log_as(runner.node.context.member.name)
         await runner.driver.open()
         _log_start(runner, settings, key_file if made_key else None)
-        # Unwound from last to first: the goodbye is said, the last calls end, and then the storage node.
+        # The stack unwinds in reverse: leave the group, end the last calls, then stop the storage node.
         ends_last = await stack.enter_async_context(AsyncExitStack())
         stack.push_async_callback(
             lambda: asyncio.gather(*(stop_server(each, LAST_ANSWERS_S) for each in servers))
@@ -110,7 +110,7 @@ async def _run(runner: Runner, reloader: Reloader) -> None:
         loop.add_signal_handler(stop, runner.step, lambda now: runner.node.stop(now, "It was told to."))
     loop.add_signal_handler(signal.SIGHUP, lambda: begin(reloader.reload()))
     runner.status_listeners.append(lambda report: systemd.notify(STATUS=f"{report.status}: {report.reason}"))
-    # What was made so far stays, and a collection that went through it all would be a pause.
+    # Exempt the objects made at start-up from garbage collection, whose scan of them would pause the node.
     gc.freeze()
     gc.enable()
     runner.step()
@@ -167,7 +167,7 @@ def _member(settings: Settings, identity: Identity, log: EpochLog, address: str)
     """What the settings leave open stays as it was in the node's last epoch."""
     was = log.entry(log.served_term).record.member(identity.id) if log.served_term else None
     was = was or Member(identity.id, identity.first_name, "", 1.0, address, "")
-    # A former witness had no weight of its own.
+    # A witness has weight 0 only because it has no store. Given one, it gets the default weight.
     weight = was.weight if was.weight or was.store_address else 1.0
     return Member(
         identity.id,

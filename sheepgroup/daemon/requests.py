@@ -1,4 +1,4 @@
-"""How a call waits for the group: for a place in the order, and for the epoch that shows its effect."""
+"""How a call waits for the group: for its message to be delivered, and for the epoch that shows it."""
 
 import asyncio
 from collections.abc import Callable

@@ -67,7 +67,7 @@ class Runner:
                 self._perform(effect)
             self._publish_status()
         except Exception as error:
-            # The node's state can no longer be trusted, and the others cope with a node that is gone.
+            # The state may be half changed, so exit. The group handles a dead node, but not a wrong one.
             self.fail(error)
             return
         self._set_timer(now)
@@ -196,7 +196,7 @@ class Runner:
         try:
             self.log.commit(result.result())
         except OSError as error:
-            # After a failed sync nobody knows what the file holds, so it is read anew by the next start.
+            # After a failed sync the file's content is unknown, so exit; the next start reads it again.
             failure = SheepgroupError(f"Cannot write the epoch log {self.log.name}: {error.strerror}.")
             self.abandon(f"its disk failed: {error.strerror}", failure)
         else:

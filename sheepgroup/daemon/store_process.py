@@ -25,11 +25,11 @@ lazy from sheepgroup.daemon.runner import Runner
 
 EXIT_WAIT_S = 10.0
 _MALLOC = "glibc.malloc.trim_threshold=16777216:glibc.malloc.mmap_threshold=4194304:glibc.malloc.arena_max=2"
-"""Or each block of a large object is given back to the kernel, and faulted in again."""
+"""Without these, malloc returns each block of a large object to the kernel, and faults it in again."""
 
 
 class StoreProcess:
-    """It touches nothing until it is `running`."""
+    """The child process. It opens no file or port until `running` sends it its settings."""
 
     def __init__(self, folder: Path) -> None:
         command = [sys.executable, "-P", "-m", "sheepgroup.store", str(folder)]

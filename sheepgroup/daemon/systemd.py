@@ -20,7 +20,7 @@ def notify(**fields: str) -> None:
 
 
 async def feed_watchdog() -> None:
-    """Runs on the daemon's loop, so that a loop that is stuck starves it."""
+    """Pings systemd's watchdog from the daemon's event loop, so that systemd notices if the loop hangs."""
     if interval_us := int(os.environ.get("WATCHDOG_USEC", "0")):
         while True:
             notify(WATCHDOG="1")

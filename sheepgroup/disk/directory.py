@@ -76,7 +76,7 @@ def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochL
             if tail_file := open_tail_file(folder, writable=True):
                 tail_file.drop_cache()
             log = EpochLog(file, str(folder / LOG_FILE), tail_file)
-            # Not before the first write, so that a node which is refused can go back to its old version.
+            # Migrate only at the first write, so that a refused node can still run its old version.
             log.create_tail_file = lambda: _migrate(folder, identity, version)
             log.make_durable()
         yield identity, log
@@ -87,7 +87,7 @@ def read_identity(folder: Path) -> Identity:
 
 
 def _read_identity(folder: Path) -> tuple[Identity, int]:
-    """With the directory's format."""
+    """Returns the identity and the directory's format version."""
     path = folder / IDENTITY_FILE
     with explain_os_errors(folder):
         if IDENTITY_FILE not in os.listdir(folder):
@@ -129,9 +129,10 @@ def reset_node(folder: Path) -> Path | None:
         if _is_blank(folder):
             return None
         if not any((folder / name).is_file() for name in (IDENTITY_FILE, LOG_FILE)):
-            read_identity(folder)  # Says whose it is not.
+            read_identity(folder)  # Raises: this is not a node's directory.
         aside = make_aside(folder)
-        # The identity goes first and the log last, so that what an interruption leaves can only be reset.
+        # Move the identity first and the log last. An interrupted reset then leaves a directory that neither
+        # starts nor passes for a new node, and can be reset again.
         for name in sorted(_content(folder), key=lambda name: (name != IDENTITY_FILE, name == LOG_FILE)):
             (folder / name).rename(aside / name)
             sync_folder(aside)
@@ -164,7 +165,11 @@ def _create(folder: Path, name: str | None) -> None:
 
 
 def _migrate(folder: Path, identity: Identity, version: int) -> files.RealFile:
-    """Gives the directory its tail file. The identity goes first, since older versions ignore that file."""
+    """Gives the directory its tail file.
+
+    The identity gets the new format first. An older version would otherwise open the directory and append to
+    the log without updating the tail file.
+    """
     if version < files.FORMAT_VERSION:
         _write_identity(folder, identity)
     files.write_whole(folder / TAIL_FILE, b"")

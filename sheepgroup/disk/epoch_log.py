@@ -1,7 +1,8 @@
-"""The epoch log on disk. Frames are only appended: a later one replaces an unserved tail.
+"""The epoch log on disk. Frames are only appended; a later frame may replace records not yet served.
 
-The file's head holds a floor, the offset of the last frame with records. All below it was synced before that
-frame was written, so only the last record can pass for torn. The tail file tells whether it was.
+The file's header holds the floor: the offset of the last frame with records. All before it was synced
+earlier, so a bad frame there is damage, and not a torn write. For the last frame, the tail file tells which
+of the two it is.
 """
 
 import struct
@@ -31,7 +32,7 @@ def _encode_floor(floor: int) -> bytes:
 
 
 def read_floor(head: bytes) -> int:
-    """0 if it cannot be read: it is rewritten in place, so it may be torn along with the last write."""
+    """The offset up to which the log must be intact; 0 if a torn write has made the field unreadable."""
     stored = head[PREAMBLE_BYTES:_HEAD_BYTES]
     floor = int.from_bytes(stored[:8], "little")
     return floor if stored == _encode_floor(floor) else 0
@@ -71,7 +72,7 @@ class EpochLog:
         self._first_terms = array("Q")
         self._offsets = array("Q")
         self._entries_at = lru_cache(maxsize=4)(self._read_frame)
-        # The tail is written last and read first, so that a daemon that appends meanwhile does no harm.
+        # Read the tail file first. A running daemon writes it last, so the log will not seem to lag it.
         self._found_tail = read_tail(tail_file) if tail_file else None
         self._scan()
         if self._found_tail:
@@ -100,13 +101,14 @@ class EpochLog:
             parent = entry.hash
 
     def make_durable(self) -> None:
-        """Comes before anything that was read is announced or built on.
+        """Writes the end of the log again and syncs it. Call it before the node relies on what it read.
 
-        After a failed sync the cache shows bytes that the disk never got, and only writing them again helps.
+        After a failed sync the page cache shows bytes that the disk never got, and a further sync skips them.
+        The node could then announce a record that the next power cut takes away.
         """
         head, own_end = self._file.read(0, _HEAD_BYTES), self._end - self.restored_bytes
         self._file.write(0, head)
-        # Without a tail the log may be of format 1, which built on such bytes anywhere.
+        # With no tail file, rewrite it all: format 1 may have left unsynced bytes anywhere.
         for start in range(self._found_tail.start if self._found_tail else _HEAD_BYTES, own_end, _SCAN_BYTES):
             self._file.write(start, self._file.read(start, min(_SCAN_BYTES, own_end - start)))
         self._file.sync()
@@ -116,7 +118,7 @@ class EpochLog:
         self._restored = {}
         if self._tail_file:
             found, tail = self._found_tail, self._tail_with(b"", self.served_term)
-            # As it was, if it is current: a node that is then refused has changed none of its files.
+            # Rewrite a current tail byte for byte, so that a node which is refused has changed no file.
             write_tail(self._tail_file, found if found and found.frames == tail.frames else tail)
             self._tail_file.sync()
 
@@ -134,7 +136,8 @@ class EpochLog:
         if not self._tail_file:
             self._file.sync()
             return frame
-        # Either may reach the disk first: a tail that is ahead completes the write at the next start.
+        # The two syncs may end in either order. If only the tail file's does, the next start completes the
+        # log from it.
         write_tail(self._tail_file, tail)
         wait_for_tail = self._tail_file.start_sync()
         self._file.sync()
@@ -174,7 +177,8 @@ class EpochLog:
             self._index(header)
 
     def _scan(self) -> None:
-        # The floor first and then the size, once, so that a daemon that appends meanwhile does no harm.
+        # Read the floor before the size. In the other order, a running daemon could move the floor past the
+        # size that was read, and the log would seem cut short.
         head = self._file.read(0, _HEAD_BYTES)
         size = self._file.size()
         check_preamble(head, _MAGIC, self.name, HOW_TO_MEND)

@@ -16,14 +16,14 @@ from sheepgroup.group.records import Entry, lineage_at
 
 
 class SalvagedLog:
-    """What the sound frames of a damaged log still tell."""
+    """What can still be read from the intact frames of a damaged log."""
 
     def __init__(self, data: bytes) -> None:
         self.entries: dict[int, Entry] = {}
         self.last_term = self.served_term = self.lost_term = 0
         self.end_is_known = False
         self.uncertain_terms: set[int] = set()
-        """Terms whose entries may be void proposals, replaced by a frame that is lost."""
+        """Terms whose records may be void proposals that an unreadable frame had replaced."""
         floor, frame_end = read_floor(data), 0
         for offset, header in frames.search_headers(data):
             if offset != frame_end:
@@ -57,7 +57,7 @@ def damaged_log(folder: Path) -> Iterator[tuple[directory.Identity, SalvagedLog]
 
 
 def _salvage(log: bytes, tail: Tail | None) -> SalvagedLog:
-    """Adds what the tail file knows, unless the log goes beyond it."""
+    """Salvages the log together with the tail file's copy of its end, unless that copy is older."""
     own = SalvagedLog(log)
     if not tail or (own.served_term, own.last_term) > (tail.served_term, SalvagedLog(tail.frames).last_term):
         return own
@@ -80,7 +80,8 @@ def replace_log(folder: Path, entries: Sequence[Entry], served_term: int, lost_t
     writes = [LogWrite(term, [entry], 0, 0) for term, entry in enumerate(entries, 1)]
     writes.append(LogWrite(len(entries) + 1, (), served_term, lost_term))
     files.write_whole(path, whole_log(writes))
-    # The old tail goes last. Until then the log counts as damaged, and the mend can be run again.
+    # Remove the old tail file last. While it is there the new log counts as damaged, so an interrupted mend
+    # can be run again.
     (folder / directory.TAIL_FILE).unlink(missing_ok=True)
     sync_folder(folder)
     return kept
@@ -98,7 +99,8 @@ def mend_log(
         me, entries = identity.id, [Entry(raw) for raw in records]
         own_terms = [t for t, e in enumerate(entries, 1) if me.encode() in e.raw and e.record.member(me)]
         _check_source(entries, own_terms, salvaged)
-        # A member syncs a record before it is active, so a directory without one may have gone back in time.
+        # Members sync a record before it is active. If this node cannot show one that lists it, its directory
+        # may be an old backup, and its store may lack that term's writes.
         unproven = [
             t for t in own_terms if t > salvaged.served_term and salvaged.entries.get(t) != entries[t - 1]
         ]
@@ -128,7 +130,11 @@ def _check_source(entries: list[Entry], own_terms: list[int], salvaged: Salvaged
 def _unserved_tail(
     entries: list[Entry], salvaged: SalvagedLog, source_is_latest: bool, *, may_be_old: bool
 ) -> list[Entry]:
-    """A record that this node acknowledged may be running elsewhere, and the gather rule counts on it."""
+    """The records that this node stored after the end of `entries`.
+
+    They must be kept: one may be active elsewhere, and the gather rule takes a record that a member lacks for
+    one that never was.
+    """
     terms = range(len(entries) + 1, salvaged.last_term + 1)
     tail = [salvaged.entries[term] for term in terms if term in salvaged.entries]
     chained = all(child.record.parent == parent.hash for parent, child in pairwise([entries[-1], *tail]))

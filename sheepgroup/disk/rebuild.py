@@ -43,7 +43,7 @@ class Rebuilt:
 def rebuild_log(
     folder: Path, ordered_by: str, *, force: bool = False, known_term: int = 0, known_forced_starts: int = 0
 ) -> Rebuilt:
-    """Ends the log in a forced start of this node alone, above all that it is known to have taken part in."""
+    """Rebuilds the log, and ends it with a forced start of this node alone, after every known term."""
     with damaged_log(folder) as (identity, salvaged):
         last_term = max(salvaged.last_term, known_term, 1)
         if not force:
@@ -64,7 +64,10 @@ def rebuild_log(
 
 
 def _check_alone(identity: Identity, salvaged: SalvagedLog, last_term: int) -> None:
-    """The last served record counts, and so does each after it, which may have become active."""
+    """Raises unless this node is the only member of its last served record and of all later ones.
+
+    The later ones count too, because they may have become active on the other nodes.
+    """
     terms = range(max(salvaged.served_term, 1), last_term + 1)
     known = [salvaged.entries[term].record for term in terms if term in salvaged.entries]
     if others := {member.id: member for r in known for member in r.members if member.id != identity.id}:

@@ -32,7 +32,7 @@ def write_tail(file: File, tail: Tail) -> None:
 
 
 def read_tail(file: File) -> Tail | None:
-    """None if it cannot be read: a power cut may tear it, and the log then stands by itself."""
+    """None if it cannot be read. A power cut may tear it, and the log is then used without it."""
     head = file.read(0, _HEAD_BYTES)
     if len(head) < _HEAD_BYTES or crc32(head[:-4]).to_bytes(4, "little") != head[-4:]:
         return None

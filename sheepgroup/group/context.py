@@ -16,17 +16,17 @@ class Context:
     timeout_s: float
     random_bytes: Callable[[int], bytes]
     time_ms: Callable[[], int]
-    """The wall clock, which only people rely on."""
+    """The wall clock, for times that people read and for the first lock token of a start."""
     lease_s: Callable[[], float]
     """The driver's longest lease."""
     folder: str = "DIR"
-    """The node's directory, quoted for a shell, for advice."""
+    """The node's directory, quoted for a shell, for the commands that messages suggest."""
     recall: Callable[[], bytes] = bytes
-    """The hint that the driver has kept."""
+    """Returns the hint that the driver has kept, or nothing."""
     last_known_epoch: Entry | None = None
-    """The last epoch of a formatted node beside which this one has waited."""
+    """The last epoch that this node has heard of. Once it is set, the node refuses to be formatted."""
     absence_reason: str = ""
-    """Why the node was away, until an epoch has recorded it."""
+    """Why the node dropped out of its group. It is kept until the next epoch has recorded it."""
     effects: list[Effect] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -41,7 +41,7 @@ class WriteLog(Struct, frozen=True):
 
 
 class Serve(Struct, frozen=True):
-    """This record is active, and marked served on disk."""
+    """Tells the shell that this record is active and marked served on disk, so clients may use it."""
 
     entry: Entry
 
@@ -82,7 +82,7 @@ class LogWarning(Struct, frozen=True):
 
 
 class Exit(Struct, frozen=True):
-    """The node has left and its disk is quiet. `refusal` is set if a join check turned it away."""
+    """The node has left, and no write is under way. `refusal` is set if a join check turned it away."""
 
     refusal: str | None
 

@@ -1,4 +1,4 @@
-"""What the driver remembers of the last active record, so that older backups do not start without it."""
+"""The driver's note of the last active record. It keeps restored backups from starting on an old log."""
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ class Hint(Struct, frozen=True, array_like=True):
     lineage: Lineage
     token_limit: int
     members: tuple[Member, ...]
-    """Only the first few, so that the size is bounded. Any one that has the record can name the rest."""
+    """Only the first few, to bound the size. Any of them that has the record can name the rest."""
 
     def is_beyond(self, last: Entry) -> bool:
         """Whether a start from `last` would fork the history in which this record was active."""

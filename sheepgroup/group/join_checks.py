@@ -11,9 +11,10 @@ from sheepgroup.group.state import GroupState, overlap
 
 
 def conflicts(state: GroupState) -> Iterator[tuple[Incarnation, Refuse]]:
-    """Each later comer that cannot stay, with the earlier one that must say so.
+    """Refusals for a wrong version or a duplicate id or name, each with the member that must send it.
 
-    By speaking it proves that it lives. After a quick restart it is dead, and leaves the view instead.
+    For a duplicate that is the earlier node, which proves by sending that it is alive. If it were sent by
+    another, a node that restarts quickly would be refused as a duplicate of its own dead process.
     """
     by_id: dict[str, Incarnation] = {}
     by_name: dict[str, list[Incarnation]] = {}
@@ -40,7 +41,7 @@ def refuse_version(joiner: Incarnation, spoken: tuple[int, int]) -> Refuse:
 
 
 def check_history(joiner: Incarnation, tip: Tip, log: Log, last: Record) -> Refuse | None:
-    """Refuses a node that has served anything but a beginning of the log, taken up to `last`."""
+    """Refuses a node unless the records that it has served are a prefix of `log` up to `last`."""
     if not tip.served_term:
         return None
     if tip.bound_to != last.cluster_id:
@@ -51,7 +52,7 @@ def check_history(joiner: Incarnation, tip: Tip, log: Log, last: Record) -> Refu
     for its, ours in zip_longest(served, lineage_at(last.lineage, tip.served_term)):
         if its != ours:
             return Refuse(joiner, "diverged", "forced", min(b.term for b in (its, ours) if b) - 1)
-    # With no forced start between them, only copied or restored directories explain it.
+    # The histories differ without a forced start, so a directory was copied or restored.
     return Refuse(joiner, "diverged", "", min(tip.served_term - 1, last.term))
 
 
@@ -105,7 +106,11 @@ def _fork(refusal: Refuse, log: Log) -> str:
 
 
 def _foreign(state: GroupState, one: Incarnation, other: Incarnation) -> bool:
-    """Nodes of two clusters may share a name, or a stranger could turn the real node away."""
+    """Whether the two nodes belong to different clusters.
+
+    Such nodes may share a name. Otherwise a node of another cluster that came first could get the rightful
+    one refused as a duplicate.
+    """
     running = state.active.record.cluster_id if state.active else None
     clusters = {
         running if it in state.active_members else state.announced[it].tip.bound_to for it in (one, other)

@@ -1,4 +1,4 @@
-"""The table of locks, which every member keeps alike by applying the same messages."""
+"""The table of locks. All members apply the same messages to it, so their copies are equal."""
 
 from functools import cached_property
 
@@ -39,9 +39,9 @@ class LockTable(Struct, array_like=True, dict=True):
     owners: dict[Incarnation, float] = {}
     """The length of the lease of each member that has asked for a lock."""
     leases: dict[bytes, float] = {}
-    """Leases that must run out: of owners that left holding locks, and of `earlier_run`."""
+    """The length of each lease to wait out: of owners that left holding locks, and of `earlier_run`."""
     earlier_run: bytes = b""
-    """Set after a cold start, while unknown holders may remain. Nothing is granted meanwhile."""
+    """Set after a cold start, while clients may still hold locks from before it. No lock is granted."""
     next_token: int = 0
     tokens_left: int = 0
     granted: list[Claim] = field(default_factory=list)
@@ -53,7 +53,7 @@ class LockTable(Struct, array_like=True, dict=True):
 
     @cached_property
     def _left_behind(self) -> dict[bytes, list[Claim]]:
-        """What each of `leases` holds, in the table's order, so that its end needs no pass over the table."""
+        """The locks that each departed owner holds, so that the end of a lease needs no scan of the table."""
         held: dict[bytes, list[Claim]] = {}
         for lock in self.locks.values():
             for claim in lock.holders.values():
@@ -85,7 +85,11 @@ class LockTable(Struct, array_like=True, dict=True):
             self._grant(name, time_ms)
 
     def mark_broken(self, order: Break) -> list[Claim]:
-        """The holders stay until their own nodes have stopped them, so that two never overlap."""
+        """Marks the holders as broken, and returns them.
+
+        They keep the lock until their own nodes have stopped them, or the next holder could overlap with
+        them.
+        """
         lock = self.locks.get(order.name, Lock())
         holders = [claim for claim in lock.holders.values() if claim.token <= order.last_token]
         for claim in holders:

@@ -1,4 +1,4 @@
-"""The epoch log as the group layer sees it: something to read, a tip to announce, and writes to ask for."""
+"""The epoch log as the group layer sees it: how it is read, summarised and appended to."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,7 +9,7 @@ from sheepgroup.group.records import Entry, Lineage, NodeId, lineage_at
 
 
 class Log(Protocol):
-    """What has been synced."""
+    """The part of the epoch log that is synced to disk."""
 
     @property
     def last_term(self) -> int: ...
@@ -20,7 +20,7 @@ class Log(Protocol):
 
     @property
     def lost_term(self) -> int:
-        """The last term of which this node was a member, and had to be told so."""
+        """The last term that had this node as a member but was missing from its log, as after a restore."""
 
     def entry(self, term: int) -> Entry: ...
 
@@ -50,7 +50,7 @@ class Tip(Struct, frozen=True, array_like=True):
         return self.lineage[0].id if self.served_term else None
 
     def may_follow(self, lineage: Lineage) -> bool:
-        """Whether all that the node has served lies on this lineage."""
+        """Whether the node's served records have the same format and forced starts as `lineage`."""
         return lineage_at(lineage, self.served_term) == lineage_at(self.lineage, self.served_term)
 
 
@@ -69,7 +69,7 @@ def tip_of(log: Log) -> Tip:
 
 
 def first_missing_term(tip: Tip, log: Log, last_term: int) -> int:
-    """From which term a node needs the log's records up to `last_term`; what it has served must match."""
+    """The first term up to `last_term` that a node must be sent. Its served records must match `log`."""
     for term, its_hash in ((tip.term, tip.hash), (tip.term - 1, tip.parent)):
         if 0 <= term <= last_term and hash_at(log, term) == its_hash:
             return term + 1
@@ -79,7 +79,7 @@ def first_missing_term(tip: Tip, log: Log, last_term: int) -> int:
 def append_entries(
     log: Log, me: NodeId, first_term: int, entries: Sequence[Entry], last_active_term: int
 ) -> LogWrite:
-    """The write that makes the log end in `entries`, of which those up to `last_active_term` were active."""
+    """The write that makes the log end in `entries`. Those up to `last_active_term` were active."""
     known = 0
     while known < len(entries) - 1 and first_term + known <= log.last_term:
         if log.entry(first_term + known).raw != entries[known].raw:
@@ -90,7 +90,8 @@ def append_entries(
     assert entries[0].record.parent == hash_at(log, first_term - 1), "the log is one chain"
     lost_term, my_id = log.lost_term, me.encode()
     for term, entry in enumerate(entries, first_term):
-        # A member syncs a record before it is active, so one that lacks it has gone back in time.
+        # A record becomes active only after all its members have synced it. If this node was a member and
+        # lacks it, its directory was restored from a backup, and its store must be told.
         lacked = term > log.last_term or log.entry(term).raw != entry.raw
         if term <= last_active_term and lacked and my_id in entry.raw and entry.record.member(me):
             lost_term = term

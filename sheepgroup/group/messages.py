@@ -17,7 +17,11 @@ class _Message(Struct, array_like=True, tag=True):
 
 
 class Welcome(_Message):
-    """A part of the group's state as of a view, for its joiners. This message never changes its form."""
+    """A part of the snapshot of the group's state that the joiners of a view get.
+
+    Every version must be able to read it, to learn which protocols the group speaks. So neither its fields
+    nor its class name, which is its tag on the wire, may change.
+    """
 
     view: int
     protocols: tuple[int, int]
@@ -34,11 +38,11 @@ class Hello(_Message):
     tip: Tip
     lease_s: float
     knows_cluster: bool
-    """Whether it has waited beside a formatted node."""
+    """Whether it has met a formatted node, and so must not be formatted into a second cluster."""
     absence_reason: str
-    """Why it was away, if it knows."""
+    """Why it dropped out of the group, if it knows."""
     hint: Hint | None = None
-    """What its driver remembers, if its log does not show that."""
+    """The last active record that its driver remembers, unless its log has that as served."""
 
 
 class Refuse(_Message):
@@ -76,13 +80,17 @@ class Ack(_Message):
 
 
 class Overdue(_Message):
-    """Asks whether the wait still stands. Through the stream, so that a slow reader accuses nobody."""
+    """Says that an answer is late. Its sender expels the late members if `progress` still holds.
+
+    It goes through the stream so that the sender first reads all answers that were sent before it. Otherwise
+    a slow reader would expel members that had answered in time.
+    """
 
     progress: int
 
 
 class StartOrder(_Message):
-    """An operator's format, or forced start from the record `parent`. Any change voids it."""
+    """An operator's format, or forced start from the record `parent`. It is void once `progress` moves."""
 
     progress: int
     branch_id: str
@@ -131,7 +139,7 @@ class Break(_Message):
     name: str
     ordered_by: str
     last_token: int = 1 << 63
-    """Spares whoever got the lock after the operator had looked."""
+    """Later holders are spared, since the operator has not seen them."""
 
 
 class LeaseOver(_Message):
@@ -139,7 +147,7 @@ class LeaseOver(_Message):
 
 
 ProposerMessage = Hello | Refuse | ShareRecord | CatchUp | Proposal | StartOrder | LeaseOver
-"""What a member sends because the state calls for it. It decides anew only once these have come back."""
+"""What the proposer sends. It waits for these to come back in the stream, so as to send none twice."""
 
 GroupMessage = (
     ProposerMessage

@@ -29,7 +29,7 @@ class Node:
         """Whether the node could serve: it has its storage node, or needs none."""
         self.stopping: StopCause | None = None
         self.left_because = ""
-        """Why the last stay ended; empty before the first has."""
+        """Why the node last left its group; empty if it never has."""
         self._emit = context.effects.append
         self._tickets = itertools.count()
         self._leaving = False
@@ -60,7 +60,7 @@ class Node:
         self.tick(now)
 
     def stop(self, now: float, reason: str) -> None:
-        """Says goodbye once the lock holders have stopped, and then exits."""
+        """Leaves the group once this node's lock holders have stopped, and then exits."""
         self._begin_stopping(StopCause(reason))
         self.tick(now)
 
@@ -131,13 +131,13 @@ class Node:
         return pending_order.ticket
 
     def cancel_order(self, ticket: int) -> None:
-        """Keeps an order that nobody waits for any more from being carried out much later."""
+        """Drops an order whose caller has gone, which could otherwise be carried out much later."""
         if self.proposer and self.proposer.pending_order and self.proposer.pending_order.ticket == ticket:
             self.proposer.pending_order = None
 
     def renew(self, now: float, session: int, driver_lease_until: float) -> float:
         """For how long the session's locks are safe from now."""
-        self.tick(now)  # What has run out is lost before anything is renewed.
+        self.tick(now)  # Expire locks first, so that a late renewal cannot revive one.
         member = self.participant is not None and self.participant.is_active and not self.stopping
         return self.sessions.renew(session, now, driver_lease_until if member else -math.inf)
 

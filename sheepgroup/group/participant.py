@@ -1,4 +1,4 @@
-"""One incarnation's stay in a group: it learns the state, applies the stream, and stores what it must."""
+"""One incarnation's part in the protocol: it learns the state, applies the stream, and stores records."""
 
 from collections import deque
 from collections.abc import Callable
@@ -44,11 +44,11 @@ from sheepgroup.group.state import STATES, GroupState, overlap, placed
 WELCOME_PART_BYTES = 512 << 10
 
 Request = Notes | SetPlacement | Remove | Break | Shutdown
-"""What a client asks for, and is answered once it has its place in the order."""
+"""What a client asks for. It is answered when the message comes back in the ordered stream."""
 
 
 class StopCause(Struct, frozen=True):
-    """The group's word that this node is to stop."""
+    """Why this node must stop. `refused` is set if a join check turned it away."""
 
     reason: str
     refused: bool = False
@@ -62,9 +62,9 @@ class Participant:
         self.stop_cause: StopCause | None = None
         self.proposer_in_flight = 0
         self.welcome_parts = 0
-        """Counts those with more to come. Whoever waits behind a long Welcome is not late."""
+        """Counts the parts of long `Welcome`s. Each restarts the timeout, as joiners cannot answer yet."""
         self.changed = True
-        """Whether duties must be looked for again. Notes and locks leave it alone, so they stay cheap."""
+        """Whether the proposer must look at the state again. Notes and most lock messages leave it unset."""
         self._context = context
         self._sessions = sessions
         self._emit = context.effects.append
@@ -100,7 +100,8 @@ class Participant:
         if self.state:
             self.state.change_view(view, self._context.time_ms())
         elif oldest:
-            # A welcome reaches all members of its view, so if the oldest has no state, nobody has.
+            # A `Welcome` reaches all members of its view, so if the oldest member has no state, nobody has,
+            # and it is safe to begin with an empty one.
             self.state = GroupState(unannounced=set(view.members))
         else:
             return
@@ -159,7 +160,7 @@ class Participant:
             self.proposer_in_flight -= 1
             self.changed = True
         elif isinstance(message, Request):
-            # Only a shutdown can have cost a live sender its seat.
+            # A live sender stops being an active member only by a shutdown, which voids its request.
             lost = not isinstance(message, Shutdown) and not self.is_active
             self._emit(
                 Answer(self._tickets.popleft(), Unavailable("The cluster has shut down.") if lost else None)
@@ -259,7 +260,7 @@ class Participant:
     def _appender(
         self, first_term: int, entries: list[Entry], *, last_was_active: bool
     ) -> Callable[[], LogWrite]:
-        """`last_was_active` says whether the last of the entries was active too."""
+        """A step for the sync barrier that appends `entries`. All but the last were certainly active."""
         last_active_term = first_term + len(entries) - (1 if last_was_active else 2)
         return lambda: append_entries(
             self._context.log, self._context.member.id, first_term, entries, last_active_term

@@ -1,4 +1,4 @@
-"""Who proposes, and what. Each function says what one member owes the group once all have been heard."""
+"""Who proposes, and what. These functions apply once every member's `Hello` has arrived."""
 
 from itertools import islice
 
@@ -16,13 +16,13 @@ from sheepgroup.group.state import GroupState
 HISTORY_BYTES = 256 << 10
 """How much history travels in one message. A joiner that lacks more catches up before it is admitted."""
 CATCH_UPS_AT_ONCE = 16
-"""The other joiners get theirs when these have come back, so that a crowd does not hold up the chair."""
+"""More joiners wait their turn, so that reading history for a crowd does not stall the leader."""
 DETAILED_RECORD_BYTES = 1 << 20
 """A larger record gives up the details of its changes. Without them, that of 640 nodes fits a message."""
 
 
 def leader(state: GroupState) -> Incarnation | None:
-    """The member that decides for a warm group."""
+    """The member that proposes in a running group: the active member that announced itself first."""
     return (
         next(member for member in state.announced if member in state.active_members)
         if state.active_members
@@ -31,14 +31,14 @@ def leader(state: GroupState) -> Incarnation | None:
 
 
 def must_renew(state: GroupState) -> bool:
-    """Whether a warm group needs a new record even if nobody joins."""
+    """Whether a running group needs a new record even if nobody joins."""
     assert state.active
     lease_s = max(
         state.locks.longest_lease_s, *(state.announced[member].lease_s for member in state.active_members)
     )
     return (
         state.outdated
-        or lease_s < state.active.record.lease_s  # Or every cold start would wait out a lease of long ago.
+        or lease_s < state.active.record.lease_s  # So a cold start does not wait out an obsolete lease.
         or not state.locks.tokens_left
         or bool(record_builder.due_removals(state))
         or set(state.members(state.active_members)) != set(state.active.record.members)
@@ -48,7 +48,10 @@ def must_renew(state: GroupState) -> bool:
 def leader_messages(
     state: GroupState, log: Log, time_ms: int, *, admit_joiners: bool
 ) -> list[ProposerMessage]:
-    """The chair's duties. Without `admit_joiners`, joiners get in only with a record that is due anyway."""
+    """What the leader must send: refusals, history for joiners that are far behind, and a proposal.
+
+    Without `admit_joiners`, joiners get in only with a record that is due anyway.
+    """
     assert state.active
     joiners = [m for m in state.announced if m not in state.active_members and m not in state.catching_up]
     checks = (check_history(m, state.announced[m].tip, log, state.active.record) for m in joiners)
@@ -71,6 +74,7 @@ def leader_messages(
 def cold_start_messages(
     state: GroupState, me: Incarnation, gathering: Gathering, log: Log, time_ms: int
 ) -> list[ProposerMessage]:
+    """What `me` must send in a stopped group: a record that others need to see, or the first proposal."""
     my_id, order = state.announced[me].member.id, state.order
     if gathering.needed_records:
         end = gathering.needed_records.get(my_id)
@@ -91,7 +95,7 @@ def cold_start_messages(
 
 def _start(state: GroupState, history: History, log: Log, time_ms: int) -> Proposal:
     last = history.last.record
-    # Strangers are only left out here. They are refused once the cluster runs.
+    # Nodes of another history are left out here, and refused only once the cluster runs.
     followers = [m for m, hello in state.announced.items() if not check_history(m, hello.tip, log, last)]
     start = Start.GATHERED if history.complete else Start.FORCED
     for room in (HISTORY_BYTES, 0):
@@ -117,14 +121,17 @@ def _proposal(
 
 
 def _fits(proposal: Proposal) -> bool:
-    """One that does not is made again, with no room for history."""
+    """Whether the driver can carry the proposal in one message."""
     return len(MESSAGES.encode(proposal)) <= MAX_PAYLOAD_BYTES
 
 
 def _split_by_lag(
     state: GroupState, members: list[Incarnation], log: Log, last_term: int, room: int
 ) -> tuple[list[Incarnation], dict[Incarnation, int], list[Entry]]:
-    """Whom a proposal can bring up to date, the first term that each other one lacks, and that history."""
+    """Splits the members by whether about `room` bytes of history bring them up to date.
+
+    Returns those for whom it does, the first missing term of each other one, and the history to send.
+    """
     needs = {member: first_missing_term(state.announced[member].tip, log, last_term) for member in members}
     history: list[Entry] = []
     for term in range(last_term, min(needs.values(), default=last_term + 1) - 1, -1):

@@ -1,4 +1,4 @@
-"""What a member sends of its own accord: its Hello, its duties, an order, and what timers bring."""
+"""Decides when a member sends its `Hello`, a proposal or an operator's order, and runs the timeouts."""
 
 import math
 
@@ -22,10 +22,10 @@ JOIN_GAP_S = 0.5
 
 
 class GatherSummary(Struct, frozen=True):
-    """A cold group as it was when all had last been heard."""
+    """Who is gathered in a stopped group, as of the last time that every member's `Hello` was in."""
 
     history: History | None
-    """The one that this node would start in."""
+    """The history that this node would start in."""
     present: list[Member]
     strangers: list[Member]
     knows_cluster: bool
@@ -79,7 +79,7 @@ class Proposer:
     def _due_messages(self, state: GroupState, now: float) -> list[ProposerMessage]:
         me = self._participant.me
         if me in state.unannounced or me in state.catching_up:
-            # A tip is announced only when no write can change it any more.
+            # Wait for pending writes, or the others would decide from a tip that is about to change.
             return [self._hello(state)] if self._context.barrier.idle else []
         is_leader = proposals.leader(state) == me
         over = self._leases_over(now) if is_leader else []
@@ -182,7 +182,11 @@ class Proposer:
             self.pending_order = None
 
     def _watch_awaited(self, state: GroupState, now: float) -> None:
-        """Waits in two halves, so that a pause of this node's own cannot use up the others' time."""
+        """Sends `Overdue` if members have owed a `Hello` or an `Ack` for a whole timeout.
+
+        The timeout is counted as two halves. With one deadline, a node that was itself paused would wake up
+        past it and expel others before they had a chance to answer.
+        """
         half_s, progress = self._context.timeout_s / 2, (state.progress, self._participant.welcome_parts)
         if not state.awaited:
             self._overdue_at = math.inf

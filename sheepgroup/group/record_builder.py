@@ -1,4 +1,4 @@
-"""Writes the next record: its number, and the account of who came and went."""
+"""Builds the next record: its term and epoch, its members, and the list of who came and went."""
 
 from collections.abc import Iterable, Iterator
 
@@ -35,7 +35,8 @@ def next_record(
 ) -> Record:
     before, members = parent.record, _members(state, admitted)
     order = state.order if start is Start.FORCED else None
-    # A cold start must remember the lease that it waits out, in case it stops again before that is over.
+    # A cold start waits for the last run's leases to end. The new record keeps their length, so that they are
+    # waited for again if the cluster stops before they have ended.
     earlier_lease_s = state.locks.longest_lease_s if start is Start.NONE else before.lease_s
     lineage = (*before.lineage, Branch(before.term + 1, order.branch_id)) if order else before.lineage
     if start is Start.NONE:
@@ -63,7 +64,7 @@ def next_record(
 
 
 def due_removals(state: GroupState) -> list[Change]:
-    """A live node is recorded as removed only once it has stopped."""
+    """The removals that the next record can list: those of nodes that have left the group."""
     announced = {hello.member.id for hello in state.announced.values()}
     return [change for change in state.removals.values() if change.id not in announced]
 

@@ -124,7 +124,7 @@ def lineage_at(lineage: Lineage, term: int) -> Lineage:
 
 
 def list_names(names: Iterable[str], total: int = 0) -> str:
-    """With a `total`, the first `NAMES_IN_A_LINE` of the names will do."""
+    """Lists a few names and counts the rest. If `total` is given, `names` need hold only the first few."""
     ordered = sorted(names, key=lambda name: (len(name), name))
     rest = (total or len(ordered)) - NAMES_IN_A_LINE
     return ", ".join(ordered[:NAMES_IN_A_LINE]) + (f" and {rest} more" if rest > 0 else "")

@@ -18,7 +18,7 @@ from sheepgroup.limits import MAX_LOCK_REQUESTS_PER_NODE
 class _Session(Struct, eq=False):
     id: int
     lease_until: float = -math.inf
-    """The client believes its locks good until then, at the latest."""
+    """The latest time until which the client may believe that it holds its locks."""
     requests: dict[int, _Request] = {}
 
 
@@ -30,7 +30,7 @@ class _Request(Struct, eq=False):
     wait_until: float
     held: bool = False
     stop_by: float | None = None
-    """Set when the holder is told to stop; no later renewal moves it."""
+    """When the lock passes on, once the holder is told to stop. Later renewals do not extend it."""
 
     @property
     def due(self) -> float:
@@ -65,7 +65,7 @@ class Sessions:
         return request_id in self._sessions[session_id].requests
 
     def close(self, session_id: int) -> None:
-        """A holder that has not released may not know yet, so its lease must run out."""
+        """Cancels the session's waits. Held locks stay until the lease ends, as the client may still run."""
         for request in list(self._sessions.pop(session_id).requests.values()):
             if not request.held:
                 self._end(request)
@@ -97,7 +97,7 @@ class Sessions:
         self._effects.append(SessionReply(session_id, request_id, LockOutcome.RELEASED))
 
     def queued(self, claim: bytes) -> None:
-        """The request has its place in the table. Only now does its deadline count, so that 0 means try."""
+        """Starts the deadline once the request is in the table, so that a wait of 0 gets one try."""
         if request := self._requests.get(claim):
             self._set_alarm(request)
 
@@ -124,7 +124,7 @@ class Sessions:
             self.revoke(claim, reason)
 
     def forget_all(self, reason: str) -> None:
-        """The node is out of the group, which waits out its lease in its place."""
+        """Drops every request when the node has left. The group keeps the locks until its lease ends."""
         self.revoke_all(reason)
         for request in self._requests.values():
             request.session.requests.clear()

@@ -1,4 +1,4 @@
-"""The state of a group. It depends on the ordered stream alone, so every member has the same."""
+"""The replicated state of a group. It depends on the ordered stream alone, so every member has the same."""
 
 from collections.abc import Set
 
@@ -24,36 +24,37 @@ from sheepgroup.group.records import Change, Entry, Member, NodeId, Start
 
 class GroupState(Struct, array_like=True):
     announced: dict[Incarnation, Hello] = {}
-    """Those who have announced themselves and were not refused, first comer first."""
+    """The `Hello` of each member that has sent one and was not refused, in order of arrival."""
     unannounced: set[Incarnation] = set()
-    """Those whose Hello the next decision waits for."""
+    """Members whose `Hello` has not arrived. Nothing is proposed until it has."""
     catching_up: set[Incarnation] = set()
-    """Those who are storing a Backlog. Nothing waits for them."""
+    """Joiners that are storing a `CatchUp`. Nothing waits for them."""
     knows_cluster: set[Incarnation] = set()
-    """Those who have waited beside a formatted node, and so must not be formatted."""
+    """Members that have met a formatted node, and so must not be formatted into a second cluster."""
     hello_round: int = 0
-    """Raised when the tips in `announced` may no longer be true."""
+    """Raised when all must send `Hello` again, so that one with an outdated tip is ignored."""
     round: int = 0
-    """Raised by whatever makes a proposal that is on its way unfit."""
+    """Raised when the members or the active record change, so that a stale proposal is ignored."""
     progress: int = 0
-    """Raised by every change but those of locks."""
+    """Raised when the membership protocol moves on, so that a stale order or `Overdue` is ignored."""
 
     active: Entry | None = None
-    """The last activation; None exactly when the group is cold."""
+    """The active record; None exactly when the group is stopped."""
     active_members: set[Incarnation] = set()
-    """Those who were in the last activation, and have been admitted ever since."""
+    """The members of the active record that have not left since."""
     outdated: bool = False
-    """Whether a member of `active` has left, or may hold a voided record on top of it."""
+    """Whether a new record is due: a member has left, or may have stored a proposal that is now void."""
     proposal: Proposal | None = None
     unacked: set[Incarnation] = set()
 
     shared_records: dict[bytes, Entry] = {}
+    """By hash, the records that the gather rule has asked to see."""
     order: StartOrder | None = None
     leave_reasons: dict[Incarnation, str] = {}
     departures: dict[NodeId, Change] = {}
     """Why members left since the last activation."""
     removals: dict[NodeId, Change] = {}
-    """Nodes given up, until a record says so."""
+    """Nodes that an operator has removed, until a record lists the removal."""
     locks: LockTable = field(default_factory=LockTable)
 
     @property
@@ -74,7 +75,7 @@ class GroupState(Struct, array_like=True):
 
     @property
     def protocols(self) -> tuple[int, int] | None:
-        """What the first comer speaks, narrowed by everyone who can speak with it."""
+        """The range of protocols that the first member shares with all who can talk to it."""
         spoken = None
         for hello in self.announced.values():
             spoken = overlap(spoken or hello.protocols, hello.protocols) or spoken
@@ -134,7 +135,7 @@ class GroupState(Struct, array_like=True):
         self.shared_records[message.entry.hash] = message.entry
 
     def begin_catch_up(self, catch_up: CatchUp) -> bool:
-        """Says whether the backlog is to be stored."""
+        """Says whether the joiner is to store these records."""
         member = catch_up.member
         if member not in self.announced or member in self.admitted or member in self.catching_up:
             return False

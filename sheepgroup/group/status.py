@@ -57,7 +57,7 @@ def status_of(node: Node, *, leased: bool) -> Status:
 
 
 def status_report_of(node: Node, *, leased: bool, trouble: str) -> StatusReport:
-    """`trouble` is the driver's account of why there is no lease."""
+    """`trouble` is the driver's explanation of why there is no lease."""
     status, log = status_of(node, leased=leased), node.context.log
     last = log.entry(log.served_term) if log.served_term else None
     state, summary = node.participant and node.participant.state, node.proposer and node.proposer.summary

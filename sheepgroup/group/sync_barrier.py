@@ -1,4 +1,7 @@
-"""Puts a node's writes in a row, and holds back whatever may happen only after them."""
+"""Runs log writes one at a time, and delays whatever follows a write until it is synced.
+
+Otherwise a node could acknowledge or serve a record that a power cut would then make it forget.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from sheepgroup.group.effects import Effect, WriteLog
 from sheepgroup.group.log import LogWrite
 
 Step = Callable[[], LogWrite | None]
-"""Runs when all before it is synced. If it returns a write, the next step waits for that."""
+"""Runs once all earlier writes are synced. If it returns a write, the next step waits for that."""
 
 
 class SyncBarrier:

@@ -50,7 +50,7 @@ class HistoryChecker:
 
     def __init__(self) -> None:
         self.latest: Fact | None = None
-        """The record that was the last to be served for the first time."""
+        """The record that most recently became served anywhere."""
         self.facts: dict[bytes, Fact] = {}
         self.forced_from: set[bytes] = set()
         """The hashes of the records from which an operator has forced a start."""

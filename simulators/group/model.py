@@ -21,7 +21,7 @@ NOWHERE = -1
 @dataclass(eq=False)
 class _Group:
     side: int
-    """Where it makes progress; `NOWHERE` in a stall."""
+    """The side of a partition on which it makes progress; `NOWHERE` in a stall."""
     number: int
     running: bool = False
     standing_at: int = 0

@@ -46,7 +46,7 @@ def restores(world: World) -> None:
 
 
 def _run_only(site: Site, chosen: list[Machine]) -> None:
-    """With whatever orders it takes."""
+    """Starts the cluster, by force if need be."""
 
     def running() -> bool:
         for machine in chosen:

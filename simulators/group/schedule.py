@@ -99,7 +99,7 @@ def _settles(site: Site, machines: Sequence[Machine], patience_s: float) -> bool
 
 
 def _expect_rest(site: Site) -> None:
-    """Those that are up come to one verdict, without the push that a restart of the others would give."""
+    """The nodes that are up must agree on a status, before a restart of the others can help them to."""
 
     def agreed() -> bool:
         statuses = {process.status for process in site.processes} - {Status.ISOLATED}
