@@ -6,6 +6,7 @@ from sheepgroup.errors import InvalidInput
 
 MAX_NAME_BYTES = 255
 MAX_HOST_BYTES = 253
+MAX_SENTENCE_BYTES = 500
 MAX_NOTE_BYTES = 1 << 20
 MAX_RPC_BYTES = 4 << 20
 MAX_COPIES = 31

@@ -1,7 +1,8 @@
 """The blocking client: the asyncio one, run on a background thread. Any thread may use it."""
 
+import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -12,7 +13,7 @@ from sheepgroup.client.locks import AsyncLock
 from sheepgroup.client.runner import Blocking, blocking, entered, run, streaming
 from sheepgroup.client.sender import AsyncSender
 from sheepgroup.rpc.credentials import Credentials
-from sheepgroup.rpc.group_pb2 import StorageReport
+from sheepgroup.rpc.group_pb2 import Forecast, ForecastRequest, StorageReport
 
 
 class _Lost(threading.Event):
@@ -68,6 +69,7 @@ class Attachment(Blocking[AsyncAttachment]):
     def __init__(self, inner: AsyncAttachment) -> None:
         super().__init__(inner)
         self.node_id, self.name, self.timeout_s = inner.node_id, inner.name, inner.timeout_s
+        self.report_data = inner.report_data
 
     ended = blocking(AsyncAttachment.ended)
     fail = blocking(AsyncAttachment.fail)
@@ -96,11 +98,15 @@ class Client(Blocking[AsyncClient]):
     close = blocking(AsyncClient.close)
     info = blocking(AsyncClient.info)
     wait = blocking(AsyncClient.wait)
+    health = blocking(AsyncClient.health)
+    wait_recovered = blocking(AsyncClient.wait_recovered)
+    can_stop = blocking(AsyncClient.can_stop)
     format = blocking(AsyncClient.format)
     shutdown = blocking(AsyncClient.shutdown)
     recover = blocking(AsyncClient.recover)
     absent_nodes = blocking(AsyncClient.absent_nodes)
     remove_node = blocking(AsyncClient.remove_node)
+    retire_node = streaming(AsyncClient.retire_node)
     set_placement = blocking(AsyncClient.set_placement)
     links = blocking(AsyncClient.links)
     epochs = blocking(AsyncClient.epochs)
@@ -135,6 +141,15 @@ class Client(Blocking[AsyncClient]):
         run(self.inner.unblock(turn.inner, result))
 
     @contextmanager
-    def attach(self, store_address: str = "", report: Reporter = StorageReport) -> Iterator[Attachment]:
-        with entered(self.inner.attach(store_address, report)) as attachment:
+    def attach(
+        self,
+        store_address: str = "",
+        report: Reporter = StorageReport,
+        *,
+        reports_data: bool = False,
+        forecast: Callable[[ForecastRequest], Forecast] | None = None,
+    ) -> Iterator[Attachment]:
+        in_thread = (lambda request: asyncio.to_thread(forecast, request)) if forecast else None
+        attaching = self.inner.attach(store_address, report, reports_data=reports_data, forecast=in_thread)
+        with entered(attaching) as attachment:
             yield Attachment(attachment)

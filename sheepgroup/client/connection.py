@@ -101,9 +101,10 @@ class Connection:
         call: grpc.aio.UnaryStreamCall[Any, T] | grpc.aio.StreamStreamCall[Any, T],
         *,
         may_idle: bool = False,
+        timeout: float | None = None,
     ) -> AsyncGenerator[T]:
         """A stream's replies. Each has the deadline, or with `may_idle` only the first."""
-        seconds: float | None = self.timeout
+        seconds: float | None = self.timeout if timeout is None else timeout
         try:
             while True:
                 async with self.within(seconds):

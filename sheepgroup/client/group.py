@@ -1,6 +1,7 @@
 """The asyncio client of the Group and Admin services."""
 
 import asyncio
+import copy
 import getpass
 import os
 import socket
@@ -11,11 +12,11 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
 
 from sheepgroup import limits
-from sheepgroup.client.attachment import AsyncAttachment, Reporter, attached
+from sheepgroup.client.attachment import AsyncAttachment, Forecaster, Reporter, attached
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S, Connection
 from sheepgroup.client.locks import AsyncLock, LockSession
 from sheepgroup.client.sender import AsyncSender
-from sheepgroup.errors import InvalidInput, TimedOut, Unavailable
+from sheepgroup.errors import InvalidInput, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc import admin_pb2 as admin
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.admin_pb2_grpc import AdminStub
@@ -27,8 +28,11 @@ lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 BLOCK_LOCK = "sheepgroup.block"
 
 _RETRY_S = 0.05
+_HEALTH_EVERY_S = 0.1
 _ORDER_TIMEOUTS = 6
 """An order may have to outwait a silent member, and so gets this many of the client's timeouts."""
+_REPORTS_S = 20.0
+"""How long a daemon of the largest cluster may wait for the reports of a new term."""
 
 
 class AsyncClient:
@@ -49,6 +53,7 @@ class AsyncClient:
         self.address = self._connection.address
         self.credentials = self._connection.credentials
         self._order_s = timeout * _ORDER_TIMEOUTS
+        self._health_s = timeout + _REPORTS_S
         self._session: LockSession | None = None
 
     @property
@@ -98,6 +103,36 @@ class AsyncClient:
                         return info if info.status == group.STATUS_RUNNING else None
         return None
 
+    async def health(self, *, confirm: bool = False) -> admin.ClusterHealth:
+        """How the cluster's data is. With `confirm`, it is `recovered` only if all members say so anew."""
+        request = admin.CheckHealthRequest(confirm=confirm)
+        return await self._connection.answer(self._admin.CheckHealth(request), self._health_s)
+
+    async def wait_recovered(self, timeout: float = 60) -> admin.ClusterHealth:
+        """Returns once every object is served and has all its copies. It outwaits a node that is down."""
+        why = f"The node at {self.address} did not answer."
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while True:
+                    try:
+                        health = await self.health(confirm=True)
+                    except Unavailable as error:
+                        why = str(error)
+                    else:
+                        if health.recovered:
+                            return health
+                        for trouble in health.troubles:
+                            if trouble.code == "storage-unreported":
+                                raise WrongState(f"There is no telling when recovery ends. {trouble.text}")
+                        why = " ".join(trouble.text for trouble in health.troubles[:3])
+                    await asyncio.sleep(_HEALTH_EVERY_S)
+        raise TimedOut(f"The cluster has not recovered after {timeout:g} s. {why}")
+
+    async def can_stop(self, node: str) -> admin.CanStopReply:
+        """Whether all data stays available if the member with this name or id stops. It reserves nothing."""
+        request = admin.CanStopRequest(node=limits.check_name("node name", node))
+        return await self._connection.answer(self._admin.CanStop(request), self._health_s)
+
     async def format(self, copies: int = 0) -> group.Epoch:
         """Makes a cluster of the gathered nodes. 0 copies means 3, or one a zone if there are fewer."""
         if not 0 <= copies <= limits.MAX_COPIES:
@@ -124,6 +159,46 @@ class AsyncClient:
             id=limits.check_name("node id", node_id), ordered_by=user_at_host(), force=force
         )
         return await self._connection.answer(self._admin.RemoveNode(request), self._order_s)
+
+    async def retire_node(
+        self, node: str, *, force: bool = False, dry_run: bool = False
+    ) -> AsyncGenerator[admin.Retirement]:
+        """Empties a node and takes it out for good. The last step is STAGE_REMOVED or STAGE_UNCHANGED.
+
+        A drain goes on if the caller leaves. `force` gives up whatever cannot be moved off the node.
+        """
+        request = admin.RetireNodeRequest(
+            node=limits.check_name("node name", node), ordered_by=user_at_host(), force=force, dry_run=dry_run
+        )
+        step = admin.Retirement(stage=admin.Retirement.STAGE_DRAINING)
+        steps = self._connection.replies(self._admin.RetireNode(request), timeout=self._order_s)
+        async with aclosing(steps):
+            async for step in steps:
+                yield step
+        if step.stage == admin.Retirement.STAGE_STOPPING:
+            step = copy.copy(step)
+            step.epoch.CopyFrom(await self._removal_seen_by_others(step.node, step.epoch))
+            step.stage = admin.Retirement.STAGE_REMOVED
+            yield step
+        elif step.stage == admin.Retirement.STAGE_DRAINING:
+            raise Unavailable(f"The node at {self.address} is stopping. Ask another member how it went on.")
+
+    async def _removal_seen_by_others(self, node: group.Node, epoch: group.Epoch) -> group.Epoch:
+        """A removal is recorded after the node has stopped, so that node cannot tell of its own."""
+        for member in (member for member in epoch.members if member.id != node.id):
+            with suppress(Unavailable):
+                async with (
+                    AsyncClient(member.address, self.credentials, timeout=self._connection.timeout) as other,
+                    self._connection.within(self._order_s),
+                    aclosing(other.watch(epoch.term + 1)) as events,
+                ):
+                    async for event in events:
+                        if any((c.id, c.kind) == (node.id, "removed") for c in event.epoch.changes):
+                            return event.epoch
+        raise Unavailable(
+            f"{node.name} has stopped, but no other member confirms its removal. "
+            "Keep its directory, and ask another member to remove it."
+        )
 
     async def set_placement(
         self, node: str = "", *, zone: str | None = None, weight: float | None = None
@@ -243,14 +318,21 @@ class AsyncClient:
 
     @asynccontextmanager
     async def attach(
-        self, store_address: str = "", report: Reporter = group.StorageReport
+        self,
+        store_address: str = "",
+        report: Reporter = group.StorageReport,
+        *,
+        reports_data: bool = False,
+        forecast: Forecaster | None = None,
     ) -> AsyncIterator[AsyncAttachment]:
         """Makes the node a member for the block.
 
         `report` is called in a thread, again and again, and should touch the disk: if it raises or hangs,
-        the node leaves.
+        the node leaves. `reports_data` promises a call of `report_data` in every term. `forecast` says what
+        a forced start would leave unavailable.
         """
-        async with attached(self._connection, self._group, store_address, report) as attachment:
+        attaching = attached(self._connection, self._group, store_address, report, reports_data, forecast)
+        async with attaching as attachment:
             yield attachment
 
 

@@ -38,7 +38,7 @@ class _Reflection(reflection.aio.ReflectionServicer):
 async def add_services(
     servers: Sequence[grpc.aio.Server], runner: Runner, attachment: StorageAttachment, driver_spec: str
 ) -> None:
-    group, admin = GroupService(runner, attachment), AdminService(runner, attachment, driver_spec)
+    group, admin = GroupService(runner, attachment), AdminService(runner, attachment, driver_spec)  # type: ignore[abstract]
     health = _Health()
     described = _Reflection((GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME))
     for server in servers:

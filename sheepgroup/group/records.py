@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from functools import cached_property
 
 from msgspec import Struct
@@ -13,6 +13,12 @@ NodeId = str
 NAMES_IN_A_LINE = 8
 
 
+class StorageKind(IntEnum):
+    NONE = 0
+    UNREPORTED = 1
+    REPORTING = 2
+
+
 class Member(Struct, frozen=True, array_like=True):
     id: NodeId
     name: str
@@ -20,6 +26,23 @@ class Member(Struct, frozen=True, array_like=True):
     weight: float
     address: str
     store_address: str
+    storage: StorageKind = StorageKind.NONE
+    """NONE in every record of format 1, so ask `stores_data` and `reports_data`."""
+
+    @property
+    def stores_data(self) -> bool:
+        return bool(self.storage or self.store_address or self.weight)
+
+    @property
+    def reports_data(self) -> bool:
+        return self.storage is StorageKind.REPORTING
+
+
+class Draining(Struct, frozen=True, array_like=True):
+    """A node that is being emptied, and is removed once it is."""
+
+    id: NodeId
+    ordered_by: str
 
 
 class Change(Struct, frozen=True, array_like=True):
@@ -62,6 +85,7 @@ class Record(Struct, frozen=True, array_like=True):
     """The longest that a lock holder may go on after its node was last heard."""
     token_limit: int = 0
     """Lock tokens stay below this until the next record. 0 in a record of format 1."""
+    draining: tuple[Draining, ...] = ()
 
     @property
     def cluster_id(self) -> str:

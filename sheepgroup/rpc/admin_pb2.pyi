@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from sheepgroup.rpc import group_pb2 as _group_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +19,35 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Health:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HealthEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Health.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    HEALTH_UNSPECIFIED: _Health.ValueType  # 0
+    HEALTH_OK: _Health.ValueType  # 1
+    """Every object can be read and written and has all its copies, but for faults that are too young to show,
+    and damage that no read or scrub has met.
+    """
+    HEALTH_DEGRADED: _Health.ValueType  # 2
+    """All is served, but a copy is lacking, a node is sick or nearly full, or a storage node makes no reports."""
+    HEALTH_UNAVAILABLE: _Health.ValueType  # 3
+    """Something cannot be read or written, or this node cannot know."""
+
+class Health(_Health, metaclass=_HealthEnumTypeWrapper): ...
+
+HEALTH_UNSPECIFIED: Health.ValueType  # 0
+HEALTH_OK: Health.ValueType  # 1
+"""Every object can be read and written and has all its copies, but for faults that are too young to show,
+and damage that no read or scrub has met.
+"""
+HEALTH_DEGRADED: Health.ValueType  # 2
+"""All is served, but a copy is lacking, a node is sick or nearly full, or a storage node makes no reports."""
+HEALTH_UNAVAILABLE: Health.ValueType  # 3
+"""Something cannot be read or written, or this node cannot know."""
+Global___Health: _TypeAlias = Health  # noqa: Y015
 
 @_typing.final
 class InfoRequest(_message.Message):
@@ -51,6 +81,7 @@ class ClusterInfo(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     STORAGE_FIELD_NUMBER: _builtins.int
+    HEALTH_FIELD_NUMBER: _builtins.int
     status: _group_pb2.Status.ValueType
     reason: _builtins.str
     """Why the status is what it is, in a sentence or two."""
@@ -87,7 +118,11 @@ class ClusterInfo(_message.Message):
         """The node that answers, and facts about it alone."""
 
     @_builtins.property
-    def storage(self) -> _group_pb2.StorageReport: ...
+    def storage(self) -> _group_pb2.StorageReport:
+        """Only the address, the bytes and the failure."""
+
+    @_builtins.property
+    def health(self) -> Global___ClusterHealth: ...
     def __init__(
         self,
         *,
@@ -104,10 +139,11 @@ class ClusterInfo(_message.Message):
         version: _builtins.str = ...,
         driver: _builtins.str = ...,
         storage: _group_pb2.StorageReport | None = ...,
+        health: Global___ClusterHealth | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last", b"last", "node", b"node", "storage", b"storage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "last", b"last", "node", b"node", "storage", b"storage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "last", b"last", "missing", b"missing", "next_steps", b"next_steps", "node", b"node", "notices", b"notices", "present", b"present", "reason", b"reason", "since_ms", b"since_ms", "status", b"status", "storage", b"storage", "strangers", b"strangers", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "health", b"health", "last", b"last", "missing", b"missing", "next_steps", b"next_steps", "node", b"node", "notices", b"notices", "present", b"present", "reason", b"reason", "since_ms", b"since_ms", "status", b"status", "storage", b"storage", "strangers", b"strangers", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -228,6 +264,8 @@ class Recovery(_message.Message):
     KEPT_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def last(self) -> _group_pb2.Epoch:
         """The epoch from which the cluster goes on."""
@@ -242,6 +280,14 @@ class Recovery(_message.Message):
     def started(self) -> _group_pb2.Epoch:
         """Set when `force` was."""
 
+    @_builtins.property
+    def running(self) -> _containers.RepeatedCompositeFieldContainer[_group_pb2.Node]:
+        """The left-out nodes that answer that they run this cluster now."""
+
+    @_builtins.property
+    def forecast(self) -> _group_pb2.Forecast:
+        """Whether data would be unavailable. Set in a dry run."""
+
     def __init__(
         self,
         *,
@@ -249,10 +295,12 @@ class Recovery(_message.Message):
         kept: _abc.Iterable[_group_pb2.Node] | None = ...,
         left_out: _abc.Iterable[_group_pb2.Node] | None = ...,
         started: _group_pb2.Epoch | None = ...,
+        running: _abc.Iterable[_group_pb2.Node] | None = ...,
+        forecast: _group_pb2.Forecast | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last", b"last", "started", b"started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "last", b"last", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept", b"kept", "last", b"last", "left_out", b"left_out", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "kept", b"kept", "last", b"last", "left_out", b"left_out", "running", b"running", "started", b"started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -565,3 +613,252 @@ class StoredRecords(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredRecords: _TypeAlias = StoredRecords  # noqa: Y015
+
+@_typing.final
+class Trouble(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    HEALTH_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    """Such as "disk-full". The runbook has an entry for each. Codes may be added; none is renamed."""
+    node: _builtins.str
+    """The node at fault. Both are empty if there is none."""
+    node_id: _builtins.str
+    text: _builtins.str
+    """What is wrong, and what to do."""
+    health: Global___Health.ValueType
+    """Health is no better than this while the trouble lasts."""
+    def __init__(
+        self,
+        *,
+        code: _builtins.str = ...,
+        node: _builtins.str = ...,
+        node_id: _builtins.str = ...,
+        text: _builtins.str = ...,
+        health: Global___Health.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "health", b"health", "node", b"node", "node_id", b"node_id", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Trouble: _TypeAlias = Trouble  # noqa: Y015
+
+@_typing.final
+class CheckHealthRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIRM_FIELD_NUMBER: _builtins.int
+    confirm: _builtins.bool
+    """Says `recovered` only once every member has reported anew. Set it before you act on the answer."""
+    def __init__(
+        self,
+        *,
+        confirm: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckHealthRequest: _TypeAlias = CheckHealthRequest  # noqa: Y015
+
+@_typing.final
+class ClusterHealth(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEALTH_FIELD_NUMBER: _builtins.int
+    TROUBLES_FIELD_NUMBER: _builtins.int
+    RECOVERED_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    health: Global___Health.ValueType
+    recovered: _builtins.bool
+    """Every object is served and has all its copies, and none is left to move. A disk may still be full or slow."""
+    term: _builtins.int
+    """The term that this is about; 0 unless the node is running."""
+    @_builtins.property
+    def troubles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Trouble]:
+        """The worst first."""
+
+    @_builtins.property
+    def shards(self) -> _group_pb2.ShardReport:
+        """The sums of the reports, without dependencies. Unset unless every storage member has reported its shards."""
+
+    def __init__(
+        self,
+        *,
+        health: Global___Health.ValueType = ...,
+        troubles: _abc.Iterable[Global___Trouble] | None = ...,
+        recovered: _builtins.bool = ...,
+        term: _builtins.int = ...,
+        shards: _group_pb2.ShardReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "recovered", b"recovered", "shards", b"shards", "term", b"term", "troubles", b"troubles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClusterHealth: _TypeAlias = ClusterHealth  # noqa: Y015
+
+@_typing.final
+class CanStopRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """A member's name or id."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CanStopRequest: _TypeAlias = CanStopRequest  # noqa: Y015
+
+@_typing.final
+class CanStopReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAN_STOP_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    can_stop: _builtins.bool
+    reason: _builtins.str
+    """Why, or why not and what to wait for."""
+    @_builtins.property
+    def node(self) -> _group_pb2.Node:
+        """Unset if the node that is called is not running."""
+
+    def __init__(
+        self,
+        *,
+        can_stop: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+        node: _group_pb2.Node | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_stop", b"can_stop", "node", b"node", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CanStopReply: _TypeAlias = CanStopReply  # noqa: Y015
+
+@_typing.final
+class RetireNodeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    ORDERED_BY_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """The id or the name of a node of any epoch. INVALID_ARGUMENT if the name fits several."""
+    ordered_by: _builtins.str
+    force: _builtins.bool
+    """Gives up whatever cannot be moved off the node."""
+    dry_run: _builtins.bool
+    """Changes nothing, and says what would be lost if the node were given up now. It overrides `force`."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        ordered_by: _builtins.str = ...,
+        force: _builtins.bool = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "force", b"force", "node", b"node", "ordered_by", b"ordered_by"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetireNodeRequest: _TypeAlias = RetireNodeRequest  # noqa: Y015
+
+@_typing.final
+class Retirement(_message.Message):
+    """While a drain lasts, one is sent at least every 2 s."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Stage:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Retirement._Stage.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STAGE_UNCHANGED: Retirement._Stage.ValueType  # 0
+        """Nothing was changed: it was a dry run, or it needs `force`."""
+        STAGE_DRAINING: Retirement._Stage.ValueType  # 1
+        STAGE_STOPPING: Retirement._Stage.ValueType  # 2
+        """The node is stopping. If it is the one that was called, the stream ends here. Watch another member of
+        `epoch` from the next term on, for the change "removed", and keep the node's directory until then.
+        """
+        STAGE_REMOVED: Retirement._Stage.ValueType  # 3
+
+    class Stage(_Stage, metaclass=_StageEnumTypeWrapper): ...
+    STAGE_UNCHANGED: Retirement.Stage.ValueType  # 0
+    """Nothing was changed: it was a dry run, or it needs `force`."""
+    STAGE_DRAINING: Retirement.Stage.ValueType  # 1
+    STAGE_STOPPING: Retirement.Stage.ValueType  # 2
+    """The node is stopping. If it is the one that was called, the stream ends here. Watch another member of
+    `epoch` from the next term on, for the change "removed", and keep the node's directory until then.
+    """
+    STAGE_REMOVED: Retirement.Stage.ValueType  # 3
+
+    STAGE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    LOST_SHARDS_FIELD_NUMBER: _builtins.int
+    HELD_SHARDS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    stage: Global___Retirement.Stage.ValueType
+    reason: _builtins.str
+    """What is lost with the node, or what the drain waits for."""
+    lost_shards: _builtins.int
+    """Unset if the storage nodes cannot say, and while it drains."""
+    held_shards: _builtins.int
+    """The shards that have yet to move off it. Unset if the storage nodes do not count them."""
+    @_builtins.property
+    def node(self) -> _group_pb2.Node: ...
+    @_builtins.property
+    def epoch(self) -> _group_pb2.Epoch:
+        """For STOPPING the present epoch, and for REMOVED the one that holds the change."""
+
+    def __init__(
+        self,
+        *,
+        stage: Global___Retirement.Stage.ValueType = ...,
+        node: _group_pb2.Node | None = ...,
+        reason: _builtins.str = ...,
+        lost_shards: _builtins.int | None = ...,
+        held_shards: _builtins.int | None = ...,
+        epoch: _group_pb2.Epoch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_held_shards", b"_held_shards", "_lost_shards", b"_lost_shards", "epoch", b"epoch", "held_shards", b"held_shards", "lost_shards", b"lost_shards", "node", b"node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held_shards", b"_held_shards", "_lost_shards", b"_lost_shards", "epoch", b"epoch", "held_shards", b"held_shards", "lost_shards", b"lost_shards", "node", b"node", "reason", b"reason", "stage", b"stage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__held_shards: _TypeAlias = _typing.Literal["held_shards"]  # noqa: Y015
+    _WhichOneofArgType__held_shards: _TypeAlias = _typing.Literal["_held_shards", b"_held_shards"]  # noqa: Y015
+    _WhichOneofReturnType__lost_shards: _TypeAlias = _typing.Literal["lost_shards"]  # noqa: Y015
+    _WhichOneofArgType__lost_shards: _TypeAlias = _typing.Literal["_lost_shards", b"_lost_shards"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__held_shards) -> _WhichOneofReturnType__held_shards | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_shards) -> _WhichOneofReturnType__lost_shards | None: ...
+
+Global___Retirement: _TypeAlias = Retirement  # noqa: Y015

@@ -85,6 +85,21 @@ class AdminStub:
                 request_serializer=sheepgroup_dot_rpc_dot_group__pb2.ReadEpochsRequest.SerializeToString,
                 response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.StoredRecords.FromString,
                 _registered_method=True)
+        self.CheckHealth = channel.unary_unary(
+                '/sheepgroup.v1.Admin/CheckHealth',
+                request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.CheckHealthRequest.SerializeToString,
+                response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.ClusterHealth.FromString,
+                _registered_method=True)
+        self.CanStop = channel.unary_unary(
+                '/sheepgroup.v1.Admin/CanStop',
+                request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.CanStopRequest.SerializeToString,
+                response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.CanStopReply.FromString,
+                _registered_method=True)
+        self.RetireNode = channel.unary_stream(
+                '/sheepgroup.v1.Admin/RetireNode',
+                request_serializer=sheepgroup_dot_rpc_dot_admin__pb2.RetireNodeRequest.SerializeToString,
+                response_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.Retirement.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -114,7 +129,8 @@ class AdminServicer:
 
     def Recover(self, request, context):
         """Shows what a forced start would give up, and with `force` makes it. FAILED_PRECONDITION unless the
-        cluster is waiting or this node is isolated. Role: admin.
+        cluster is waiting or this node is isolated. It first asks the nodes that would be left out whether they
+        run, and with `force` fails with FAILED_PRECONDITION if one does. Role: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,7 +145,8 @@ class AdminServicer:
 
     def RemoveNode(self, request, context):
         """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
-        so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
+        so a node that has stored any needs `force`. Returns the epoch that holds the change. RetireNode is
+        the safe way. Role: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -159,6 +176,34 @@ class AdminServicer:
 
     def CopyLog(self, request, context):
         """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckHealth(self, request, context):
+        """How the cluster's data is. It answers in any status. Just after a change of members it waits a little for
+        the storage nodes to report, which Info does not. Role: reader.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CanStop(self, request, context):
+        """Whether all data stays available, and the group keeps its quorum, if this member is stopped with SIGTERM.
+        A yes is confirmed with every member first. It reserves nothing, so stop one node at a time.
+        FAILED_PRECONDITION if the cluster runs and the node is no member. Role: reader.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetireNode(self, request, context):
+        """Takes a node out for good. A member is emptied, stopped and recorded as removed; once STAGE_DRAINING has
+        been sent, that goes on without this call, through restarts too. Call again to follow it. SetPlacement
+        with a weight cancels it, and the call then fails with FAILED_PRECONDITION. So it does if the cluster is
+        not running, or the member cannot be emptied. A node that is away is given up only with `force`.
+        The last message has the outcome. Role: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,6 +261,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.CopyLog,
                     request_deserializer=sheepgroup_dot_rpc_dot_group__pb2.ReadEpochsRequest.FromString,
                     response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.StoredRecords.SerializeToString,
+            ),
+            'CheckHealth': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckHealth,
+                    request_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.CheckHealthRequest.FromString,
+                    response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.ClusterHealth.SerializeToString,
+            ),
+            'CanStop': grpc.unary_unary_rpc_method_handler(
+                    servicer.CanStop,
+                    request_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.CanStopRequest.FromString,
+                    response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.CanStopReply.SerializeToString,
+            ),
+            'RetireNode': grpc.unary_stream_rpc_method_handler(
+                    servicer.RetireNode,
+                    request_deserializer=sheepgroup_dot_rpc_dot_admin__pb2.RetireNodeRequest.FromString,
+                    response_serializer=sheepgroup_dot_rpc_dot_admin__pb2.Retirement.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -488,6 +548,87 @@ class Admin:
             '/sheepgroup.v1.Admin/CopyLog',
             sheepgroup_dot_rpc_dot_group__pb2.ReadEpochsRequest.SerializeToString,
             sheepgroup_dot_rpc_dot_admin__pb2.StoredRecords.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckHealth(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sheepgroup.v1.Admin/CheckHealth',
+            sheepgroup_dot_rpc_dot_admin__pb2.CheckHealthRequest.SerializeToString,
+            sheepgroup_dot_rpc_dot_admin__pb2.ClusterHealth.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CanStop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sheepgroup.v1.Admin/CanStop',
+            sheepgroup_dot_rpc_dot_admin__pb2.CanStopRequest.SerializeToString,
+            sheepgroup_dot_rpc_dot_admin__pb2.CanStopReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetireNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sheepgroup.v1.Admin/RetireNode',
+            sheepgroup_dot_rpc_dot_admin__pb2.RetireNodeRequest.SerializeToString,
+            sheepgroup_dot_rpc_dot_admin__pb2.Retirement.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,13 +42,15 @@ class AdminStub:
     """Stops every gathered node, with no new epoch. Role: admin."""
     Recover: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RecoverRequest, _admin_pb2.Recovery]
     """Shows what a forced start would give up, and with `force` makes it. FAILED_PRECONDITION unless the
-    cluster is waiting or this node is isolated. Role: admin.
+    cluster is waiting or this node is isolated. It first asks the nodes that would be left out whether they
+    run, and with `force` fails with FAILED_PRECONDITION if one does. Role: admin.
     """
     ListAbsent: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAbsentRequest, _admin_pb2.AbsentNodes]
     """The nodes that have left and have not been removed. It works in any status. Role: reader."""
     RemoveNode: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RemoveNodeRequest, _group_pb2.Epoch]
     """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
-    so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
+    so a node that has stored any needs `force`. Returns the epoch that holds the change. RetireNode is
+    the safe way. Role: admin.
     """
     ListLocks: _grpc.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.LockList]
     """Role: reader."""
@@ -60,6 +62,22 @@ class AdminStub:
     """The network links of this node; none unless the driver has its own. Role: reader."""
     CopyLog: _grpc.UnaryStreamMultiCallable[_group_pb2.ReadEpochsRequest, _admin_pb2.StoredRecords]
     """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader."""
+    CheckHealth: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CheckHealthRequest, _admin_pb2.ClusterHealth]
+    """How the cluster's data is. It answers in any status. Just after a change of members it waits a little for
+    the storage nodes to report, which Info does not. Role: reader.
+    """
+    CanStop: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CanStopRequest, _admin_pb2.CanStopReply]
+    """Whether all data stays available, and the group keeps its quorum, if this member is stopped with SIGTERM.
+    A yes is confirmed with every member first. It reserves nothing, so stop one node at a time.
+    FAILED_PRECONDITION if the cluster runs and the node is no member. Role: reader.
+    """
+    RetireNode: _grpc.UnaryStreamMultiCallable[_admin_pb2.RetireNodeRequest, _admin_pb2.Retirement]
+    """Takes a node out for good. A member is emptied, stopped and recorded as removed; once STAGE_DRAINING has
+    been sent, that goes on without this call, through restarts too. Call again to follow it. SetPlacement
+    with a weight cancels it, and the call then fails with FAILED_PRECONDITION. So it does if the cluster is
+    not running, or the member cannot be emptied. A node that is away is given up only with `force`.
+    The last message has the outcome. Role: admin.
+    """
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -74,13 +92,15 @@ class AdminAsyncStub(AdminStub):
     """Stops every gathered node, with no new epoch. Role: admin."""
     Recover: _aio.UnaryUnaryMultiCallable[_admin_pb2.RecoverRequest, _admin_pb2.Recovery]  # type: ignore[assignment]
     """Shows what a forced start would give up, and with `force` makes it. FAILED_PRECONDITION unless the
-    cluster is waiting or this node is isolated. Role: admin.
+    cluster is waiting or this node is isolated. It first asks the nodes that would be left out whether they
+    run, and with `force` fails with FAILED_PRECONDITION if one does. Role: admin.
     """
     ListAbsent: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAbsentRequest, _admin_pb2.AbsentNodes]  # type: ignore[assignment]
     """The nodes that have left and have not been removed. It works in any status. Role: reader."""
     RemoveNode: _aio.UnaryUnaryMultiCallable[_admin_pb2.RemoveNodeRequest, _group_pb2.Epoch]  # type: ignore[assignment]
     """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
-    so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
+    so a node that has stored any needs `force`. Returns the epoch that holds the change. RetireNode is
+    the safe way. Role: admin.
     """
     ListLocks: _aio.UnaryStreamMultiCallable[_admin_pb2.ListLocksRequest, _admin_pb2.LockList]  # type: ignore[assignment]
     """Role: reader."""
@@ -92,6 +112,22 @@ class AdminAsyncStub(AdminStub):
     """The network links of this node; none unless the driver has its own. Role: reader."""
     CopyLog: _aio.UnaryStreamMultiCallable[_group_pb2.ReadEpochsRequest, _admin_pb2.StoredRecords]  # type: ignore[assignment]
     """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader."""
+    CheckHealth: _aio.UnaryUnaryMultiCallable[_admin_pb2.CheckHealthRequest, _admin_pb2.ClusterHealth]  # type: ignore[assignment]
+    """How the cluster's data is. It answers in any status. Just after a change of members it waits a little for
+    the storage nodes to report, which Info does not. Role: reader.
+    """
+    CanStop: _aio.UnaryUnaryMultiCallable[_admin_pb2.CanStopRequest, _admin_pb2.CanStopReply]  # type: ignore[assignment]
+    """Whether all data stays available, and the group keeps its quorum, if this member is stopped with SIGTERM.
+    A yes is confirmed with every member first. It reserves nothing, so stop one node at a time.
+    FAILED_PRECONDITION if the cluster runs and the node is no member. Role: reader.
+    """
+    RetireNode: _aio.UnaryStreamMultiCallable[_admin_pb2.RetireNodeRequest, _admin_pb2.Retirement]  # type: ignore[assignment]
+    """Takes a node out for good. A member is emptied, stopped and recorded as removed; once STAGE_DRAINING has
+    been sent, that goes on without this call, through restarts too. Call again to follow it. SetPlacement
+    with a weight cancels it, and the call then fails with FAILED_PRECONDITION. So it does if the cluster is
+    not running, or the member cannot be emptied. A node that is away is given up only with `force`.
+    The last message has the outcome. Role: admin.
+    """
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -127,7 +163,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Recovery, _abc.Awaitable[_admin_pb2.Recovery]]:
         """Shows what a forced start would give up, and with `force` makes it. FAILED_PRECONDITION unless the
-        cluster is waiting or this node is isolated. Role: admin.
+        cluster is waiting or this node is isolated. It first asks the nodes that would be left out whether they
+        run, and with `force` fails with FAILED_PRECONDITION if one does. Role: admin.
         """
 
     @_abc_1.abstractmethod
@@ -145,7 +182,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_group_pb2.Epoch, _abc.Awaitable[_group_pb2.Epoch]]:
         """Records that a node's data is lost for good, and stops the node if it is a member. It moves no data,
-        so a node that has stored any needs `force`. Returns the epoch that holds the change. Role: admin.
+        so a node that has stored any needs `force`. Returns the epoch that holds the change. RetireNode is
+        the safe way. Role: admin.
         """
 
     @_abc_1.abstractmethod
@@ -181,5 +219,39 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.StoredRecords], _abc.AsyncIterator[_admin_pb2.StoredRecords]]:
         """The records of ReadEpochs as they are stored, which is quicker, and can mend a log. Role: reader."""
+
+    @_abc_1.abstractmethod
+    def CheckHealth(
+        self,
+        request: _admin_pb2.CheckHealthRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ClusterHealth, _abc.Awaitable[_admin_pb2.ClusterHealth]]:
+        """How the cluster's data is. It answers in any status. Just after a change of members it waits a little for
+        the storage nodes to report, which Info does not. Role: reader.
+        """
+
+    @_abc_1.abstractmethod
+    def CanStop(
+        self,
+        request: _admin_pb2.CanStopRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.CanStopReply, _abc.Awaitable[_admin_pb2.CanStopReply]]:
+        """Whether all data stays available, and the group keeps its quorum, if this member is stopped with SIGTERM.
+        A yes is confirmed with every member first. It reserves nothing, so stop one node at a time.
+        FAILED_PRECONDITION if the cluster runs and the node is no member. Role: reader.
+        """
+
+    @_abc_1.abstractmethod
+    def RetireNode(
+        self,
+        request: _admin_pb2.RetireNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Retirement], _abc.AsyncIterator[_admin_pb2.Retirement]]:
+        """Takes a node out for good. A member is emptied, stopped and recorded as removed; once STAGE_DRAINING has
+        been sent, that goes on without this call, through restarts too. Call again to follow it. SetPlacement
+        with a weight cancels it, and the call then fails with FAILED_PRECONDITION. So it does if the cluster is
+        not running, or the member cannot be emptied. A node that is away is given up only with `force`.
+        The last message has the outcome. Role: admin.
+        """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

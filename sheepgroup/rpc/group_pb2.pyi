@@ -90,6 +90,81 @@ START_GATHERED: Start.ValueType  # 2
 START_FORCED: Start.ValueType  # 3
 Global___Start: _TypeAlias = Start  # noqa: Y015
 
+class _StorageKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StorageKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_StorageKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STORAGE_KIND_NONE: _StorageKind.ValueType  # 0
+    """A witness."""
+    STORAGE_KIND_UNREPORTED: _StorageKind.ValueType  # 1
+    """Its storage node makes no data reports, so health is at best degraded."""
+    STORAGE_KIND_REPORTING: _StorageKind.ValueType  # 2
+
+class StorageKind(_StorageKind, metaclass=_StorageKindEnumTypeWrapper): ...
+
+STORAGE_KIND_NONE: StorageKind.ValueType  # 0
+"""A witness."""
+STORAGE_KIND_UNREPORTED: StorageKind.ValueType  # 1
+"""Its storage node makes no data reports, so health is at best degraded."""
+STORAGE_KIND_REPORTING: StorageKind.ValueType  # 2
+Global___StorageKind: _TypeAlias = StorageKind  # noqa: Y015
+
+class _DataState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DataStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DATA_STATE_UNKNOWN: _DataState.ValueType  # 0
+    """The node does not know yet."""
+    DATA_STATE_UNAVAILABLE: _DataState.ValueType  # 1
+    """Some object cannot be read or written."""
+    DATA_STATE_RECOVERING: _DataState.ValueType  # 2
+    """All can be read and written, but copies have yet to be made or compared."""
+    DATA_STATE_RECOVERED: _DataState.ValueType  # 3
+    """All can be read and written, and every copy that this term's placement calls for is synced, with all that
+    was acknowledged in earlier terms. So do not say it while a node that you have not heard may have the only
+    copy of something. The placement must give nothing to a member of weight 0: once all say RECOVERED, such a
+    member may be removed. Whether there are zones enough for all copies is for the daemon to judge.
+    """
+
+class DataState(_DataState, metaclass=_DataStateEnumTypeWrapper): ...
+
+DATA_STATE_UNKNOWN: DataState.ValueType  # 0
+"""The node does not know yet."""
+DATA_STATE_UNAVAILABLE: DataState.ValueType  # 1
+"""Some object cannot be read or written."""
+DATA_STATE_RECOVERING: DataState.ValueType  # 2
+"""All can be read and written, but copies have yet to be made or compared."""
+DATA_STATE_RECOVERED: DataState.ValueType  # 3
+"""All can be read and written, and every copy that this term's placement calls for is synced, with all that
+was acknowledged in earlier terms. So do not say it while a node that you have not heard may have the only
+copy of something. The placement must give nothing to a member of weight 0: once all say RECOVERED, such a
+member may be removed. Whether there are zones enough for all copies is for the daemon to judge.
+"""
+Global___DataState: _TypeAlias = DataState  # noqa: Y015
+
+class _Space:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SpaceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Space.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SPACE_ENOUGH: _Space.ValueType  # 0
+    SPACE_NEARLY_FULL: _Space.ValueType  # 1
+    SPACE_FULL: _Space.ValueType  # 2
+    """Writes are refused for want of room."""
+
+class Space(_Space, metaclass=_SpaceEnumTypeWrapper): ...
+
+SPACE_ENOUGH: Space.ValueType  # 0
+SPACE_NEARLY_FULL: Space.ValueType  # 1
+SPACE_FULL: Space.ValueType  # 2
+"""Writes are refused for want of room."""
+Global___Space: _TypeAlias = Space  # noqa: Y015
+
 @_typing.final
 class Node(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -100,17 +175,19 @@ class Node(_message.Message):
     STORE_ADDRESS_FIELD_NUMBER: _builtins.int
     ZONE_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    STORAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 hex digits, made with the node's directory. The only thing that identifies a node."""
     name: _builtins.str
     address: _builtins.str
     """HOST:PORT of its Group and Admin services."""
     store_address: _builtins.str
-    """HOST:PORT of its storage node; empty for a witness."""
+    """HOST:PORT of its storage node; empty if it has none, or that publishes none."""
     zone: _builtins.str
     """Nodes that fail together. Empty means a zone of its own."""
     weight: _builtins.float
     """Its share of the data, relative to the others. 0 for a witness, and for a node being emptied."""
+    storage: Global___StorageKind.ValueType
     def __init__(
         self,
         *,
@@ -120,10 +197,11 @@ class Node(_message.Message):
         store_address: _builtins.str = ...,
         zone: _builtins.str = ...,
         weight: _builtins.float = ...,
+        storage: Global___StorageKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "name", b"name", "store_address", b"store_address", "weight", b"weight", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "name", b"name", "storage", b"storage", "store_address", b"store_address", "weight", b"weight", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,6 +226,7 @@ class Epoch(_message.Message):
     COPIES_FIELD_NUMBER: _builtins.int
     HASH_FIELD_NUMBER: _builtins.int
     PARENT_HASH_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     term: _builtins.int
     """The record's position in the log, from 1. Fence with (forced_starts, term), compared in that order."""
     epoch: _builtins.int
@@ -172,6 +251,12 @@ class Epoch(_message.Message):
 
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]: ...
+    @_builtins.property
+    def draining(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the nodes that are being emptied, and are removed once they are. They have weight 0. One that
+        is away stays in this list.
+        """
+
     def __init__(
         self,
         *,
@@ -188,10 +273,11 @@ class Epoch(_message.Message):
         copies: _builtins.int = ...,
         hash: _builtins.bytes = ...,
         parent_hash: _builtins.bytes = ...,
+        draining: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "changes", b"changes", "cluster_id", b"cluster_id", "copies", b"copies", "epoch", b"epoch", "forced_starts", b"forced_starts", "hash", b"hash", "members", b"members", "ordered_by", b"ordered_by", "parent_hash", b"parent_hash", "start", b"start", "term", b"term", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "changes", b"changes", "cluster_id", b"cluster_id", "copies", b"copies", "draining", b"draining", "epoch", b"epoch", "forced_starts", b"forced_starts", "hash", b"hash", "members", b"members", "ordered_by", b"ordered_by", "parent_hash", b"parent_hash", "start", b"start", "term", b"term", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,12 +327,36 @@ class StorageReport(_message.Message):
     USED_BYTES_FIELD_NUMBER: _builtins.int
     FREE_BYTES_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    REPORTS_DATA_FIELD_NUMBER: _builtins.int
+    ANSWERS_FORECASTS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
+    DATA_ONLY_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     store_address: _builtins.str
     """HOST:PORT to publish in the epochs. Read from the first report only; may be empty."""
     used_bytes: _builtins.int
     free_bytes: _builtins.int
     failure: _builtins.str
     """Set it to make the node leave; the text goes into the epoch log as the cause."""
+    reports_data: _builtins.bool
+    """Promises a DataReport for every term. Read from the first report only."""
+    answers_forecasts: _builtins.bool
+    """Promises a Forecast for each Attachment.forecast_request. Read from the first report only."""
+    data_only: _builtins.bool
+    """Set it to send `data` or `forecast` between the regular reports. The other fields are then ignored, and
+    the report does not count as a sign that the disk works.
+    """
+    @_builtins.property
+    def data(self) -> Global___DataReport:
+        """It holds until you send another, so leave it out while nothing has changed."""
+
+    @_builtins.property
+    def forecast(self) -> Global___Forecast: ...
+    @_builtins.property
+    def metrics(self) -> Global___StorageMetrics:
+        """For the metrics of this node's daemon. They go no further."""
+
     def __init__(
         self,
         *,
@@ -254,10 +364,16 @@ class StorageReport(_message.Message):
         used_bytes: _builtins.int = ...,
         free_bytes: _builtins.int = ...,
         failure: _builtins.str = ...,
+        reports_data: _builtins.bool = ...,
+        answers_forecasts: _builtins.bool = ...,
+        data: Global___DataReport | None = ...,
+        forecast: Global___Forecast | None = ...,
+        data_only: _builtins.bool = ...,
+        metrics: Global___StorageMetrics | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "forecast", b"forecast", "metrics", b"metrics"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "free_bytes", b"free_bytes", "store_address", b"store_address", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers_forecasts", b"answers_forecasts", "data", b"data", "data_only", b"data_only", "failure", b"failure", "forecast", b"forecast", "free_bytes", b"free_bytes", "metrics", b"metrics", "reports_data", b"reports_data", "store_address", b"store_address", "used_bytes", b"used_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -265,7 +381,9 @@ Global___StorageReport: _TypeAlias = StorageReport  # noqa: Y015
 
 @_typing.final
 class Attachment(_message.Message):
-    """Sent once. The stream ends with OK when the daemon stops, and the storage node should then exit."""
+    """Sent once, at the start. Only a storage node that has set `answers_forecasts` gets more. The stream ends
+    with OK when the daemon stops, and the storage node should then exit.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -273,11 +391,16 @@ class Attachment(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     REPORT_EVERY_S_FIELD_NUMBER: _builtins.int
     TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    FORECAST_REQUEST_FIELD_NUMBER: _builtins.int
     node_id: _builtins.str
     name: _builtins.str
     report_every_s: _builtins.float
     timeout_s: _builtins.float
     """How long a member, or its storage node, may be silent."""
+    @_builtins.property
+    def forecast_request(self) -> Global___ForecastRequest:
+        """In the later messages, which have nothing else."""
+
     def __init__(
         self,
         *,
@@ -285,10 +408,11 @@ class Attachment(_message.Message):
         name: _builtins.str = ...,
         report_every_s: _builtins.float = ...,
         timeout_s: _builtins.float = ...,
+        forecast_request: Global___ForecastRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["forecast_request", b"forecast_request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "node_id", b"node_id", "report_every_s", b"report_every_s", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forecast_request", b"forecast_request", "name", b"name", "node_id", b"node_id", "report_every_s", b"report_every_s", "timeout_s", b"timeout_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -830,3 +954,399 @@ class SetPlacementRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__zone) -> _WhichOneofReturnType__zone | None: ...
 
 Global___SetPlacementRequest: _TypeAlias = SetPlacementRequest  # noqa: Y015
+
+@_typing.final
+class DataReport(_message.Message):
+    """How the data is that this node answers for. The cluster's health is worked out from these reports, and so
+    is whether a node may be stopped or removed. Every object must have a node that answers for it, even while
+    all its copies are away. That may be its primary, or each node that should hold it.
+
+    Send one within about a second of each term's start, even if you hold nothing, and another whenever it
+    would differ. The least that is useful is the term and a state. Lists and texts that are too long are cut.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORCED_STARTS_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REDUNDANT_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    MISSING_COPIES_FIELD_NUMBER: _builtins.int
+    SPACE_FIELD_NUMBER: _builtins.int
+    SLOWEST_SYNC_S_FIELD_NUMBER: _builtins.int
+    COMPLAINTS_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    forced_starts: _builtins.int
+    """Of the epoch that this is about. A report on an earlier one counts as none, unless the records since have
+    changed no placement and no node has joined, restarted or been removed.
+    """
+    term: _builtins.int
+    state: Global___DataState.ValueType
+    redundant: _builtins.bool
+    """Set it if any one storage node may stop while all are RECOVERED, and every object can still be read and
+    written. Without this or `shards`, `node can-stop` says no.
+    """
+    problem: _builtins.str
+    """A sentence on why data is unavailable or recovery is stuck, and what to do. Up to 500 bytes. Leave out
+    numbers that keep changing, since each change is sent to all members.
+    """
+    missing_copies: _builtins.int
+    """The copies on this node that it knows to be damaged, or to lack their bytes."""
+    space: Global___Space.ValueType
+    slowest_sync_s: _builtins.float
+    """The longest sync of the last 10 s, counting one that has not ended. From 1 s on, the disk is called slow."""
+    @_builtins.property
+    def waits_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the nodes that unavailable data waits for. Up to 8."""
+
+    @_builtins.property
+    def complaints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Complaint]:
+        """Up to 8."""
+
+    @_builtins.property
+    def shards(self) -> Global___ShardReport:
+        """For exact answers while copies are lacking. Without it, no storage node may stop and no drain ends until
+        all are RECOVERED, and nobody can say what is lost with a node.
+        """
+
+    def __init__(
+        self,
+        *,
+        forced_starts: _builtins.int = ...,
+        term: _builtins.int = ...,
+        state: Global___DataState.ValueType = ...,
+        redundant: _builtins.bool = ...,
+        waits_for: _abc.Iterable[_builtins.str] | None = ...,
+        problem: _builtins.str = ...,
+        missing_copies: _builtins.int = ...,
+        space: Global___Space.ValueType = ...,
+        slowest_sync_s: _builtins.float = ...,
+        complaints: _abc.Iterable[Global___Complaint] | None = ...,
+        shards: Global___ShardReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complaints", b"complaints", "forced_starts", b"forced_starts", "missing_copies", b"missing_copies", "problem", b"problem", "redundant", b"redundant", "shards", b"shards", "slowest_sync_s", b"slowest_sync_s", "space", b"space", "state", b"state", "term", b"term", "waits_for", b"waits_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DataReport: _TypeAlias = DataReport  # noqa: Y015
+
+@_typing.final
+class Complaint(_message.Message):
+    """About another member, whose storage node this one needs. Complain only of what has lasted for twice
+    Attachment.timeout_s, since a node that is dead is dropped by then. Try each node that you need every few
+    seconds even when there is nothing to send, or a broken path goes unseen.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Complaint._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNREACHABLE: Complaint._Kind.ValueType  # 0
+        """Its storage node cannot be reached, or does not answer."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNREACHABLE: Complaint.Kind.ValueType  # 0
+    """Its storage node cannot be reached, or does not answer."""
+
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    node_id: _builtins.str
+    kind: Global___Complaint.Kind.ValueType
+    """A daemon ignores a complaint of a kind that it does not know."""
+    def __init__(
+        self,
+        *,
+        node_id: _builtins.str = ...,
+        kind: Global___Complaint.Kind.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "node_id", b"node_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Complaint: _TypeAlias = Complaint  # noqa: Y015
+
+@_typing.final
+class ShardReport(_message.Message):
+    """A shard is any part of the data that is placed as one. Each must be counted by exactly one node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    PEERING_FIELD_NUMBER: _builtins.int
+    UNAVAILABLE_FIELD_NUMBER: _builtins.int
+    RECOVERING_FIELD_NUMBER: _builtins.int
+    DEFERRED_FIELD_NUMBER: _builtins.int
+    UNDERSIZED_FIELD_NUMBER: _builtins.int
+    UNREADABLE_OBJECTS_FIELD_NUMBER: _builtins.int
+    BYTES_LEFT_FIELD_NUMBER: _builtins.int
+    DEPENDENCIES_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    peering: _builtins.int
+    """A shard is in at most one of these four. Peering: not yet decided in this term. Unavailable: not served.
+    Recovering: served, and being copied or compared. Deferred: served, and its copying waits for an absent
+    node to return.
+    """
+    unavailable: _builtins.int
+    recovering: _builtins.int
+    deferred: _builtins.int
+    undersized: _builtins.int
+    """Served with fewer replicas than Epoch.copies, for want of zones."""
+    unreadable_objects: _builtins.int
+    """The objects in served shards of which no good copy is at hand."""
+    bytes_left: _builtins.int
+    """An estimate of what recovery has yet to copy."""
+    @_builtins.property
+    def dependencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Dependency]:
+        """A node that is not listed may be stopped, and if it has weight 0 or is away, removed. With more than 64,
+        the daemon allows neither for any node.
+        """
+
+    def __init__(
+        self,
+        *,
+        total: _builtins.int = ...,
+        peering: _builtins.int = ...,
+        unavailable: _builtins.int = ...,
+        recovering: _builtins.int = ...,
+        deferred: _builtins.int = ...,
+        undersized: _builtins.int = ...,
+        unreadable_objects: _builtins.int = ...,
+        bytes_left: _builtins.int = ...,
+        dependencies: _abc.Iterable[Global___Dependency] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_left", b"bytes_left", "deferred", b"deferred", "dependencies", b"dependencies", "peering", b"peering", "recovering", b"recovering", "total", b"total", "unavailable", b"unavailable", "undersized", b"undersized", "unreadable_objects", b"unreadable_objects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardReport: _TypeAlias = ShardReport  # noqa: Y015
+
+@_typing.final
+class Dependency(_message.Message):
+    """How the reporter's shards depend on one node, which may be the reporter, or be away. List a node only if
+    one of these is set.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    NEEDED_FIELD_NUMBER: _builtins.int
+    HELD_SHARDS_FIELD_NUMBER: _builtins.int
+    LOST_SHARDS_FIELD_NUMBER: _builtins.int
+    AT_RISK_SHARDS_FIELD_NUMBER: _builtins.int
+    node_id: _builtins.str
+    needed: _builtins.bool
+    """Some object that is served now could not be read or written if that node stopped."""
+    held_shards: _builtins.int
+    """The served shards that have yet to move off it. Count them only for a node that has no share in this
+    term: it has weight 0, or is away.
+    """
+    lost_shards: _builtins.int
+    """The shards that would lose data if it were given up."""
+    at_risk_shards: _builtins.int
+    """The other shards that would, unless another node that is away comes back."""
+    def __init__(
+        self,
+        *,
+        node_id: _builtins.str = ...,
+        needed: _builtins.bool = ...,
+        held_shards: _builtins.int = ...,
+        lost_shards: _builtins.int = ...,
+        at_risk_shards: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_risk_shards", b"at_risk_shards", "held_shards", b"held_shards", "lost_shards", b"lost_shards", "needed", b"needed", "node_id", b"node_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Dependency: _TypeAlias = Dependency  # noqa: Y015
+
+@_typing.final
+class ForecastRequest(_message.Message):
+    """Asks what a forced start would leave unavailable. It comes while the cluster is stopped or this node is
+    isolated. Change nothing, and answer within 5 s.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    @_builtins.property
+    def last(self) -> Global___Epoch:
+        """The epoch from which the cluster would go on. ReadEpochs may end before it."""
+
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedCompositeFieldContainer[Global___Node]:
+        """The members that it would have, with the addresses that they have now."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        last: Global___Epoch | None = ...,
+        kept: _abc.Iterable[Global___Node] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last", b"last"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kept", b"kept", "last", b"last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForecastRequest: _TypeAlias = ForecastRequest  # noqa: Y015
+
+@_typing.final
+class Forecast(_message.Message):
+    """For all of the cluster's data, not only this node's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Outcome:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Forecast._Outcome.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        OUTCOME_UNKNOWN: Forecast._Outcome.ValueType  # 0
+        OUTCOME_ALL_AVAILABLE: Forecast._Outcome.ValueType  # 1
+        OUTCOME_SOME_UNAVAILABLE: Forecast._Outcome.ValueType  # 2
+
+    class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
+    OUTCOME_UNKNOWN: Forecast.Outcome.ValueType  # 0
+    OUTCOME_ALL_AVAILABLE: Forecast.Outcome.ValueType  # 1
+    OUTCOME_SOME_UNAVAILABLE: Forecast.Outcome.ValueType  # 2
+
+    ID_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    UNAVAILABLE_SHARDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Of the request."""
+    outcome: Global___Forecast.Outcome.ValueType
+    shards: _builtins.int
+    """Both 0 if you do not count shards."""
+    unavailable_shards: _builtins.int
+    reason: _builtins.str
+    """A sentence for people, such as whom the data would wait for, or why that is unknown. Up to 500 bytes."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        outcome: Global___Forecast.Outcome.ValueType = ...,
+        shards: _builtins.int = ...,
+        unavailable_shards: _builtins.int = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "outcome", b"outcome", "reason", b"reason", "shards", b"shards", "unavailable_shards", b"unavailable_shards"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forecast: _TypeAlias = Forecast  # noqa: Y015
+
+@_typing.final
+class StorageMetrics(_message.Message):
+    """Counts run from the start of the storage node's process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Operation(_message.Message):
+        """The clients' requests of one kind that this node has answered."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class ErrorsEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.int
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.int = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        NAME_FIELD_NUMBER: _builtins.int
+        LATENCY_COUNTS_FIELD_NUMBER: _builtins.int
+        LATENCY_SUM_S_FIELD_NUMBER: _builtins.int
+        ERRORS_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        """Such as "get". This and the keys of `errors` are 1 to 32 of a-z, 0-9 and _; others are left out."""
+        latency_sum_s: _builtins.float
+        @_builtins.property
+        def latency_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """How many took up to 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1,000, 2,500 and 10,000 ms, and
+            how many took longer: 15 numbers. Each request is in one of them, whether or not it failed.
+            """
+
+        @_builtins.property
+        def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+            """The failed requests by cause, such as "full". Up to 16 causes."""
+
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            latency_counts: _abc.Iterable[_builtins.int] | None = ...,
+            latency_sum_s: _builtins.float = ...,
+            errors: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "latency_counts", b"latency_counts", "latency_sum_s", b"latency_sum_s", "name", b"name"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    OPERATIONS_FIELD_NUMBER: _builtins.int
+    RECOVERED_BYTES_FIELD_NUMBER: _builtins.int
+    RECOVERED_OBJECTS_FIELD_NUMBER: _builtins.int
+    objects: _builtins.int
+    """The copies that this node holds."""
+    recovered_bytes: _builtins.int
+    """What recovery has copied for the data that this node answers for."""
+    recovered_objects: _builtins.int
+    @_builtins.property
+    def operations(self) -> _containers.RepeatedCompositeFieldContainer[Global___StorageMetrics.Operation]:
+        """Up to 16."""
+
+    def __init__(
+        self,
+        *,
+        objects: _builtins.int = ...,
+        operations: _abc.Iterable[Global___StorageMetrics.Operation] | None = ...,
+        recovered_bytes: _builtins.int = ...,
+        recovered_objects: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["objects", b"objects", "operations", b"operations", "recovered_bytes", b"recovered_bytes", "recovered_objects", b"recovered_objects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StorageMetrics: _TypeAlias = StorageMetrics  # noqa: Y015

@@ -1,0 +1,116 @@
+"""What the storage nodes say of their data. The fields are those of DataReport in group.proto."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from sheepgroup.group.records import NodeId, Record, Start
+
+MAX_NAMED = 8
+"""The most nodes that a report may wait for, or complain of."""
+MAX_DEPENDENCIES = 64
+
+
+class DataState(IntEnum):
+    UNKNOWN = 0
+    UNAVAILABLE = 1
+    RECOVERING = 2
+    RECOVERED = 3
+
+
+class Space(IntEnum):
+    ENOUGH = 0
+    NEARLY_FULL = 1
+    FULL = 2
+
+
+class ComplaintKind(IntEnum):
+    UNREACHABLE = 0
+
+
+class Complaint(Struct, frozen=True, array_like=True):
+    node_id: NodeId
+    kind: ComplaintKind = ComplaintKind.UNREACHABLE
+
+
+class Dependency(Struct, frozen=True, array_like=True):
+    node_id: NodeId
+    needed: bool = False
+    held_shards: int = 0
+    lost_shards: int = 0
+    at_risk_shards: int = 0
+
+
+class ShardReport(Struct, frozen=True, array_like=True):
+    total: int = 0
+    peering: int = 0
+    unavailable: int = 0
+    recovering: int = 0
+    deferred: int = 0
+    undersized: int = 0
+    unreadable_objects: int = 0
+    bytes_left: int = 0
+    dependencies: tuple[Dependency, ...] = ()
+    truncated: bool = False
+    """There were too many dependencies to list, so any node may be needed."""
+
+    def dependency(self, node: NodeId) -> Dependency:
+        return next((each for each in self.dependencies if each.node_id == node), Dependency(node))
+
+
+class DataReport(Struct, frozen=True, array_like=True):
+    forced_starts: int = 0
+    term: int = 0
+    state: DataState = DataState.UNKNOWN
+    redundant: bool = False
+    waits_for: tuple[NodeId, ...] = ()
+    problem: str = ""
+    missing_copies: int = 0
+    space: Space = Space.ENOUGH
+    slow_disk: bool = False
+    complaints: tuple[Complaint, ...] = ()
+    shards: ShardReport | None = None
+
+
+def keeps_reports(before: Record, record: Record) -> bool:
+    """Whether reports on the one record hold for the next: placement and incarnations are the same."""
+    return (
+        record.term == before.term + 1
+        and record.start is Start.NONE
+        and record.epoch == before.epoch
+        and all(change.kind == "changed" for change in record.changes)
+    )
+
+
+class ReportTable:
+    """The reports that hold for the active record.
+
+    It is no part of the replicated state: every join voids the reports, so a joiner has no use for them.
+    """
+
+    def __init__(self) -> None:
+        self.reports: dict[NodeId, DataReport] = {}
+        self.reporters: frozenset[NodeId] = frozenset()
+        self.first_term = 0
+        """The term at which the table was last emptied."""
+        self._record: Record | None = None
+
+    def begin_term(self, record: Record) -> None:
+        """Call it at each activation."""
+        reporters = frozenset(member.id for member in record.members if member.reports_data)
+        if not (self._record and keeps_reports(self._record, record) and reporters == self.reporters):
+            self.reports, self.first_term = {}, record.term
+        self._record, self.reporters = record, reporters
+
+    def is_current(self, report: DataReport) -> bool:
+        return (
+            self._record is not None
+            and report.forced_starts == self._record.forced_starts
+            and self.first_term <= report.term <= self._record.term
+        )
+
+    def put(self, node: NodeId, report: DataReport) -> bool:
+        """Takes a reporting member's report, unless it is on a term that no longer counts."""
+        if taken := node in self.reporters and self.is_current(report):
+            self.reports[node] = report
+        return taken
