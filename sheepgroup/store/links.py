@@ -3,15 +3,15 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
 
 import grpc
 
-from sheepgroup.client.store.batches import Batches
 from sheepgroup.rpc.channels import explain, open_channel
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.group_pb2 import Node
+from sheepgroup.rpc.multiplexer import Multiplexer
 from sheepgroup.rpc.store_pb2 import Envelope
 from sheepgroup.rpc.store_pb2_grpc import StorePeerStub, StoreStub
 from sheepgroup.store.core.tasks import Respond
@@ -19,7 +19,8 @@ from sheepgroup.store.messages import ANSWERS, Failure, Refusal
 lazy from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub, StorePeerAsyncStub
 
 _STAGE = "/sheepgroup.v1.StorePeer/Stage"
-_Call = grpc.aio.StreamStreamCall[Envelope, Envelope]
+_Request = tuple[int, int, bytes]
+"""The fence, the tag and the encoded message."""
 
 
 class Link:
@@ -38,15 +39,14 @@ class Link:
         self._patience_s, self._answered = patience_s, answered
         self._loop = asyncio.get_running_loop()
         self._tags = itertools.count()
-        self._outbox = Batches[tuple[int, int, bytes]]()
-        self._pending: dict[int, tuple[Respond, float]] = {}
+        self._requests = Multiplexer[_Request, Respond]()
         self._stream: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def send(self, fence: int, message: bytes, respond: Respond, *, slow: bool) -> None:
         tag = next(self._tags)
-        self._pending[tag] = respond, math.inf if slow else self._loop.time() + self._patience_s
-        self._outbox.put((fence, tag, message), len(message))
+        deadline = math.inf if slow else time.monotonic() + self._patience_s
+        self._requests.send(tag, (fence, tag, message), len(message), respond, deadline)
         self._stream = self._stream or asyncio.create_task(self._exchange())
         self._timer = self._timer or self._loop.call_later(self._patience_s, self._expire)
 
@@ -57,47 +57,40 @@ class Link:
         await self._channel.close()
 
     def _expire(self) -> None:
-        now = self._loop.time()
-        self._refuse([tag for tag, (_, deadline) in self._pending.items() if deadline <= now], "it is silent")
-        deadline = min((deadline for _, deadline in self._pending.values()), default=math.inf)
-        self._timer = None if deadline == math.inf else self._loop.call_at(deadline, self._expire)
+        self._refuse(self._requests.expire(time.monotonic()), "it is silent")
+        wait_s = self._requests.next_deadline() - time.monotonic()
+        self._timer = None if wait_s == math.inf else self._loop.call_later(wait_s, self._expire)
 
-    def _refuse(self, tags: list[int], why: str) -> None:
+    def _refuse(self, waiters: list[Respond], why: str) -> None:
         refusal = Refusal(
             Failure.RETRY, f"The request waits for the storage node of {self.peer.name}: {why}."
         )
-        for tag in tags:
-            self._pending.pop(tag)[0](refusal)
+        for respond in waiters:
+            respond(refusal)
         self._answered()
 
     async def _exchange(self) -> None:
-        call = self.peers.Exchange()
-        writing = asyncio.create_task(self._write(call))
         why = "it closed the connection"
         try:
-            async for envelope in call:
-                for tag, message in zip(envelope.tags, envelope.messages, strict=True):
-                    self._outbox.answered(tag)
-                    if waiting := self._pending.pop(tag, None):
-                        waiting[0](ANSWERS.decode(message))
-                self._answered()
+            await self._requests.run(self.peers.Exchange(), self._encode, self._receive)
         except grpc.aio.AioRpcError as error:
             why = f"{self.peer.store_address} cannot be reached"
             if error.code() != grpc.StatusCode.UNAVAILABLE:
                 why = str(explain(error, self.peer.store_address)).rstrip(".")
         finally:
-            writing.cancel()
-            call.cancel()
-            self._stream, self._outbox = None, Batches()
-            self._refuse(list(self._pending), why)
+            self._stream = None
+            self._refuse(self._requests.reset(), why)
 
-    async def _write(self, call: _Call) -> None:
-        outbox = self._outbox
-        # The reader learns of a failure too, and says why.
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while True:
-                for fence, group in itertools.groupby(await outbox.take(), lambda item: item[0]):
-                    _, tags, messages = zip(*group, strict=True)
-                    if tags[0] in self._pending and self._pending[tags[0]][1] < math.inf:
-                        outbox.hold_for(tags[0])
-                    await call.write(Envelope(fence=fence, to=self.peer.id, tags=tags, messages=messages))
+    def _encode(self, batch: list[_Request]) -> Iterator[Envelope]:
+        for fence, group in itertools.groupby(batch, lambda request: request[0]):
+            _, tags, messages = zip(*group, strict=True)
+            # A slow request has no deadline, and the next batch must not wait for its answer.
+            if self._requests.has_deadline(tags[0]):
+                self._requests.queue.hold_for(tags[0])
+            yield Envelope(fence=fence, to=self.peer.id, tags=tags, messages=messages)
+
+    def _receive(self, envelope: Envelope) -> None:
+        for tag, message in zip(envelope.tags, envelope.messages, strict=True):
+            if respond := self._requests.match(tag):
+                respond(ANSWERS.decode(message))
+        self._answered()

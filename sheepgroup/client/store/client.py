@@ -18,7 +18,8 @@ from sheepgroup import errors
 from sheepgroup import store_protocol as rules
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
 from sheepgroup.client.runner import Blocking, blocking, streaming
-from sheepgroup.client.store.routes import Again, Routes
+from sheepgroup.client.store.request_stream import Retryable
+from sheepgroup.client.store.routes import Routes
 from sheepgroup.client.store.streams import Progress, Range, Sink, Source
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.credentials import Credentials
@@ -128,7 +129,7 @@ class AsyncStoreClient:
         call = self._routes.store(address).Upload()
         try:
             # A call that has failed refuses writes, and says why when it is awaited.
-            with suppress(asyncio.InvalidStateError, Again):
+            with suppress(asyncio.InvalidStateError, Retryable):
                 async with aclosing(source.parts(key)) as parts:
                     async for part in parts:
                         if part.key:
@@ -225,7 +226,7 @@ class AsyncStoreClient:
     ) -> None:
         """Goes on at the next holder from where the last one failed."""
         file = wire.File(name=reply.file, size=reply.object.size, crc32=reply.object.crc32)
-        failure: errors.SheepgroupError = Again("No node holds it.")
+        failure: errors.SheepgroupError = Retryable("No node holds it.")
         for address in reply.holders:
             request = wire.DownloadRequest(file=file, offset=wanted.offset + wanted.done, length=wanted.left)
             call, checksum = self._routes.store(address).Download(request), 0
@@ -233,7 +234,7 @@ class AsyncStoreClient:
                 while wanted.left:
                     chunk: Any = await self._routes.watched(address, call.read())
                     if chunk is grpc.aio.EOF:
-                        raise Again(f"The storage node at {address} stopped short.")
+                        raise Retryable(f"The storage node at {address} stopped short.")
                     checksum = crc32(data := chunk.data, checksum)
                     whole = request.length == file.size and len(data) == wanted.left
                     if checksum != chunk.crc32 or (whole and checksum != file.crc32):

@@ -12,13 +12,12 @@ from typing import Any
 import grpc
 
 from sheepgroup.client.connection import CLOSED, Connection
-from sheepgroup.client.store.batches import Batches
+from sheepgroup.client.store.request_stream import RequestStream, Retryable, explain_store_error
 from sheepgroup.errors import SheepgroupError, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.rpc.admin_pb2 import ClusterInfo, InfoRequest
 from sheepgroup.rpc.admin_pb2_grpc import AdminStub
-from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.store_pb2_grpc import StoreStub
 from sheepgroup.store_protocol import shard_of
@@ -31,83 +30,6 @@ _ASK_S = 2.0
 _ASKED_AT_ONCE = 3
 _DAEMONS_KEPT = 32
 """Connections to all daemons and all storage nodes would exceed the usual limit of 1,024 descriptors."""
-
-
-class Again(Unavailable):
-    """A failure that another attempt may get past."""
-
-
-class Lane:
-    """One Do stream. A failure ends it, and fails all that is on it."""
-
-    def __init__(self, connection: Connection, store: StoreAsyncStub, cluster_id: str) -> None:
-        self._cluster_id = cluster_id
-        self.clock = b""
-        self.failure: SheepgroupError | None = None
-        self.pending: dict[int, tuple[asyncio.Future[wire.Reply], float, float]] = {}
-        """By tag: the reply, when the request was sent, and its deadline."""
-        self.greeted = asyncio.Event()
-        self.address = connection.address
-        self._outbox = Batches[wire.Request]()
-        self._loop = asyncio.get_running_loop()
-        self._call = store.Do()
-        self._tasks = asyncio.create_task(self._read()), asyncio.create_task(self._write())
-
-    def send(self, request: wire.Request, size: int, deadline: float) -> asyncio.Future[wire.Reply]:
-        reply = self._loop.create_future()
-        self.pending[request.tag] = reply, time.monotonic(), deadline
-        self._outbox.put(request, size)
-        return reply
-
-    def fail(self, failure: SheepgroupError) -> None:
-        self.failure = self.failure or failure
-        self.greeted.set()
-        self._call.cancel()
-        for task in self._tasks:
-            task.cancel()
-        for tag in list(self.pending):
-            self.refuse(tag, self.failure)
-
-    def refuse(self, tag: int, failure: SheepgroupError) -> None:
-        if not (reply := self.pending.pop(tag)[0]).done():
-            reply.set_exception(type(failure)(str(failure)))
-
-    async def _read(self) -> None:
-        try:
-            async for batch in self._call:
-                self.clock = batch.clock
-                self.greeted.set()
-                for reply in batch.replies:
-                    self._outbox.answered(reply.tag)
-                    if (waiting := self.pending.pop(reply.tag, None)) and not waiting[0].done():
-                        waiting[0].set_result(reply)
-        except grpc.aio.AioRpcError as error:
-            self.fail(_explain(error, self.address))
-        finally:
-            self.fail(Again(f"The storage node at {self.address} closed the connection."))
-
-    async def _write(self) -> None:
-        # The reader learns of a failure too, and says why.
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while True:
-                batch = await self._outbox.take()
-                self._outbox.hold_for(batch[0].tag)
-                requests = [request for request in batch if request.tag in self.pending]
-                await self._call.write(wire.Requests(requests=requests, cluster_id=self._cluster_id))
-
-
-def _explain(error: grpc.aio.AioRpcError, address: str) -> SheepgroupError:
-    explained = explain(error, address)
-    if "Connection refused" in (error.details() or ""):
-        return Again(f"The storage node at {address} is not running.")
-    if isinstance(explained, WrongState):
-        return Unavailable(str(explained))
-    # A call that is cut off as its server stops may end with any of these.
-    cut_off = type(explained) is SheepgroupError and error.code() in (
-        grpc.StatusCode.INTERNAL,
-        grpc.StatusCode.UNKNOWN,
-    )
-    return Again(str(explained)) if cut_off or isinstance(explained, Unavailable) else explained
 
 
 async def _first_answer[T](attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
@@ -139,7 +61,7 @@ class Routes:
         self._connections = {c.address: c for c in (Connection(seed, self.credentials) for seed in seeds)}
         self.seeds = list(self._connections)
         self._primaries: list[str] = []
-        self._lanes: dict[str, Lane] = {}
+        self._streams: dict[str, RequestStream] = {}
         self._tags = itertools.count(1)
         self._refreshing: asyncio.Task[SheepgroupError | None] | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -166,8 +88,8 @@ class Routes:
 
     async def _forget(self, addresses: list[str], why: SheepgroupError) -> None:
         for address in addresses:
-            if lane := self._lanes.pop(address, None):
-                lane.fail(why)
+            if stream := self._streams.pop(address, None):
+                stream.fail(why)
         for connection in [self._connections.pop(address) for address in addresses]:
             await connection.close()
 
@@ -178,7 +100,7 @@ class Routes:
                 if failures or not self._primaries:
                     await self.refresh()
                 return await attempt()
-            except Again as failure:
+            except Retryable as failure:
                 self.credentials.check_expiry()  # A node that refuses the certificate may just hang up.
                 deadline = deadline or time.monotonic() + self.timeout
                 if time.monotonic() >= deadline:
@@ -198,7 +120,7 @@ class Routes:
     async def _refresh(self) -> SheepgroupError | None:
         known = [node.address for node in self.map.nodes if node.address not in self.seeds]
         if len(idle := list(self._connections.keys() & known)) > _DAEMONS_KEPT:
-            await self._forget(idle, Again(CLOSED))
+            await self._forget(idle, Retryable(CLOSED))
         try:
             found = await _first_answer(
                 (
@@ -209,13 +131,13 @@ class Routes:
             self.keep_to(found.cluster_id)
         except SheepgroupError as error:
             # A client that has never seen the cluster run has been pointed at the wrong place, or too early.
-            return Again(str(error)) if self.stores else error
+            return Retryable(str(error)) if self.stores else error
         if found.fence > self.map.fence:
             self.map, self.stores = found, [node.store_address for node in found.nodes]
             self._primaries = [self.stores[index] for index in found.primaries]
             needed = {*self.seeds, *self.stores, *(node.address for node in found.nodes)}
             await self._forget(
-                [a for a in self._connections if a not in needed], Again("A storage node left.")
+                [a for a in self._connections if a not in needed], Retryable("A storage node left.")
             )
         return None
 
@@ -239,7 +161,11 @@ class Routes:
             )
         if not stores:
             none = info.status == group.STATUS_RUNNING
-            raise WrongState("No member of this cluster has a storage node.") if none else Again(info.reason)
+            raise (
+                WrongState("No member of this cluster has a storage node.")
+                if none
+                else Retryable(info.reason)
+            )
         own = info.node.store_address
         cluster_id = self.cluster_id or info.last.cluster_id
         asked = [own] if own in stores else _some(stores)
@@ -251,7 +177,7 @@ class Routes:
                 wire.MapRequest(), timeout=_ASK_S if self.stores else self.timeout
             )
         except grpc.aio.AioRpcError as error:
-            raise _explain(error, address) from None
+            raise explain_store_error(error, address) from None
         if found.cluster_id != cluster_id:
             raise Unavailable(f"The storage node at {address} belongs to another cluster now.")
         return found
@@ -273,14 +199,16 @@ class Routes:
             async with asyncio.timeout(None if patience_s == math.inf else patience_s or self.timeout):
                 return await call
         except TimeoutError:
-            raise Again(f"The storage node at {address} does not answer.") from None
+            raise Retryable(f"The storage node at {address} does not answer.") from None
         except asyncio.CancelledError:
             # Closing a channel, as a new map does, cancels its calls.
             if task.cancelling() > cancellations:
                 raise
-            raise Again(f"The storage node at {address} has left the cluster, or does not answer.") from None
+            raise Retryable(
+                f"The storage node at {address} has left the cluster, or does not answer."
+            ) from None
         except grpc.aio.AioRpcError as error:
-            raise _explain(error, address) from None
+            raise explain_store_error(error, address) from None
         finally:
             timer.cancel()
 
@@ -290,46 +218,42 @@ class Routes:
         is_write = request.HasField("write")
 
         async def attempt() -> wire.Reply:
-            lane = self._lanes.get(address := self.primary(key))
+            stream = self._streams.get(address := self.primary(key))
             fence = self.map.fence
-            if not lane or lane.failure or not lane.clock:
-                lane = await self._open_lane(address)
-            request.tag, request.fence, clock = next(self._tags), fence, lane.clock
+            if not stream or stream.failure or not stream.clock:
+                stream = await self._open_stream(address)
+            request.tag, request.fence, clock = next(self._tags), fence, stream.clock
             if not self._watching:
                 self._watching = asyncio.create_task(self._watch())
             reply = None
             try:
-                reply = await lane.send(request, size, deadline)
+                reply = await stream.send(request, size, deadline)
             finally:
                 if is_write and (not reply or reply.failure not in (wire.FAILURE_NONE, wire.FAILURE_MOVED)):
                     request.write.retry_after = min(request.write.retry_after or clock, clock)
             if reply.failure in (wire.FAILURE_RETRY, wire.FAILURE_MOVED):
-                raise Again(reply.reason)
+                raise Retryable(reply.reason)
             return reply
 
         return await self.retrying(attempt, deadline)
 
-    async def _open_lane(self, address: str) -> Lane:
-        lane = self._lanes.get(address)
-        if not lane or lane.failure:
-            lane = self._lanes[address] = Lane(
-                self._connection(address), self.store(address), self.cluster_id
-            )
-        await self.watched(address, lane.greeted.wait())
-        if lane.failure:
-            raise type(lane.failure)(str(lane.failure))
-        return lane
+    async def _open_stream(self, address: str) -> RequestStream:
+        stream = self._streams.get(address)
+        if not stream or stream.failure:
+            stream = self._streams[address] = RequestStream(address, self.store(address), self.cluster_id)
+        await self.watched(address, stream.ready.wait())
+        if stream.failure:
+            raise type(stream.failure)(str(stream.failure))
+        return stream
 
     async def _watch(self) -> None:
         """One timer for all requests: a frozen node breaks no connection."""
         while True:
             await asyncio.sleep(_OVERDUE_S)
-            now, oldest = time.monotonic(), math.inf
-            for lane in self._lanes.values():
-                for tag, (_, sent_at, deadline) in list(lane.pending.items()):
-                    oldest = min(oldest, sent_at)
-                    if now >= deadline:
-                        lane.refuse(tag, Again(f"The storage node at {lane.address} does not answer."))
+            now = time.monotonic()
+            oldest = min((stream.oldest_sent_at() for stream in self._streams.values()), default=math.inf)
+            for stream in self._streams.values():
+                stream.expire(now)
             if oldest == math.inf:
                 self._watching = None
                 return
