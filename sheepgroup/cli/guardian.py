@@ -2,10 +2,10 @@
 
 It is run as a script, with the standard library only, so that it starts quickly. Its arguments are a socket,
 the process group for the command (0 for a new one), the ends of a `KillSwitch` that it shares with
-`lock run`, and the command. `lock run` sends orders, and closes the socket to have everything killed.
+`lock run`, and the command. `lock run` sends heartbeats, and closes the socket to have everything killed.
 
-The kernel stands in for the guardian itself: a timer wakes it if it is paused, and pipes kill the command's
-processes if it is killed.
+The guardian may fail too. If it is paused, a kernel timer wakes it. If it is killed, its pipes close, which
+makes the kernel kill the command's processes.
 """
 
 import ctypes
@@ -22,14 +22,14 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-ORDER = struct.Struct("=qdi")
-"""The token; the CLOCK_BOOTTIME by which the command must be dead; a signal for it, STOP_ALL, or 0."""
+HEARTBEAT = struct.Struct("=qdi")
+"""The lock's token; the CLOCK_BOOTTIME by which the command must be dead; a signal for it, STOP_ALL, or 0."""
 STOP_ALL = -1
 EXPIRED = b"expired"
 
-_LOOK_EVERY_S = 0.05
-_REST_PER_LOOK = 20
-"""With very many processes, the guardian rests this many times as long as it took to look at them."""
+_SCAN_INTERVAL_S = 0.05
+_SLEEP_PER_SCAN = 20
+"""With very many processes, the guardian sleeps this many times as long as a scan of /proc took."""
 _TIMER_ABSTIME = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -46,7 +46,7 @@ def adopt_orphans() -> None:
 
 
 class KillSwitch:
-    """A pipe on whose closing the kernel sends SIGKILL: a dead man's switch with no watcher to be killed."""
+    """A pipe whose closing makes the kernel send SIGKILL, so it works even if its owner is killed."""
 
     def __init__(self, ends: Sequence[int] = ()) -> None:
         self.ends = ends or os.pipe()
@@ -70,16 +70,16 @@ class KillSwitch:
 
 class _Descendants:
     def __init__(self) -> None:
-        self._strangers = {0}
+        self._unrelated = {0}
         """Processes that are known not to be descendants, and so need not be read again."""
         self._switches: dict[int, KillSwitch] = {}
 
     def find(self) -> dict[int, tuple[int, int]]:
-        """Each with its process group and session."""
+        """Each descendant's pid, with its process group and session."""
         pids = {0, *map(int, filter(str.isdigit, os.listdir("/proc")))}
-        self._strangers &= pids
+        self._unrelated &= pids
         children: dict[int, dict[int, tuple[int, int]]] = {}
-        for pid in pids - self._strangers - {os.getpid()}:
+        for pid in pids - self._unrelated - {os.getpid()}:
             with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
                 parent, group, session = map(int, stat.read().rpartition(b")")[2].split()[1:4])
                 children.setdefault(parent, {})[pid] = group, session
@@ -91,11 +91,11 @@ class _Descendants:
                 found |= more
             return found
 
-        self._strangers.update(below(list(self._strangers)))
+        self._unrelated.update(below(list(self._unrelated)))
         return below([os.getpid()])
 
     def arm_switches(self) -> None:
-        """One for each descendant, and one for each group of theirs, which covers its later members too."""
+        """Arms a switch for each descendant and each of their groups, which covers later forks too."""
         found, our_session = self.find(), os.getsid(0)
         targets = set(found) | {
             -group
@@ -121,7 +121,7 @@ class _Alarm:
             raise OSError(ctypes.get_errno(), f"no timer: {os.strerror(ctypes.get_errno())}")
 
     def set(self, when: float) -> None:
-        """From then on it rings every 10 ms, in case this process is stopped once more."""
+        """Fires at `when` and then every 10 ms, in case this process is stopped once more."""
         times = struct.pack("4l", 0, 10**7, *divmod(max(1, int(when * 1e9)), 10**9))
         self._library.timer_settime(self._timer, _TIMER_ABSTIME, times, None)
 
@@ -131,7 +131,7 @@ def _now() -> float:
 
 
 def signal_descendants(number: int) -> set[int]:
-    """Returns those that it may not signal."""
+    """Returns the pids that this user has no permission to signal."""
     refused = set()
     for pid in _Descendants().find():
         try:
@@ -156,7 +156,7 @@ def kill_descendants() -> None:
                 warning = f"Cannot kill the command's process {min(refused)}, which is another user's."
                 with suppress(OSError):
                     os.write(2, f"{warning} It may outlive the lock; end it as that user.\n".encode())
-            time.sleep(_LOOK_EVERY_S if refused else 0.002)
+            time.sleep(_SCAN_INTERVAL_S if refused else 0.002)
 
 
 def _start(command: list[str], token: int, group: int) -> subprocess.Popen[bytes]:
@@ -185,71 +185,71 @@ def _reap(child: int) -> int | None:
     return None
 
 
-def _watch(child: int, orders: socket.socket, deadline: float, alarm: _Alarm, signals: int) -> int:
+def _watch(child: int, control: socket.socket, deadline: float, alarm: _Alarm, signals: int) -> int:
     descendants = _Descendants()
     while (status := _reap(child)) is None:
         alarm.set(deadline)
         began = time.process_time()
         if _now() < deadline:
             descendants.arm_switches()
-        rest_s = max(_LOOK_EVERY_S, _REST_PER_LOOK * (time.process_time() - began))
-        ready, _, _ = select.select([orders.fileno(), signals], [], [], rest_s)
+        sleep_s = max(_SCAN_INTERVAL_S, _SLEEP_PER_SCAN * (time.process_time() - began))
+        ready, _, _ = select.select([control.fileno(), signals], [], [], sleep_s)
         if signals in ready:
             os.read(signals, 4096)
-        if orders.fileno() in ready:
-            if not (order := orders.recv(ORDER.size)):
+        if control.fileno() in ready:
+            if not (heartbeat := control.recv(HEARTBEAT.size)):
                 return 1
-            _, deadline, number = ORDER.unpack(order)
+            _, deadline, number = HEARTBEAT.unpack(heartbeat)
             if number == STOP_ALL:
                 signal_descendants(signal.SIGTERM)
             elif number:
                 with suppress(PermissionError):
                     os.kill(child, number)
         elif _now() >= deadline:
-            return _expire(orders)
+            return _expire(control)
     return status
 
 
-def _expire(orders: socket.socket) -> int:
+def _expire(control: socket.socket) -> int:
     with suppress(OSError):
-        orders.send(EXPIRED)
+        control.send(EXPIRED)
     return 1
 
 
-def _guard(orders: socket.socket, group: int, command: list[str]) -> int:
-    orders.set_inheritable(False)
+def _guard(control: socket.socket, group: int, command: list[str]) -> int:
+    control.set_inheritable(False)
     adopt_orphans()
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    # SIGHUP comes if `lock run` dies while this process is stopped, which is no time to die as well.
+    # SIGHUP comes if `lock run` dies while this process is stopped. Survive it, to kill the command.
     for number in (signal.SIGCHLD, signal.SIGCONT, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    if not (order := orders.recv(ORDER.size)):
+    if not (heartbeat := control.recv(HEARTBEAT.size)):
         return 1
-    token, deadline, _ = ORDER.unpack(order)
+    token, deadline, _ = HEARTBEAT.unpack(heartbeat)
     if _now() >= deadline:
-        return _expire(orders)
+        return _expire(control)
     try:
         alarm = _Alarm()
         alarm.set(deadline)
         child = _start(command, token, group)
     except OSError as error:
-        orders.send(f"Cannot run {command[0]!a:.300}: {error.strerror}.".encode())
+        control.send(f"Cannot run {command[0]!a:.300}: {error.strerror}.".encode())
         return 127 if isinstance(error, FileNotFoundError) else 126
     try:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        return _watch(child.pid, orders, deadline, alarm, signals)
+        return _watch(child.pid, control, deadline, alarm, signals)
     finally:
         kill_descendants()
 
 
-def _main(orders: str, group: str, switch_ends: str, *command: str) -> int:
+def _main(control: str, group: str, switch_ends: str, *command: str) -> int:
     switch = KillSwitch(list(map(int, switch_ends.split())))
     for end in switch.ends:
         os.set_inheritable(end, False)
-    status = _guard(socket.socket(fileno=int(orders)), int(group), list(command))
+    status = _guard(socket.socket(fileno=int(control)), int(group), list(command))
     switch.close()
     return status
 

@@ -16,9 +16,9 @@ from sheepgroup.cli.output import say_to_stderr
 from sheepgroup.client import AsyncClient, AsyncLock, LockLost
 from sheepgroup.clock import boot_time
 
-_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _STEPS_PER_LEASE = 12
-"""The deadline is sent this often in a lease, and lies one such step before its end."""
+"""Heartbeats to the guardian per lease. The deadline in each is one step before the lease ends."""
 
 
 def _has_terminal() -> bool:
@@ -36,7 +36,7 @@ class LockedCommand:
         self._step_s = 0.0
         self._interrupted_by = 0
         guardian.adopt_orphans()
-        self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # On a terminal the command joins our process group, and so shares the terminal with the rest of the
         # job. The guardian stays out of it, where Ctrl-Z or a kill of the whole job does not reach it.
         self._group = os.getpgrp() if _has_terminal() else 0
@@ -51,7 +51,7 @@ class LockedCommand:
                 close_fds=False,
                 process_group=0,
             )
-        self._orders.setblocking(False)
+        self._control.setblocking(False)
 
     async def run(self, address: str | None, name: str, *, shared: bool, wait: float | None) -> int:
         """Returns the exit status."""
@@ -65,14 +65,14 @@ class LockedCommand:
                 try:
                     return await self._supervise(self._lock)
                 finally:
-                    self._orders.close()
+                    self._control.close()
                     guardian.kill_descendants()  # Should the guardian itself have been killed.
                     self._switch.close()
                     await self._lock.release()
         except asyncio.CancelledError:
             return 128 + self._interrupted_by
         finally:
-            self._orders.close()
+            self._control.close()
             self._guardian.wait()
 
     async def _supervise(self, lock: AsyncLock) -> int:
@@ -80,36 +80,36 @@ class LockedCommand:
         lost = asyncio.create_task(lock.lost.wait())
         while not ended.done() and not lost.done():
             self._step_s = max(self._step_s, (lock.lease_end - boot_time()) / _STEPS_PER_LEASE)
-            self._order(0)
+            self._send_heartbeat(0)
             await asyncio.wait([ended, lost], timeout=self._step_s, return_when=asyncio.FIRST_COMPLETED)
         lost.cancel()
-        self._order(guardian.STOP_ALL)
+        self._send_heartbeat(guardian.STOP_ALL)
         status = await ended
         lock.check()
-        complaint = self._complaint()
-        if complaint == guardian.EXPIRED:
+        error = self._guardian_error()
+        if error == guardian.EXPIRED:
             raise LockLost(f"The command was killed, since the lock {lock.name!r} was not renewed in time.")
-        if complaint:
-            say_to_stderr(complaint.decode())
+        if error:
+            say_to_stderr(error.decode())
         return status if status >= 0 else 128 - status
 
-    def _complaint(self) -> bytes:
-        # Orders that the guardian never read make the first attempt fail.
+    def _guardian_error(self) -> bytes:
+        # If the guardian exited with heartbeats unread, the first recv fails with ECONNRESET.
         for _ in range(2):
             with suppress(OSError):
-                return self._orders.recv(4096)
+                return self._control.recv(4096)
         return b""
 
-    def _order(self, number: int) -> None:
+    def _send_heartbeat(self, number: int) -> None:
         assert self._lock
         with suppress(OSError):
             deadline = self._lock.lease_end - self._step_s
-            self._orders.send(guardian.ORDER.pack(self._lock.token, deadline, number))
+            self._control.send(guardian.HEARTBEAT.pack(self._lock.token, deadline, number))
 
     def _listen_for_signals(self) -> None:
-        """Uses `sigwaitinfo`, which tells a signal from the terminal: the command has had that one too."""
+        """Forwards signals, except the terminal's, which the command got too. `sigwaitinfo` tells which."""
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        numbers = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+        numbers = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
         def take(number: int, from_terminal: bool) -> None:
@@ -117,7 +117,7 @@ class LockedCommand:
                 self._interrupted_by = number
                 task.cancel()
             elif not from_terminal:
-                self._order(number)
+                self._send_heartbeat(number)
 
         def listen() -> None:
             with suppress(RuntimeError):  # The loop is closed.

@@ -19,11 +19,11 @@ from sheepgroup.errors import InvalidInput, NotFound, SheepgroupError, Unavailab
 from sheepgroup.logs import escaped
 lazy from sheepgroup.client.runner import run
 lazy from sheepgroup.client.store import AsyncStoreClient, StoreClient
+lazy from sheepgroup.client.store.atomic_files import replacing, sync
 lazy from sheepgroup.client.store.folders import Copied, get_folder, put_folder
-lazy from sheepgroup.client.store_drafts import replacing, sync
 lazy from sheepgroup.rpc.store_pb2 import ObjectInfo
 
-_LEAST_TIMEOUT_S = 0.1
+_MIN_TIMEOUT_S = 0.1
 _timeout_option = click.option(
     "--timeout", type=Seconds(), default=10, show_default=True, help="How long to try without progress."
 )
@@ -37,13 +37,14 @@ def _with_store[T](timeout: float, work: Callable[[AsyncStoreClient], Awaitable[
 
     async def session() -> T:
         try:
-            async with AsyncStoreClient(address, timeout=max(timeout, _LEAST_TIMEOUT_S)) as store:
+            async with AsyncStoreClient(address, timeout=max(timeout, _MIN_TIMEOUT_S)) as store:
                 return await work(store)
         finally:
             ended.set()
 
     def stop(number: int, _: Any) -> None:
-        # A partial file is removed as the work unwinds. A read of stdin never does, so nothing waits for it.
+        # The exception cancels the work, which removes any partial file. A thread that is reading stdin
+        # cannot be cancelled, so it is not waited for.
         stopping.append(number)
         raise KeyboardInterrupt
 
@@ -57,7 +58,7 @@ def _with_store[T](timeout: float, work: Callable[[AsyncStoreClient], Awaitable[
         os._exit(128 + stopping[0])
 
 
-def _described(info: ObjectInfo) -> dict[str, Any]:
+def _info_json(info: ObjectInfo) -> dict[str, Any]:
     time = output.iso_time(info.time_ms)
     return {
         "key": info.key,
@@ -117,7 +118,7 @@ def put(
             timeout, lambda store: store.put_from(key, source, if_version=condition, progress=update)
         )
     if as_json:
-        return output.say_json(_described(info))
+        return output.say_json(_info_json(info))
     return output.say(f"Stored {escaped(key)}, {output.size(info.size)}, as version {info.version}.")
 
 
@@ -186,7 +187,7 @@ def get(
         info = _with_store(timeout, fetch)
     if stale:
         output.say_to_stderr(f"This is a stale read of version {info.version}; a later one may exist.")
-    return output.say_json(_described(info) | {"stale": stale}) if as_json else None
+    return output.say_json(_info_json(info) | {"stale": stale}) if as_json else None
 
 
 @object.command()
@@ -196,7 +197,7 @@ def get(
 @node_option
 def stat(key: str, timeout: float, as_json: bool) -> None:
     """Show an object's size, version and checksum."""
-    described = _described(_with_store(timeout, lambda store: store.stat(key)))
+    described = _info_json(_with_store(timeout, lambda store: store.stat(key)))
     if as_json:
         output.say_json(described)
     else:
@@ -218,10 +219,10 @@ def list_(prefix: str, long: bool, after: str, limit: int | None, timeout: float
         details = f"{info.size:>12}  {output.iso_time(info.time_ms)}  {info.version}  " if long else ""
         return f"{details}{escaped(info.key)}\n"
 
-    with StoreClient(node_address(), timeout=max(timeout, _LEAST_TIMEOUT_S)) as store:
+    with StoreClient(node_address(), timeout=max(timeout, _MIN_TIMEOUT_S)) as store:
         pages = store.pages(prefix, after=after, limit=limit or sys.maxsize)
         if as_json:
-            output.say_json_list(_described(info) for page in pages for info in page.objects)
+            output.say_json_list(_info_json(info) for page in pages for info in page.objects)
         else:
             for page in pages:
                 click.echo("".join(map(line, page.objects)), nl=False)
@@ -253,7 +254,7 @@ def locate(key: str, timeout: float, as_json: bool) -> None:
     exists = found.HasField("object")
     if as_json:
         copies = [{"name": c.name, "id": c.node_id, "role": c.role, "state": c.state} for c in found.copies]
-        described = _described(found.object) if exists else None
+        described = _info_json(found.object) if exists else None
         output.say_json(
             {"key": key, "shard": found.shard, "object": described, "copies": copies, "reason": found.reason}
         )

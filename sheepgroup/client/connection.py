@@ -60,23 +60,23 @@ class Connection:
 
     @asynccontextmanager
     async def within(self, seconds: float | None) -> AsyncIterator[None]:
-        """Bounds what the block awaits, and explains its gRPC failures. None is no bound."""
+        """Gives the block a timeout (None for none), and turns its gRPC failures into our errors."""
         try:
             async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
             raise TimedOut(f"The node at {self.address} did not answer within {seconds:g} s.") from None
         except grpc.aio.AioRpcError as error:
-            raise self._blame_certificate(error) or explain(error, self.address) from None
+            raise self._certificate_error(error) or explain(error, self.address) from None
         except asyncio.CancelledError:
-            # Closing a channel cancels its calls, which must not pass for the cancelling of their callers.
+            # Closing a channel cancels its calls. Report that as an error, unless the task was cancelled.
             if self._closed and (task := asyncio.current_task()) and not task.cancelling():
                 raise Unavailable(CLOSED) from None
             raise
 
-    def _blame_certificate(self, error: grpc.aio.AioRpcError) -> Denied | None:
-        """A node that refuses an exported certificate just hangs up, so the reason is looked for here."""
-        # INTERNAL hides the true status of a stream that ended under a write.
+    def _certificate_error(self, error: grpc.aio.AioRpcError) -> Denied | None:
+        """A node that refuses a certificate just hangs up, so this checks ours for the likely reason."""
+        # gRPC reports INTERNAL in place of the true status if a stream ends during a write.
         if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL):
             return None
         details = error.details() or ""

@@ -14,7 +14,7 @@ lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
 _RENEWALS_PER_LEASE = 8
 _REQUESTS_PER_RENEWAL = 64
-"""Renewals share the stream, and a lease would run out behind a longer queue."""
+"""At most this many requests go ahead of a renewal, or the lease could expire while that waits in line."""
 _WARNING_SHARE = 1 / 6
 """The part of a full lease that a holder has left, at least, when it is told that a lock is lost."""
 _REFUSALS: dict[int, type[SheepgroupError]] = {
@@ -28,13 +28,13 @@ class LockLost(Unavailable):
     """The lock was lost before its holder gave it back."""
 
 
-class _Lost(asyncio.Event):
+class _LostEvent(asyncio.Event):
     def __init__(self, is_lost: Callable[[], bool]) -> None:
         super().__init__()
         self._is_lost = is_lost
 
     def is_set(self) -> bool:
-        """Just after a pause or a suspend, the event loop has not yet had its turn to set it."""
+        """Also checks the lease, since just after a pause the timer that sets the event has not run."""
         return super().is_set() or self._is_lost()
 
 
@@ -44,7 +44,7 @@ class AsyncLock:
     def __init__(self, session: LockSession, request_id: int, name: str) -> None:
         self.name = name
         self.token = 0
-        self.lost: asyncio.Event = _Lost(lambda: bool(self.why_lost))
+        self.lost: asyncio.Event = _LostEvent(lambda: bool(self.why_lost))
         self._why_lost = ""
         self._session = session
         self._id = request_id
@@ -110,7 +110,7 @@ class LockSession:
         self.why_lapsed = f"The node at {connection.address} did not renew its lease in time."
         self._connection = connection
         self._closed = False
-        self._full_s = 0.0
+        self._full_lease_s = 0.0
         self._ids = itertools.count(1)
         self._requests: dict[int, AsyncLock] = {}
         self._renewal_sent: float | None = None
@@ -131,7 +131,7 @@ class LockSession:
         return boot_time() < self._warn_at()
 
     async def acquire(self, request: LockRequest.Acquire) -> AsyncLock | None:
-        """None if the grant came when there was no lease to use it under, and was given back."""
+        """Returns None if the lock was granted while the lease had lapsed; it is then released again."""
         request.id = next(self._ids)
         lock = self._requests[request.id] = AsyncLock(self, request.id, request.name)
         self._send(LockRequest(acquire=request), lock)
@@ -156,7 +156,7 @@ class LockSession:
             await self._connection.answer(lock._released.wait(), self._lease_left_s())
 
     async def close(self) -> None:
-        """Lets the last releases arrive. A lock still in use is lost, and passes on after its lease."""
+        """Sends the queued releases. A lock still held is lost, and is freed when its lease ends."""
         while self._backlog:
             request, _ = self._backlog.popleft()
             if request.HasField("release"):
@@ -168,7 +168,7 @@ class LockSession:
         await asyncio.wait([self._reader])
 
     def _lease_left_s(self) -> float:
-        """How long it is worth waiting to tell the node something."""
+        """How long to wait for a release. Once the lease has ended, the node frees the lock anyway."""
         return min(max(0, self.lease_end - boot_time()), self._connection.timeout)
 
     def _ask_release(self, lock: AsyncLock) -> None:
@@ -191,7 +191,7 @@ class LockSession:
             lock._sent.set()
 
     def _warn_at(self) -> float:
-        return self.lease_end - self._full_s * _WARNING_SHARE
+        return self.lease_end - self._full_lease_s * _WARNING_SHARE
 
     def _renew(self) -> None:
         if self._renewal_sent is None:
@@ -203,13 +203,13 @@ class LockSession:
         try:
             async for batch in self._connection.replies(self._call):
                 for reply in batch.replies:
-                    self._take(reply)
+                    self._handle_reply(reply)
         except SheepgroupError as error:
             failure = error
         finally:
             self._end(Unavailable(CLOSED) if self._closed else failure)
 
-    def _take(self, reply: LockReply) -> None:
+    def _handle_reply(self, reply: LockReply) -> None:
         kind = reply.WhichOneof("kind")
         if kind == "lease":
             return self._extend(reply.lease)
@@ -229,11 +229,11 @@ class LockSession:
         if not self.has_lease():
             self._lapse()
         self.lease_end = max(self.lease_end, self._renewal_sent + lease.valid_s)
-        self._full_s, self._renewal_sent = lease.full_s, None
+        self._full_lease_s, self._renewal_sent = lease.full_s, None
         if self._renewal_timer:
             self._renewal_timer.cancel()
         self._renewal_timer = asyncio.get_running_loop().call_later(
-            min(self._full_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew
+            min(self._full_lease_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew
         )
         self._lapse_timer = self._lapse_timer or BootTimer(self._lapse)
         self._lapse_timer.set(self._warn_at())

@@ -62,7 +62,7 @@ class Stream[T]:
         return await anext(self._items)
 
     def next(self, timeout: float | None = None) -> T:
-        """The next item. After `TimedOut` for want of one, the stream goes on, and nothing is lost."""
+        """The next item. After `TimedOut` the stream stays usable, and no item is lost."""
         future = self._next = self._next or _submit(self._read())
         try:
             item = future.result(timeout)
@@ -94,7 +94,7 @@ class Stream[T]:
 
 
 class Blocking[A]:
-    """The blocking face of an asyncio object. Give it methods with `blocking` and `streaming`."""
+    """A blocking wrapper of an asyncio object. Give it methods with `blocking` and `streaming`."""
 
     def __init__(self, inner: A) -> None:
         self.inner = inner

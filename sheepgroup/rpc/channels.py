@@ -25,7 +25,7 @@ OWN_ERROR = "sheepgroup-error"
 """Trailing metadata on a failure whose text is ours, and not gRPC's."""
 
 _BROKEN_WRITE = "Internal error from Core"
-"""What grpc.aio puts in place of a stream's true status, when that stream ends under a write."""
+"""What grpc.aio puts in place of a stream's true status, when that stream ends during a write."""
 
 KEEPALIVE_OPTIONS = (
     ("grpc.keepalive_time_ms", 10_000),
@@ -34,7 +34,7 @@ KEEPALIVE_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _OPTIONS = (
-    # Only a node can answer, and one lock with all its waiters may outgrow any request.
+    # Replies come only from trusted nodes, and a lock with many waiters can make a very large one.
     ("grpc.max_receive_message_length", -1),
     ("grpc.ssl_target_name_override", SERVER_NAME),
     ("grpc.enable_http_proxy", 0),

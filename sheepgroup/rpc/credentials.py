@@ -25,7 +25,7 @@ SERVER_NAME = "sheepgroup"
 EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
 
 _FILES = ("ca.pem", "cert.pem", "key.pem")
-# Whoever holds the key can make any certificate, so a wrong clock need not lock a node out.
+# Valid at any date, so that a wrong clock locks no node out. Key holders could make any certificate.
 _ALWAYS = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
@@ -40,7 +40,7 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Credentials:
-    """Three PEM texts: whom to trust, who we are, and the proof."""
+    """Three PEM texts: whom to trust, our certificate, and its private key."""
 
     authorities: bytes
     certificate: bytes
@@ -52,7 +52,7 @@ class Credentials:
         if folder := os.environ.get("SHEEPGROUP_CERT_DIR"):
             return cls.load(Path(folder))
         if folder is not None:
-            # A job that was meant to have one role would get all rights from a key that is at hand.
+            # Never fall back to the cluster key, which would give all rights to a job meant to have few.
             raise Denied(
                 "SHEEPGROUP_CERT_DIR is empty: name a certificate's folder, or unset it to use the key."
             )

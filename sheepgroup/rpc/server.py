@@ -37,7 +37,7 @@ _calls: WeakSet[asyncio.Task[Any]] = WeakSet()
 
 
 def allow_many_clients() -> None:
-    """Each takes a descriptor, and the usual soft limit is below the stated number of clients."""
+    """Each client takes a descriptor, and the usual soft limit is below the documented number of clients."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

@@ -1,4 +1,4 @@
-"""Clients of the Store service: the asyncio one, and the same for blocking callers."""
+"""The asyncio client of the Store service."""
 
 import asyncio
 import builtins
@@ -7,7 +7,7 @@ import math
 import os
 import random
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import IO, Any, Self
 
@@ -17,7 +17,6 @@ from zlib_ng.zlib_ng import crc32
 from sheepgroup import errors
 from sheepgroup import store_protocol as rules
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
-from sheepgroup.client.runner import Blocking, blocking, streaming
 from sheepgroup.client.store.request_stream import Retryable
 from sheepgroup.client.store.routes import Routes
 from sheepgroup.client.store.streams import Progress, Range, Sink, Source
@@ -30,8 +29,8 @@ ABSENT = ""
 """As `if_version`: the object must not exist."""
 
 _SLOWEST_BYTES_PER_S = 5 << 20
-"""A replica that missed an upload copies it before the put is answered."""
-_ATTEMPTS_AT_A_FILE = 3
+"""Extends the timeout of a large put, since a replica that missed the upload must copy it first."""
+_TRANSFER_ATTEMPTS = 3
 
 
 class Conflict(errors.WrongState):
@@ -85,7 +84,7 @@ class AsyncStoreClient:
         """With `if_version`, raises `Conflict` unless the object has that version, or is `ABSENT`."""
         if len(data) > rules.MAX_SMALL_BYTES:
             return await self.put_from(key, io.BytesIO(data), if_version=if_version)
-        request = self._write(key, if_version)
+        request = self._write_request(key, if_version)
         request.write.data, request.write.crc32 = data, crc32(data)
         return _checked(await self._routes.do(key, request, len(data), self._routes.timeout)).object
 
@@ -96,14 +95,14 @@ class AsyncStoreClient:
 
         Raises `FileChanged`, and stores nothing, if the file is written to meanwhile.
         """
-        request = self._write(key, if_version)
+        request = self._write_request(key, if_version)
         upload = Source(source, progress)
         if len(first := await upload.first_block()) <= rules.MAX_SMALL_BYTES:
             return await self.put(key, first, if_version=if_version)
-        for _ in range(_ATTEMPTS_AT_A_FILE):
+        for _ in range(_TRANSFER_ATTEMPTS):
             request.write.file.CopyFrom(await self._routes.retrying(lambda: self._upload(key, upload)))
-            patience_s = self._routes.timeout + request.write.file.size / _SLOWEST_BYTES_PER_S
-            reply = await self._routes.do(key, request, 0, patience_s)
+            timeout_s = self._routes.timeout + request.write.file.size / _SLOWEST_BYTES_PER_S
+            reply = await self._routes.do(key, request, 0, timeout_s)
             # The nodes that took the upload may have gone, or started again, before the put.
             if reply.failure != wire.FAILURE_DAMAGED:
                 return _checked(reply).object
@@ -111,12 +110,12 @@ class AsyncStoreClient:
 
     async def delete(self, key: str, *, if_version: str | None = None) -> None:
         """Raises `NotFound` if there is no such object."""
-        request = self._write(key, if_version)
+        request = self._write_request(key, if_version)
         request.write.delete = True
         _checked(await self._routes.do(key, request, 0, self._routes.timeout))
 
     @staticmethod
-    def _write(key: str, if_version: str | None) -> wire.Request:
+    def _write_request(key: str, if_version: str | None) -> wire.Request:
         request = wire.Request()
         write = request.write
         write.key, write.id = rules.check_key(key), os.urandom(rules.ID_BYTES)
@@ -142,9 +141,9 @@ class AsyncStoreClient:
             call.cancel()
 
     async def stat(self, key: str) -> ObjectInfo:
-        return (await self._describe(key, head=True)).object
+        return (await self._lookup(key, head=True)).object
 
-    async def _describe(self, key: str, *, head: bool = False) -> wire.Reply:
+    async def _lookup(self, key: str, *, head: bool = False) -> wire.Reply:
         request = wire.Request(get=wire.Get(key=rules.check_key(key), head=head))
         return _checked(await self._routes.do(key, request, 0, self._routes.timeout))
 
@@ -188,43 +187,43 @@ class AsyncStoreClient:
         self,
         key: str,
         wanted: Range,
-        take: Callable[[bytes], Awaitable[None]],
-        take_back: Callable[[], None] | None,
+        write: Callable[[bytes], Awaitable[None]],
+        discard: Callable[[], None] | None,
         *,
         stale: bool = False,
     ) -> ObjectInfo:
         failures = 0
         while True:
-            reply = await (self._describe_stale(key) if stale else self._describe(key))
+            reply = await (self._lookup_stale(key) if stale else self._lookup(key))
             info = reply.object
             if info.version != wanted.version:
-                if wanted.done and not take_back:
+                if wanted.done and not discard:
                     raise errors.Unavailable(
                         f"The object {key!r} was replaced while it was read; get it again."
                     )
-                if wanted.done and take_back:
-                    take_back()
+                if wanted.done and discard:
+                    discard()
                 wanted.restart(info)
                 failures = 0
             if not reply.file:
                 if crc32(data := reply.data) != info.crc32:
                     raise errors.Damaged(f"The bytes of {key!r} were damaged on their way.")
-                await take(data[wanted.offset : wanted.offset + wanted.size])
+                await write(data[wanted.offset : wanted.offset + wanted.size])
                 return info
             done_before = wanted.done
             try:
-                await self._download(reply, wanted, take)
+                await self._download(reply, wanted, write)
                 return info
             except (errors.Unavailable, errors.Damaged) as error:
                 failures = 1 if wanted.done > done_before else failures + 1
-                if failures >= _ATTEMPTS_AT_A_FILE:
+                if failures >= _TRANSFER_ATTEMPTS:
                     raise type(error)(f"Cannot read {key!r}. {error}") from None
                 await asyncio.sleep(0.1 * failures)
 
     async def _download(
-        self, reply: wire.Reply, wanted: Range, take: Callable[[bytes], Awaitable[None]]
+        self, reply: wire.Reply, wanted: Range, write: Callable[[bytes], Awaitable[None]]
     ) -> None:
-        """Goes on at the next holder from where the last one failed."""
+        """Tries each node that holds the file, resuming at the byte where the one before failed."""
         file = wire.File(name=reply.file, size=reply.object.size, crc32=reply.object.crc32)
         failure: errors.SheepgroupError = Retryable("No node holds it.")
         for address in reply.holders:
@@ -239,7 +238,7 @@ class AsyncStoreClient:
                     whole = request.length == file.size and len(data) == wanted.left
                     if checksum != chunk.crc32 or (whole and checksum != file.crc32):
                         raise errors.Damaged(f"The bytes from {address} were damaged on their way.")
-                    await take(data)
+                    await write(data)
                     wanted.done += len(data)
                 return
             except (errors.Unavailable, errors.Damaged) as error:
@@ -248,11 +247,11 @@ class AsyncStoreClient:
                 call.cancel()
         raise failure
 
-    async def _describe_stale(self, key: str) -> wire.Reply:
+    async def _lookup_stale(self, key: str) -> wire.Reply:
         rules.check_key(key)
         info = await self._routes.info(self._routes.seeds[0])
-        self._routes.keep_to(info.last.cluster_id)
-        # Versions from different histories cannot be compared.
+        self._routes.pin_cluster(info.last.cluster_id)
+        # Strangers have another epoch history, so their versions cannot be compared with the members'.
         strangers = {node.id for node in info.strangers}
         nodes = [info.node] if info.node.id in strangers else [info.node, *info.present, *info.last.members]
         asked = {
@@ -280,12 +279,12 @@ class AsyncStoreClient:
         )
         return _checked(newest)
 
-    async def _ask[R: (wire.ListRequest, wire.Get, wire.HealthRequest, wire.CheckRequest), T](
+    async def _call[R: (wire.ListRequest, wire.Get, wire.HealthRequest, wire.CheckRequest), T](
         self,
         method: Callable[[StoreAsyncStub], Callable[[R], Awaitable[T]]],
         request: R,
         key: str = "",
-        patience_s: float | None = None,
+        timeout_s: float | None = None,
     ) -> T:
         """Calls the key's primary, or any node."""
 
@@ -293,7 +292,7 @@ class AsyncStoreClient:
             address = self._routes.primary(key) if key else random.choice(self._routes.stores)
             request.cluster_id = self._routes.cluster_id
             return await self._routes.watched(
-                address, method(self._routes.store(address))(request), patience_s
+                address, method(self._routes.store(address))(request), timeout_s
             )
 
         return await self._routes.retrying(attempt)
@@ -309,7 +308,7 @@ class AsyncStoreClient:
             after=rules.check_key(after, may_be_empty=True),
             limit=min(limit, rules.MAX_PAGE_OBJECTS),
         )
-        return await self._ask(lambda store: store.List, request)
+        return await self._call(lambda store: store.List, request)
 
     async def list(
         self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize
@@ -332,49 +331,12 @@ class AsyncStoreClient:
 
     async def locate(self, key: str) -> wire.Location:
         request = wire.Get(key=rules.check_key(key))
-        return await self._ask(lambda store: store.Locate, request, key)
+        return await self._call(lambda store: store.Locate, request, key)
 
     async def health(self, without: str = "") -> wire.StoreHealth:
         """With a node's id, it also says what giving that node up would lose."""
-        return await self._ask(lambda store: store.Health, wire.HealthRequest(without=without))
+        return await self._call(lambda store: store.Health, wire.HealthRequest(without=without))
 
     async def check(self) -> wire.CheckResult:
         """Verifies and repairs every copy. It takes as long as reading all the data."""
-        return await self._ask(lambda store: store.Check, wire.CheckRequest(), patience_s=math.inf)
-
-
-class StoreClient(Blocking[AsyncStoreClient]):
-    """Has the methods of `AsyncStoreClient`, which describes them. Any thread may use it."""
-
-    def __init__(
-        self,
-        address: str | Sequence[str] | None = None,
-        credentials: Credentials | None = None,
-        *,
-        timeout: float = DEFAULT_TIMEOUT_S,
-    ) -> None:
-        super().__init__(AsyncStoreClient(address, credentials, timeout=timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    close = blocking(AsyncStoreClient.close)
-    put = blocking(AsyncStoreClient.put)
-    put_from = blocking(AsyncStoreClient.put_from)
-    get = blocking(AsyncStoreClient.get)
-    get_with_info = blocking(AsyncStoreClient.get_with_info)
-    get_into = blocking(AsyncStoreClient.get_into)
-    stat = blocking(AsyncStoreClient.stat)
-    delete = blocking(AsyncStoreClient.delete)
-    list_page = blocking(AsyncStoreClient.list_page)
-    pages = streaming(AsyncStoreClient.pages)
-    locate = blocking(AsyncStoreClient.locate)
-    health = blocking(AsyncStoreClient.health)
-    check = blocking(AsyncStoreClient.check)
-
-    def list(self, prefix: str = "", *, after: str = "", limit: int = sys.maxsize) -> Iterator[ObjectInfo]:
-        # By the page, since each trip to the event loop's thread costs as much as a dozen keys.
-        return (info for page in self.pages(prefix, after=after, limit=limit) for info in page.objects)
+        return await self._call(lambda store: store.Check, wire.CheckRequest(), timeout_s=math.inf)

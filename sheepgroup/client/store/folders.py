@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from sheepgroup.client.store.atomic_files import PRIVATE, replacing, sync
 from sheepgroup.client.store.client import AsyncStoreClient
 from sheepgroup.client.store.streams import FileChanged, Progress
-from sheepgroup.client.store_drafts import PRIVATE, replacing, sync
 from sheepgroup.errors import InvalidInput, NotFound
 from sheepgroup.folders import make_folder
 from sheepgroup.rpc.store_pb2 import ObjectInfo
@@ -22,7 +22,7 @@ from sheepgroup.store_protocol import MAX_SMALL_BYTES, check_key
 _AT_ONCE = 96
 _LARGE_AT_ONCE = 2
 _SYNCS_AT_ONCE = 32
-"""A file system commits the syncs that are waiting together."""
+"""Many, because a file system serves all the syncs that are waiting with one commit."""
 _BAD_PLACE = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -151,7 +151,8 @@ async def _fetch(
     store: AsyncStoreClient, listed: ObjectInfo, file: IO[bytes], progress: Progress
 ) -> ObjectInfo:
     if listed.size <= MAX_SMALL_BYTES:
-        # Handing so little to a thread costs more than writing it. It may have grown since it was listed.
+        # A small object is written here, which is cheaper than handing it to a thread. It may have been
+        # replaced by a large one since it was listed.
         data, info = await store.get_with_info(listed.key, length=MAX_SMALL_BYTES)
         if len(data) == info.size:
             file.write(data)

@@ -26,14 +26,14 @@ lazy from sheepgroup.rpc.store_pb2_grpc import StoreAsyncStub
 
 _OVERDUE_S = 0.25
 """After this long without an answer, the client looks whether the node is still a member."""
-_ASK_S = 2.0
-_ASKED_AT_ONCE = 3
-_DAEMONS_KEPT = 32
-"""Connections to all daemons and all storage nodes would exceed the usual limit of 1,024 descriptors."""
+_LOOKUP_TIMEOUT_S = 2.0
+_LOOKUP_FANOUT = 3
+_MAX_DAEMON_CONNECTIONS = 32
+"""Connecting to every daemon of a large cluster could exceed the usual limit of 1,024 descriptors."""
 
 
-async def _first_answer[T](attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
-    """If all fail, raises the first one's failure."""
+async def _first_success[T](attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
+    """Runs all at once, and returns the first success. If all fail, raises the first one's failure."""
     tasks = [asyncio.create_task(attempt) for attempt in attempts]
     try:
         for finished in asyncio.as_completed(tasks):
@@ -46,17 +46,19 @@ async def _first_answer[T](attempts: Iterable[Coroutine[Any, Any, T]]) -> T:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _some(items: Sequence[str]) -> list[str]:
-    return random.sample(items, min(len(items), _ASKED_AT_ONCE))
+def _sample(items: Sequence[str]) -> list[str]:
+    return random.sample(items, min(len(items), _LOOKUP_FANOUT))
 
 
 class Routes:
+    """The shard map, kept up to date, and the connections to the nodes in it."""
+
     def __init__(self, seeds: Sequence[str | None], credentials: Credentials | None, timeout: float) -> None:
         self.credentials = credentials or Credentials.find()
         self.timeout = timeout
         self.map = wire.ShardMap()
         self.cluster_id = ""
-        """Of the first cluster that answered. The client keeps to it, whoever has its addresses later."""
+        """The first cluster that answered. Another that later uses the same addresses is refused."""
         self.stores: list[str] = []
         self._connections = {c.address: c for c in (Connection(seed, self.credentials) for seed in seeds)}
         self.seeds = list(self._connections)
@@ -71,7 +73,7 @@ class Routes:
         self._closed = True
         for task in filter(None, (self._refreshing, self._watching)):
             task.cancel()
-        await self._forget(list(self._connections), Unavailable(CLOSED))
+        await self._disconnect(list(self._connections), Unavailable(CLOSED))
 
     def _connection(self, address: str) -> Connection:
         if self._closed:
@@ -86,7 +88,7 @@ class Routes:
     def primary(self, key: str) -> str:
         return self._primaries[shard_of(key, len(self._primaries))]
 
-    async def _forget(self, addresses: list[str], why: SheepgroupError) -> None:
+    async def _disconnect(self, addresses: list[str], why: SheepgroupError) -> None:
         for address in addresses:
             if stream := self._streams.pop(address, None):
                 stream.fail(why)
@@ -94,7 +96,7 @@ class Routes:
             await connection.close()
 
     async def retrying[T](self, attempt: Callable[[], Awaitable[T]], deadline: float | None = None) -> T:
-        """Tries with a fresh map each time. Without a deadline, the time runs from the first failure."""
+        """Retries after `Retryable`, with a fresh map. The default deadline counts from the first failure."""
         for failures in itertools.count():
             try:
                 if failures or not self._primaries:
@@ -119,29 +121,29 @@ class Routes:
 
     async def _refresh(self) -> SheepgroupError | None:
         known = [node.address for node in self.map.nodes if node.address not in self.seeds]
-        if len(idle := list(self._connections.keys() & known)) > _DAEMONS_KEPT:
-            await self._forget(idle, Retryable(CLOSED))
+        if len(idle := list(self._connections.keys() & known)) > _MAX_DAEMON_CONNECTIONS:
+            await self._disconnect(idle, Retryable(CLOSED))
         try:
-            found = await _first_answer(
+            found = await _first_success(
                 (
-                    *map(self._map_by_way_of, (*self.seeds, *_some(known))),
-                    *(self._map_at(address, self.cluster_id) for address in _some(self.stores)),
+                    *map(self._map_via_daemon, (*self.seeds, *_sample(known))),
+                    *(self._map_from_store(address, self.cluster_id) for address in _sample(self.stores)),
                 )
             )
-            self.keep_to(found.cluster_id)
+            self.pin_cluster(found.cluster_id)
         except SheepgroupError as error:
-            # A client that has never seen the cluster run has been pointed at the wrong place, or too early.
+            # With no map yet, the address is likely wrong or the cluster not started, so fail at once.
             return Retryable(str(error)) if self.stores else error
         if found.fence > self.map.fence:
             self.map, self.stores = found, [node.store_address for node in found.nodes]
             self._primaries = [self.stores[index] for index in found.primaries]
             needed = {*self.seeds, *self.stores, *(node.address for node in found.nodes)}
-            await self._forget(
+            await self._disconnect(
                 [a for a in self._connections if a not in needed], Retryable("A storage node left.")
             )
         return None
 
-    def keep_to(self, cluster_id: str) -> None:
+    def pin_cluster(self, cluster_id: str) -> None:
         self.cluster_id = self.cluster_id or cluster_id
         if cluster_id != self.cluster_id:
             raise Unavailable("The node that answered belongs to another cluster than the one before it.")
@@ -149,9 +151,11 @@ class Routes:
     async def info(self, address: str) -> ClusterInfo:
         connection = self._connection(address)
         admin: AdminAsyncStub = connection.stub(AdminStub)
-        return await connection.answer(admin.Info(InfoRequest()), _ASK_S if self.stores else self.timeout)
+        return await connection.answer(
+            admin.Info(InfoRequest()), _LOOKUP_TIMEOUT_S if self.stores else self.timeout
+        )
 
-    async def _map_by_way_of(self, address: str) -> wire.ShardMap:
+    async def _map_via_daemon(self, address: str) -> wire.ShardMap:
         info = await self.info(address)
         stores = [node.store_address for node in info.last.members if node.store_address]
         if info.status not in (group.STATUS_RUNNING, group.STATUS_CHANGING):
@@ -160,21 +164,18 @@ class Routes:
                 f"The store cannot be used through {info.node.name}, which is {status}. {info.reason}"
             )
         if not stores:
-            none = info.status == group.STATUS_RUNNING
-            raise (
-                WrongState("No member of this cluster has a storage node.")
-                if none
-                else Retryable(info.reason)
-            )
+            if info.status == group.STATUS_RUNNING:
+                raise WrongState("No member of this cluster has a storage node.")
+            raise Retryable(info.reason)
         own = info.node.store_address
         cluster_id = self.cluster_id or info.last.cluster_id
-        asked = [own] if own in stores else _some(stores)
-        return await _first_answer(self._map_at(store, cluster_id) for store in asked)
+        asked = [own] if own in stores else _sample(stores)
+        return await _first_success(self._map_from_store(store, cluster_id) for store in asked)
 
-    async def _map_at(self, address: str, cluster_id: str) -> wire.ShardMap:
+    async def _map_from_store(self, address: str, cluster_id: str) -> wire.ShardMap:
         try:
             found = await self.store(address).Map(
-                wire.MapRequest(), timeout=_ASK_S if self.stores else self.timeout
+                wire.MapRequest(), timeout=_LOOKUP_TIMEOUT_S if self.stores else self.timeout
             )
         except grpc.aio.AioRpcError as error:
             raise explain_store_error(error, address) from None
@@ -182,7 +183,7 @@ class Routes:
             raise Unavailable(f"The storage node at {address} belongs to another cluster now.")
         return found
 
-    async def watched[T](self, address: str, call: Awaitable[T], patience_s: float | None = None) -> T:
+    async def watched[T](self, address: str, call: Awaitable[T], timeout_s: float | None = None) -> T:
         """Awaits a call to a storage node, unless that node stops being a member, or takes too long."""
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task
@@ -196,7 +197,7 @@ class Routes:
 
         timer, cancellations = loop.call_later(_OVERDUE_S, overdue), task.cancelling()
         try:
-            async with asyncio.timeout(None if patience_s == math.inf else patience_s or self.timeout):
+            async with asyncio.timeout(None if timeout_s == math.inf else timeout_s or self.timeout):
                 return await call
         except TimeoutError:
             raise Retryable(f"The storage node at {address} does not answer.") from None
@@ -212,9 +213,13 @@ class Routes:
         finally:
             timer.cancel()
 
-    async def do(self, key: str, request: wire.Request, size: int, patience_s: float) -> wire.Reply:
-        """The reply of the key's primary. A write that fails is marked, so that it may be sent again."""
-        deadline = time.monotonic() + patience_s
+    async def do(self, key: str, request: wire.Request, size: int, timeout_s: float) -> wire.Reply:
+        """The reply of the key's primary.
+
+        A write with an unknown outcome is resent with `retry_after`, the node's clock before it was first
+        sent, so that the node can check whether it was applied already.
+        """
+        deadline = time.monotonic() + timeout_s
         is_write = request.HasField("write")
 
         async def attempt() -> wire.Reply:
@@ -224,7 +229,7 @@ class Routes:
                 stream = await self._open_stream(address)
             request.tag, request.fence, clock = next(self._tags), fence, stream.clock
             if not self._watching:
-                self._watching = asyncio.create_task(self._watch())
+                self._watching = asyncio.create_task(self._watch_deadlines())
             reply = None
             try:
                 reply = await stream.send(request, size, deadline)
@@ -246,8 +251,8 @@ class Routes:
             raise type(stream.failure)(str(stream.failure))
         return stream
 
-    async def _watch(self) -> None:
-        """One timer for all requests: a frozen node breaks no connection."""
+    async def _watch_deadlines(self) -> None:
+        """Expires requests, and refreshes the map when one is slow: a frozen node keeps its connection."""
         while True:
             await asyncio.sleep(_OVERDUE_S)
             now = time.monotonic()

@@ -4,19 +4,19 @@ import asyncio
 import os
 import stat
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from typing import IO
 
 from zlib_ng.zlib_ng import crc32
 
+from sheepgroup.background_io import BackgroundIO
 from sheepgroup.errors import InvalidInput, SheepgroupError, Unavailable
 from sheepgroup.rpc.store_pb2 import ObjectInfo, UploadPart
 from sheepgroup.store_protocol import BLOCK_BYTES
 from sheepgroup.streams import descriptor_of, flush_all, read_some, write_all
 
 Progress = Callable[[int, int], None]
-"""Is told the bytes that are done, and those there are in all, or 0 if that is not known."""
+"""Called with the bytes done so far and the total, which is 0 if it is not known."""
 
 _BLOCKS_AT_ONCE = 4
 
@@ -25,40 +25,8 @@ class FileChanged(SheepgroupError):
     """A file was written to while it was put, and so was not stored."""
 
 
-class Errand:
-    """Work on a file in a thread, one piece at a time, while the event loop fetches the next piece."""
-
-    def __init__(self, threads: Executor | None = None) -> None:
-        self._threads = threads
-        self._running: asyncio.Future[None] | None = None
-
-    async def start[*Arguments](self, work: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
-        await self.finish()
-        self._running = asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-
-    async def finish(self) -> None:
-        if self._running:
-            await asyncio.shield(self._running)
-
-    async def aclose(self) -> None:
-        """Waits even if it is cancelled: the thread cannot be, and the file must outlast it."""
-        if not self._running:
-            return
-        if self._running.done() and not self._running.cancelled():
-            self._running.exception()  # Or asyncio would log it as never retrieved.
-            return
-        ended, cancellation = asyncio.gather(self._running, return_exceptions=True), None
-        while not ended.done():
-            try:
-                await asyncio.shield(ended)
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if cancellation:
-            raise cancellation
-
-
 def _size_and_time(file: IO[bytes]) -> tuple[int, int] | None:
-    """Of a regular file. Its ctime would also change with a rename or a chmod, which do no harm."""
+    """The size and mtime of a regular file, or None. Not the ctime, which a harmless chmod changes too."""
     # A spooled file has no name while it is in memory, and asking for its descriptor would move it to disk.
     if getattr(file, "name", None) is None or (descriptor := descriptor_of(file)) is None:
         return None
@@ -67,14 +35,17 @@ def _size_and_time(file: IO[bytes]) -> tuple[int, int] | None:
 
 
 class Source:
+    """Reads a file for an upload, and raises `FileChanged` if it is written to meanwhile."""
+
     def __init__(self, file: IO[bytes], progress: Progress | None) -> None:
         self._file, self._progress = file, progress
         self._first = b""
         self._resume_at: int | None = None
         self._size = 0
-        self._read_on = False
+        self._read_past_first = False
         if _size_and_time(file):
-            flush_all(file)  # Or the first read would, and the caller's own writes would pass for a change.
+            # Otherwise the first read would flush the caller's buffered writes, which looks like a change.
+            flush_all(file)
         self._at_start = _size_and_time(file)
 
     def _read_block(self) -> bytes:
@@ -106,8 +77,8 @@ class Source:
         return self._first
 
     async def parts(self, key: str) -> AsyncGenerator[UploadPart]:
-        """From the start, each time that it is called."""
-        if self._read_on:
+        """The parts of the upload. Each call starts from the first block again, for a retry."""
+        if self._read_past_first:
             if self._resume_at is None:
                 raise Unavailable("The upload was cut off, and its input cannot be read again.")
             self._file.seek(self._resume_at)
@@ -123,7 +94,7 @@ class Source:
                 if part.last:
                     return
                 part = UploadPart()
-            self._read_on = True
+            self._read_past_first = True
             blocks = await asyncio.to_thread(self._read_blocks)
 
 
@@ -153,7 +124,7 @@ class Sink:
     def __init__(self, file: IO[bytes], wanted: Range, progress: Progress | None) -> None:
         self._file, self._wanted, self._progress = file, wanted, progress
         self._blocks: list[bytes] = []
-        self._writing = Errand()
+        self._writing = BackgroundIO()
 
     async def write(self, data: bytes) -> None:
         self._blocks.append(data)
@@ -177,3 +148,7 @@ class Sink:
 
     async def aclose(self) -> None:
         await self._writing.aclose()
+
+
+Errand = BackgroundIO
+"""The name by which store/transfers.py imports it."""

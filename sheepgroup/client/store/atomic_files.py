@@ -1,4 +1,4 @@
-"""A fetched file is written as a draft, which takes the file's name once it is whole and on disk."""
+"""Replaces a file atomically: a temporary file is written, synced, and then renamed over it."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from typing import IO
 
-from sheepgroup.client.store.streams import Errand
+from sheepgroup.background_io import BackgroundIO
 
 PRIVATE = 0o600
 _ACL = "system.posix_acl_access"
@@ -28,25 +28,25 @@ def sync(descriptor: int) -> None:
 async def replacing(
     name: str, folder: int, new_mode: int, threads: Executor | None = None
 ) -> AsyncIterator[IO[bytes]]:
-    """A draft of `name` in the folder with this descriptor. The caller syncs the folder afterwards.
+    """A file that becomes `name`, in the folder with this descriptor. The caller then syncs the folder.
 
     A new file gets `new_mode`, less the umask. One that replaces a file is open to the same users as that.
     """
-    draft = f".sheepgroup-{secrets.token_hex(8)}"
-    # Whoever opened the draft under a wider mode could go on reading after it was narrowed.
+    temporary = f".sheepgroup-{secrets.token_hex(8)}"
+    # Start private: a user who opened the file under a wider mode could still read it after a chmod.
     mode = PRIVATE if _regular_file(name, folder) else new_mode
     with ExitStack() as undo:
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
-        undo.callback(os.unlink, draft, dir_fd=folder)
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+        undo.callback(os.unlink, temporary, dir_fd=folder)
         with open(descriptor, "wb") as file:
             yield file
             file.flush()
             if old := _regular_file(name, folder):
                 _copy_access(old, _acl(name, folder), descriptor)
-            async with aclosing(Errand(threads)) as syncing:
+            async with aclosing(BackgroundIO(threads)) as syncing:
                 await syncing.start(sync, descriptor)
                 await syncing.finish()
-        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
         undo.pop_all()
 
 
@@ -67,28 +67,28 @@ def _acl(name: str, folder: int) -> bytes | None:
         return None
 
 
-def _copy_access(old: os.stat_result, acl: bytes | None, draft: int) -> None:
+def _copy_access(old: os.stat_result, acl: bytes | None, temporary: int) -> None:
     # Only root may give a file away, and others may give it only to a group of their own.
     with suppress(OSError):
-        os.fchown(draft, -1, old.st_gid)
+        os.fchown(temporary, -1, old.st_gid)
     mode = old.st_mode & 0o777
-    if os.fstat(draft).st_gid != old.st_gid:
-        # Users move between the group and the others, so both get only the rights that both had.
+    if os.fstat(temporary).st_gid != old.st_gid:
+        # The group differs, so "group" and "others" now cover other users. Keep only what both allowed.
         common = 0 if acl else mode >> 3 & mode & 0o7
         mode, acl = mode & 0o700 | common << 3 | common, None
     if acl:
-        os.setxattr(draft, _ACL, acl)
+        os.setxattr(temporary, _ACL, acl)
     else:
-        _remove_acl(draft)
-    os.fchmod(draft, mode)
+        _remove_acl(temporary)
+    os.fchmod(temporary, mode)
     with suppress(OSError):
-        os.fchown(draft, old.st_uid, -1)
+        os.fchown(temporary, old.st_uid, -1)
 
 
-def _remove_acl(draft: int) -> None:
-    """It may have inherited one from its folder."""
+def _remove_acl(temporary: int) -> None:
+    """A new file inherits its folder's default ACL, which the file that it replaces did not have."""
     try:
-        os.removexattr(draft, _ACL)
+        os.removexattr(temporary, _ACL)
     except OSError as error:
         if error.errno not in (errno.ENODATA, errno.ENOTSUP):
             raise
