@@ -10,10 +10,16 @@ unexport PYTHONDONTWRITEBYTECODE
 JOBS ?= 4
 SEEDS ?= 0:100000
 
-.PHONY: demo test soak bench lint stubs lock
+.PHONY: demo quick test soak bench lint stubs lock
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+# The crowd test is left out, since SHEEPGROUP_SEEDS makes it simulate 1,000 nodes.
+quick: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
+	SHEEPGROUP_SEEDS=0:30 $(BIN)/pytest -q -n 2 --dist worksteal tests/simulation -m soak \
+		--ignore tests/simulation/test_group_crowd.py
 
 test: $(READY)
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
