@@ -15,9 +15,9 @@ def is_ipv6(endpoint: Endpoint) -> bool:
 
 
 def look_up_number(host: str, port: int) -> list[Endpoint]:
-    """Empty if the host is a name. It never waits."""
+    """Parses a numeric address without asking a resolver. Empty if the host is a name."""
     try:
-        return _ask(host, port, socket.AI_NUMERICHOST)
+        return _getaddrinfo(host, port, socket.AI_NUMERICHOST)
     except OSError:
         return []
 
@@ -31,16 +31,17 @@ async def look_up(host: str, port: int) -> list[Endpoint]:
 
     def ask() -> None:
         try:
-            answer.set_result(_ask(host, port))
+            answer.set_result(_getaddrinfo(host, port))
         except OSError as error:
             answer.set_exception(error)
 
-    # Not the loop's executor: a dead name server would fill it, and hold up the daemon's exit.
+    # Lookups that hang on a dead name server would fill the loop's executor and delay the daemon's exit, so
+    # each gets a thread of its own.
     threading.Thread(target=ask, daemon=True).start()
     return await asyncio.wrap_future(answer)
 
 
-def _ask(host: str, port: int, flags: int = 0) -> list[Endpoint]:
+def _getaddrinfo(host: str, port: int, flags: int = 0) -> list[Endpoint]:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM, flags=flags)
     except UnicodeError:

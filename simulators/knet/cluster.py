@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sheepgroup.driver import Event, Evicted, Incarnation, Message, View
-from sheepgroup.testing.conformance.rules import Chapter, Stay, check
+from sheepgroup.testing.conformance.rules import DeliveredView, History, check
 from sheepgroup_drivers.knet.timing import Timing
 from simulators.knet.network import PacketNetwork
 from simulators.knet.process import KnetProcess
@@ -21,7 +21,7 @@ class Machine:
         self.name = name
         self.address = f"{name}:7000"
         self.process: KnetProcess | None = None
-        self.stay = Stay(name, b"", ended=True)
+        self.history = History(name, b"", ended=True)
         self.evictions: list[str] = []
         self.running = False
 
@@ -29,7 +29,7 @@ class Machine:
     def active(self) -> KnetProcess | None:
         """The process, if it runs and has not begun to leave."""
         process = self.process
-        return process if process and not process.transport.paused and not self.stay.ended else None
+        return process if process and not process.transport.paused and not self.history.ended else None
 
     def start(self) -> None:
         cluster = self.cluster
@@ -44,12 +44,12 @@ class Machine:
         if self.process:
             self.cluster.world.note("%s ends", self.name)
             self.process.kill()
-            self.process, self.stay.ended = None, True
+            self.process, self.history.ended = None, True
 
     def stop(self) -> None:
         if process := self.active:
             self.cluster.world.note("%s says goodbye", self.name)
-            self.stay.ended = True
+            self.history.ended = True
             process.leave(self.kill)
 
     def pause(self, duration_s: float) -> None:
@@ -59,59 +59,59 @@ class Machine:
             self.cluster.world.after(duration_s, process.resume)
 
     def send_message(self, text: bytes = b"", *, large: bool = False) -> None:
-        if (process := self.active) and self.stay.chapters:
-            number = len(self.stay.sent)
-            self.stay.sent.append(number)
+        if (process := self.active) and self.history.views:
+            number = len(self.history.sent)
+            self.history.sent.append(number)
             process.send(number.to_bytes(_NUMBER_BYTES) + text + bytes(_LARGE_BYTES * large))
 
     def _join(self, process: KnetProcess) -> None:
-        self.stay, self.running = Stay(self.name, self.cluster.world.random.randbytes(16)), False
-        self.cluster.stays.append(self.stay)
-        process.join(self.stay.incarnation)
+        self.history, self.running = History(self.name, self.cluster.world.random.randbytes(16)), False
+        self.cluster.histories.append(self.history)
+        process.join(self.history.incarnation)
 
     def _on_events(self, events: Sequence[Event]) -> None:
         assert self.process
         for event in events:
-            if self.stay.ended:
-                raise Violation(f"{self.stay} got {event} after its end.")
+            if self.history.ended:
+                raise Violation(f"{self.history} got {event} after its end.")
             match event:
                 case Message():
                     self._on_message(self.process, event)
                 case View():
                     self._on_view(event)
                 case Evicted():
-                    self.cluster.world.note("%s is evicted: %s", self.stay, event.reason)
+                    self.cluster.world.note("%s is evicted: %s", self.history, event.reason)
                     self.evictions.append(event.reason)
-                    self.stay.ended = True
+                    self.history.ended = True
                     self._join(self.process)
 
     def _on_view(self, view: View) -> None:
         cluster = self.cluster
         cluster.world.note(
-            "%s: view %d of %d, left: %s", self.stay, view.number, len(view.members), view.left.values()
+            "%s: view %d of %d, left: %s", self.history, view.number, len(view.members), view.left.values()
         )
-        self.stay.chapters.append(Chapter(view, cluster.world.now))
+        self.history.views.append(DeliveredView(view, cluster.world.now))
         for incarnation in view.left:
             cluster.dropped_at.setdefault(incarnation, cluster.world.now)
-        if view.members[0] == self.stay.incarnation:
+        if view.members[0] == self.history.incarnation:
             self.announce_voters(non_voters=0)
 
     def announce_voters(self, non_voters: int) -> None:
         """Has all members set a standing, in which the youngest `non_voters` of them have no vote."""
-        if view := self.stay.view:
+        if view := self.history.view:
             running = self.cluster.may_run and (
                 self.running or len(view.members) == len(self.cluster.machines)
             )
             self.send_message(bytes((1 + running, non_voters)))
 
     def _on_message(self, process: KnetProcess, message: Message) -> None:
-        chapter, number = self.stay.chapters[-1], int.from_bytes(message.payload[:_NUMBER_BYTES])
-        chapter.messages.append((message.sender, number))
-        self.stay.heard[message.sender].append(number)
+        delivered, number = self.history.views[-1], int.from_bytes(message.payload[:_NUMBER_BYTES])
+        delivered.messages.append((message.sender, number))
+        self.history.received[message.sender].append(number)
         mode, non_voters = message.payload[_NUMBER_BYTES : _NUMBER_BYTES + 2] or b"\0\0"
         if mode:
             self.running = mode == 2
-            members = chapter.view.members
+            members = delivered.view.members
             process.set_standing(frozenset(members[: max(1, len(members) - non_voters)]), self.running)
 
 
@@ -124,20 +124,22 @@ class SimulatedCluster:
         self.addresses = [machine.address for machine in self.machines]
         self.contacts = self.addresses
         self.may_run = True
-        self.stays: list[Stay] = []
+        self.histories: list[History] = []
         self.dropped_at: dict[Incarnation, float] = {}
 
     def by_age(self) -> list[Machine]:
         """The machines of a whole group, oldest first."""
-        view = self.machines[0].stay.view
+        view = self.machines[0].history.view
         assert view
-        return sorted(self.machines, key=lambda machine: view.members.index(machine.stay.incarnation))
+        return sorted(self.machines, key=lambda machine: view.members.index(machine.history.incarnation))
 
     def together(self, machines: Sequence[Machine]) -> bool:
         """Whether these machines are one group of just themselves, and all hold leases."""
-        view = machines[0].stay.view
+        view = machines[0].history.view
         return bool(view and len(view.members) == len(machines)) and all(
-            machine.stay.view == view and machine.process and machine.process.lease_until() > self.world.now
+            machine.history.view == view
+            and machine.process
+            and machine.process.lease_until() > self.world.now
             for machine in machines
         )
 
@@ -160,11 +162,11 @@ class SimulatedCluster:
 
     def _check_leases(self) -> None:
         for machine in self.machines:
-            dropped_at = self.dropped_at.get(machine.stay.incarnation)
+            dropped_at = self.dropped_at.get(machine.history.incarnation)
             if dropped_at is None or machine.process is None:
                 continue
             if machine.process.lease_until() > dropped_at + self.timing.timeout_s + 1e-9:
-                raise Violation(f"The lease of {machine.stay} outlasts the timeout after it was dropped.")
+                raise Violation(f"The lease of {machine.history} outlasts the timeout after it was dropped.")
 
     def check(self) -> None:
-        check(self.stays)
+        check(self.histories)

@@ -58,7 +58,7 @@ def one_bad_node_schedule(world: World) -> None:
     cluster.settle(cluster.machines, 5 * TIMEOUT_S)
     cluster.run(0.1 + rng.random() * cluster.timing.tick_s)
     bad, *rest = rng.sample(cluster.machines, len(cluster.machines))
-    stays, others = [machine.stay for machine in rest], [machine.address for machine in rest]
+    histories, others = [machine.history for machine in rest], [machine.address for machine in rest]
     fault, cut = rng.choice(("deaf", "mute", "both", "pause", "kill", "loss")), rng.choice(list(Cut))
     world.note("%s: %s (%s)", bad.name, fault, cut.value)
     if fault in ("deaf", "both"):
@@ -76,7 +76,7 @@ def one_bad_node_schedule(world: World) -> None:
     for _ in range(4):
         rng.choice(rest).pause(TIMEOUT_S * rng.uniform(0, 0.25))
         cluster.run(TIMEOUT_S)
-    if any(stay.ended for stay in stays):
+    if any(history.ended for history in histories):
         raise Violation(f"The fault of {bad.name} cost another node.")
     if not _heard_each_other(rest):
         raise Violation(f"The fault of {bad.name} still holds up the others.")
@@ -115,7 +115,7 @@ def _random_fault(cluster: SimulatedCluster) -> None:
         case "pause":
             machine.pause(TIMEOUT_S * rng.uniform(0.1, 2))
         case "expel" if machine.active:
-            machine.active.expel(other.stay.incarnation)
+            machine.active.expel(other.history.incarnation)
         case "trap":
             kind = rng.choice(
                 (Prepare, Promise, Accept, Accepted, ViewConfig, ViewConfig, Order, Order, Stable)
@@ -183,7 +183,7 @@ def _everyone_is_heard(cluster: SimulatedCluster) -> bool:
 
 def _heard_each_other(machines: list[Machine]) -> bool:
     return all(
-        listener.stay.heard.get(speaker.stay.incarnation, [])[-1:] == speaker.stay.sent[-1:] != []
+        listener.history.received.get(speaker.history.incarnation, [])[-1:] == speaker.history.sent[-1:] != []
         for listener in machines
         for speaker in machines
     )

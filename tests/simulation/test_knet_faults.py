@@ -23,7 +23,7 @@ def running(size, seed=0, timeout_s=TIMEOUT_S, may_run=True):
     cluster.settle(cluster.machines, 2)
     cluster.run(0.3 + cluster.world.random.random())
     for machine in cluster.machines:
-        del machine.stay.chapters[:-1], machine.evictions[:]
+        del machine.history.views[:-1], machine.evictions[:]
     return cluster, cluster.by_age()
 
 
@@ -36,7 +36,7 @@ def addresses(machines):
 
 
 def changes(machine):
-    return [sorted(chapter.view.left.values()) for chapter in machine.stay.chapters[1:]]
+    return [sorted(delivered.view.left.values()) for delivered in machine.history.views[1:]]
 
 
 def undisturbed(machines):
@@ -160,7 +160,7 @@ def test_a_group_without_a_majority_waits_and_resumes_unchanged(seed, cut):
     cluster.network.heal()
     cluster.run(TIMEOUT_S)
     assert undisturbed(nodes) and cluster.together(nodes)
-    assert nodes[2].stay.heard[nodes[1].stay.incarnation] == nodes[1].stay.sent
+    assert nodes[2].history.received[nodes[1].history.incarnation] == nodes[1].history.sent
 
 
 @pytest.mark.parametrize("partner", [1, 2, 3])
@@ -273,7 +273,7 @@ def test_an_expulsion_for_idleness_spares_those_that_a_silent_member_held_up():
     cluster, nodes = running(3)
     nodes[2].pause(10)
     cluster.run(TIMEOUT_S - 0.2)
-    nodes[0].process.expel(nodes[1].stay.incarnation)
+    nodes[0].process.expel(nodes[1].history.incarnation)
     cluster.run(TIMEOUT_S)
     assert changes(nodes[1]) == [[Departure.SILENT]] and not nodes[1].evictions
 
@@ -332,7 +332,7 @@ def test_a_node_that_is_expelled_again_and_again_waits_longer_each_time():
     cluster, nodes = running(3)
     waits = []
     for _ in range(3):
-        nodes[0].process.expel(nodes[2].stay.incarnation)
+        nodes[0].process.expel(nodes[2].history.incarnation)
         cluster.run(0.01)
         waits.append(round(cluster.settle(nodes, 5 * TIMEOUT_S) / TIMEOUT_S))
     assert waits == [0, 1, 2]
@@ -348,7 +348,8 @@ def test_many_large_messages_at_once_do_not_pile_up_towards_a_slow_member():
     assert 0 < len(unsent) <= 9
     cluster.run(1)
     assert all(
-        nodes[-1].stay.heard[machine.stay.incarnation][-1] == machine.stay.sent[-1] for machine in nodes[:-1]
+        nodes[-1].history.received[machine.history.incarnation][-1] == machine.history.sent[-1]
+        for machine in nodes[:-1]
     )
 
 

@@ -25,7 +25,7 @@ from sheepgroup_drivers.knet.transport.events import (
 )
 from sheepgroup_drivers.knet.transport.options import KnetOptions
 from sheepgroup_drivers.knet.transport.udp import UdpTransport
-from sheepgroup_drivers.tripwire import Tripwire
+from sheepgroup_drivers.port_monitor import PortMonitor
 
 log = logging.getLogger(__name__)
 PACKETS = Codec[Packet](AnyPacket)
@@ -137,9 +137,9 @@ class KnetDriver(Driver):
 
     async def _watch(self, watched_member: Member) -> None:
         """Probes the member whenever a TCP connection to it ends, to find a crash before the timeout."""
-        tripwire = Tripwire(*parse_address(watched_member.addresses[0]), self.settings.timeout_s)
+        monitor = PortMonitor(*parse_address(watched_member.addresses[0]), self.settings.timeout_s)
         while True:
-            await tripwire.wait()
+            await monitor.wait()
             self._core.probe(watched_member.peer)
             self._step()
             await asyncio.sleep(_REFUSAL_S)

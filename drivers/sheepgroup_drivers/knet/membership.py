@@ -18,7 +18,7 @@ from sheepgroup_drivers.knet.messages import (
 )
 from sheepgroup_drivers.knet.ordered_log import OrderedLog
 from sheepgroup_drivers.knet.peer_table import PeerTable
-from sheepgroup_drivers.knet.send_queue import SendQueue
+from sheepgroup_drivers.knet.send_queue import ResendQueue
 from sheepgroup_drivers.knet.timing import NEVER, Timing
 from sheepgroup_drivers.knet.view_state import ViewState
 
@@ -56,7 +56,7 @@ class Membership:
         self._standing: Standing | None = None
         self._expelling: set[Incarnation] = set()
         self._goodbye = False
-        self.queue = SendQueue()
+        self.queue = ResendQueue()
         self.leave_by = NEVER
         self.ended: str | None = None
         self.view_state = self._install_view(now, config, requested_at, None)

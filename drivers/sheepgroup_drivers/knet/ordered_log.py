@@ -11,7 +11,7 @@ from sheepgroup.driver import Event, Message
 from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.messages import Order, SlotAck, Standing, Submit
 from sheepgroup_drivers.knet.quorum import Voters, voters_of
-from sheepgroup_drivers.knet.send_queue import SendQueue
+from sheepgroup_drivers.knet.send_queue import ResendQueue
 from sheepgroup_drivers.knet.sequencer import SEQUENCER, Sequencer
 
 _GROUP_WINDOW_BYTES = 3 << 20
@@ -19,7 +19,7 @@ _SMALLEST_WINDOW_BYTES = 64 << 10
 
 
 class OrderedLog:
-    def __init__(self, channel: ViewChannel, queue: SendQueue, standing: Standing | None) -> None:
+    def __init__(self, channel: ViewChannel, queue: ResendQueue, standing: Standing | None) -> None:
         self._channel = channel
         self._queue = queue
         self._window_bytes = max(_SMALLEST_WINDOW_BYTES, _GROUP_WINDOW_BYTES // len(channel.members))

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from sheepgroup_drivers.send_queue import SendQueue
+
 BATCH_BYTES = 128 << 10
 QUEUE_BYTES = 2 << 20
 _OVERHEAD_BYTES = 32
@@ -13,10 +15,11 @@ def batch_bytes(batch: Batch) -> int:
     return sum(map(len, batch)) + _OVERHEAD_BYTES * len(batch)
 
 
-class SendQueue:
+class ResendQueue(SendQueue):
+    """Also keeps the batches in flight, to send them again after a view change."""
+
     def __init__(self) -> None:
-        self.waiting: deque[bytes] = deque()
-        self._waiting_bytes = 0
+        super().__init__(QUEUE_BYTES, _OVERHEAD_BYTES)
         self._in_flight: deque[tuple[Batch, int]] = deque()
         self.in_flight_bytes = 0
 
@@ -24,23 +27,11 @@ class SendQueue:
     def empty(self) -> bool:
         return not self.waiting and not self._in_flight
 
-    @property
-    def full(self) -> bool:
-        return self._waiting_bytes >= QUEUE_BYTES
-
-    def add(self, payload: bytes) -> None:
-        self.waiting.append(payload)
-        self._waiting_bytes += len(payload) + _OVERHEAD_BYTES
-
     def take_batch(self) -> Batch:
         """The next batch to submit. It is kept until it is delivered, in case a view change discards it."""
-        waiting, payloads, size = self.waiting, [], 0
-        while waiting and size < BATCH_BYTES:
-            payloads.append(payload := waiting.popleft())
-            size += len(payload) + _OVERHEAD_BYTES
-        batch = tuple(payloads)
+        batch = tuple(self.take(BATCH_BYTES))
+        size = batch_bytes(batch)
         self._in_flight.append((batch, size))
-        self._waiting_bytes -= size
         self.in_flight_bytes += size
         return batch
 
@@ -52,6 +43,5 @@ class SendQueue:
     def requeue_in_flight(self) -> None:
         """Puts the batches that the old view did not deliver back at the front, for the next view."""
         while self._in_flight:
-            self.waiting.extendleft(reversed(self._in_flight.pop()[0]))
-        self._waiting_bytes += self.in_flight_bytes
+            self.put_back(self._in_flight.pop()[0])
         self.in_flight_bytes = 0

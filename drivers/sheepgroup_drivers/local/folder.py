@@ -16,7 +16,7 @@ _MEMBER_FILE = re.compile(r"([0-9a-f]{32})\.(?:bell|ring|draft|hint)")
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Segments lie apart so that one system call, which is atomic, lists them all.
+        # Segments have a folder of their own, small enough for one atomic system call to list.
         self._order = path / "order"
         self._members = path / "members"
         self.hint = self._order / "hint"
@@ -41,17 +41,17 @@ class Folder:
     def segments(self) -> list[int]:
         return sorted(int(found[1]) for found in map(_SEGMENT.fullmatch, os.listdir(self._order)) if found)
 
-    def bell(self, owner: Incarnation) -> Path:
-        return self._members / f"{owner.hex()}.bell"
+    def fifo(self, owner: Incarnation) -> Path:
+        return self._members / f"{owner.hex()}.bell"  # The name that version 0.1.1 looks for.
 
     def ring(self, owner: Incarnation) -> Path:
         return self._members / f"{owner.hex()}.ring"
 
-    def draft(self, owner: Incarnation) -> Path:
+    def temporary(self, owner: Incarnation) -> Path:
         """Where a member makes a file that others must not see half made."""
         return self._members / f"{owner.hex()}.draft"
 
-    def hint_draft(self, owner: Incarnation) -> Path:
+    def temporary_hint(self, owner: Incarnation) -> Path:
         return self._members / f"{owner.hex()}.hint"
 
     def owners(self) -> set[Incarnation]:
@@ -59,12 +59,12 @@ class Folder:
         return {bytes.fromhex(found[1]) for found in map(_MEMBER_FILE.fullmatch, names) if found}
 
     def remove_files_of(self, owner: Incarnation) -> None:
-        for path in (self.draft(owner), self.hint_draft(owner), self.bell(owner), self.ring(owner)):
+        for path in (self.temporary(owner), self.temporary_hint(owner), self.fifo(owner), self.ring(owner)):
             with suppress(FileNotFoundError):
                 path.unlink()
 
     def remove_segments_before(self, number: int) -> None:
-        """Oldest first: while a segment is there, its successor has never been removed."""
+        """Oldest first, so that while a segment exists, no later one has been removed."""
         for old in self.segments():
             if old < number:
                 self.segment(old).unlink(missing_ok=True)

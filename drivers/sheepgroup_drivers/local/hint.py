@@ -1,4 +1,4 @@
-"""The hint: one file, which a member replaces by renaming a draft. Nothing is synced, as it may be lost."""
+"""The hint: one file, replaced by renaming a temporary file. It may be lost, so nothing is synced."""
 
 import asyncio
 import logging
@@ -20,19 +20,20 @@ def read(folder: Folder) -> bytes:
     return data[4:] if zlib.crc32(data[4:]).to_bytes(4) == data[:4] else b""
 
 
-def draft(folder: Folder, author: Incarnation, hint: bytes) -> set[Incarnation]:
-    """Returns all who have files now, and so might have a draft too."""
+def write_temporary(folder: Folder, author: Incarnation, hint: bytes) -> set[Incarnation]:
+    """Writes the hint to the author's temporary file. Returns every incarnation that has files now."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with open(os.open(folder.hint_draft(author), flags, PRIVATE_FILE), "wb") as file:
+    with open(os.open(folder.temporary_hint(author), flags, PRIVATE_FILE), "wb") as file:
         file.write(zlib.crc32(hint).to_bytes(4) + hint)
     return folder.owners()
 
 
 def publish(folder: Folder, author: Incarnation, outsiders: Collection[Incarnation]) -> None:
-    # A member that froze here and was dropped would rename its older hint over this one when it wakes.
+    # A dropped member may be frozen just before its rename. Removing its temporary file keeps it from
+    # overwriting this hint with an older one when it wakes.
     for outsider in outsiders:
-        folder.hint_draft(outsider).unlink(missing_ok=True)
-    folder.hint_draft(author).rename(folder.hint)
+        folder.temporary_hint(outsider).unlink(missing_ok=True)
+    folder.temporary_hint(author).rename(folder.hint)
 
 
 class HintWriter:
@@ -60,8 +61,9 @@ class HintWriter:
         while (hint := self._unwritten) is not None:
             self._unwritten = None
             try:
-                owners = await asyncio.to_thread(draft, self._folder, self._me, hint)
-                # Asked once the draft is there: whoever drops this member later will find it, and remove it.
+                owners = await asyncio.to_thread(write_temporary, self._folder, self._me, hint)
+                # Check membership only after the file exists: if this member is dropped later, the next
+                # writer finds the file and removes it.
                 if self._me in (members := self._members_now()):
                     await asyncio.to_thread(publish, self._folder, self._me, owners.difference(members))
             except OSError as error:

@@ -17,14 +17,14 @@ from sheepgroup.driver import (
     Message,
     View,
 )
-from sheepgroup_drivers.local import bell, hint
+from sheepgroup_drivers.local import fifo, hint
 from sheepgroup_drivers.local.folder import Folder
+from sheepgroup_drivers.local.garbage_collector import GarbageCollector
 from sheepgroup_drivers.local.order import LogLost, OrderLog, Unreadable, start_segment
-from sheepgroup_drivers.local.outbox import BATCH, BATCH_BYTES, Outbox
 from sheepgroup_drivers.local.peers import Peers
-from sheepgroup_drivers.local.records import MAX_MEMBERS, Kind, Record, Roster
+from sheepgroup_drivers.local.records import MAX_MEMBERS, Kind, Membership, Record
 from sheepgroup_drivers.local.ring import Ring
-from sheepgroup_drivers.local.sweeper import Sweeper
+from sheepgroup_drivers.local.ring_writer import BATCH, BATCH_BYTES, RingWriter
 
 TICKS_PER_TIMEOUT = 8
 LONGEST_TICK_S = 1.0
@@ -48,7 +48,7 @@ class Member:
         self._loop = asyncio.get_running_loop()
         self._resources = ExitStack()
         self._peers = Peers(folder, self._step_soon)
-        self._outbox = Outbox()
+        self._writer = RingWriter()
         self.hint = b""
         self._hint_writer = hint.HintWriter(folder, me, self._members_now)
         self._progress = asyncio.Event()
@@ -66,11 +66,11 @@ class Member:
         return self._in_view and not self._leaving and not self._ended
 
     def lease_until(self) -> float:
-        # A view without this member can only have been appended after it last read to the end.
+        # This member was in the view when it last read the whole log, so any drop is later than that.
         return self._read_at + self._settings.timeout_s if self.active else 0.0
 
     def send(self, payload: bytes) -> None:
-        self._outbox.add(payload)
+        self._writer.queue.add(payload)
         self._step_soon()
 
     def expel(self, member: Incarnation) -> None:
@@ -84,10 +84,10 @@ class Member:
 
     def _members_now(self) -> tuple[Incarnation, ...]:
         self._step()
-        return () if self._ended else self._log.roster.members
+        return () if self._ended else self._log.membership.members
 
     async def drain(self) -> None:
-        await self._wait_until(self._outbox.has_room)
+        await self._wait_until(lambda: not self._writer.queue.full)
 
     async def leave(self) -> None:
         self._leaving = True
@@ -97,7 +97,7 @@ class Member:
                 self._step_soon()
                 await self._wait_until(lambda: False)
         except TimeoutError:
-            pass  # A goodbye would promise that every message went before it.
+            pass  # Messages are still unsent, and a goodbye would promise that all were delivered.
         finally:
             self.end()
 
@@ -121,13 +121,13 @@ class Member:
         self._next_step = None
         self._step()
 
-    def _rung(self) -> None:
-        bell.silence(self._bell)
+    def _on_wakeup(self) -> None:
+        fifo.clear(self._fifo)
         self._step()
 
     def _tick(self) -> None:
         now = time.monotonic()
-        # A tick that is far overdue means that this member was paused; the others are not to blame.
+        # If the tick is very late, this process was paused. That time must not count as others' silence.
         watched_s = min(now - self._ticked_at, 2 * self._tick_s)
         self._ticked_at = now
         self._set_timer()
@@ -173,31 +173,31 @@ class Member:
         self._read()
         if watched_s is not None:
             appended |= self._drop(Kind.SILENT, set(self._peers.silent_after(watched_s)))
-            if self._log.roster.members[0] == self._me:
-                self._sweeper.sweep(self._peers.slowest(self._ring.cursor))
+            if self._log.membership.members[0] == self._me:
+                self._collector.collect(self._peers.slowest_cursor(self._ring.cursor))
         appended |= self._drop(Kind.GONE, self._peers.dead) | self._drop(Kind.EXPELLED, self._to_expel)
-        if self._leaving and not self._outbox and self._hint_writer.idle:
+        if self._leaving and not self._writer and self._hint_writer.idle:
             self._say_goodbye()
             return []
         if appended:
             self._peers.wake_all()
-        if self._outbox and self._log.position != start:
+        if self._writer and self._log.position != start:
             self._step_soon()  # What was read may have freed room in the ring.
-        return self._collect()
+        return self._take_events()
 
     def _attach(self) -> None:
         resources, folder, me = self._resources, self._folder, self._me
         folder.prepare()
-        self._bell = bell.hang(folder, me)
+        self._fifo = fifo.create(folder, me)
         resources.callback(self._remove_files_if_unused)
-        resources.callback(os.close, self._bell)
-        self._loop.add_reader(self._bell, self._rung)
-        resources.callback(self._loop.remove_reader, self._bell)
+        resources.callback(os.close, self._fifo)
+        self._loop.add_reader(self._fifo, self._on_wakeup)
+        resources.callback(self._loop.remove_reader, self._fifo)
         self._ring = Ring.create(folder.ring(me), me, self._settings.timeout_s, self._settings.keys)
         resources.callback(self._ring.close)
         self._log = self._open_log()
         resources.callback(self._log.close)
-        self._sweeper = Sweeper(folder, self._log, self._read)
+        self._collector = GarbageCollector(folder, self._log, self._read)
         self._attached = True
 
     def _open_log(self) -> OrderLog:
@@ -212,10 +212,10 @@ class Member:
                         f"The group in {self._folder.path} is damaged, or of another version of the local "
                         "driver. Stop all its nodes, and start them again."
                     ) from None
-                start_segment(self._folder, broken.segment + 1, Roster(), self._me)
+                start_segment(self._folder, broken.segment + 1, Membership(), self._me)
 
     def _in_use(self) -> bool:
-        rings = self._peers.follow(self._folder.owners() - {self._me})
+        rings = self._peers.watch(self._folder.owners() - {self._me})
         reading = any(ring.cursor for ring in rings)
         self._peers.close()
         return reading
@@ -225,21 +225,23 @@ class Member:
         if not self._attached:
             self._attach()
         self._read()
-        roster = self._log.roster
-        if not all(ring.agrees_with(self._settings.keys) for ring in self._peers.follow(roster.members)):
+        membership = self._log.membership
+        if not all(
+            ring.shares_keys_with(self._settings.keys) for ring in self._peers.watch(membership.members)
+        ):
             raise DriverError(
                 f"The nodes in {self._folder.path} have another cluster key. Give this node their key file, "
                 "or another folder."
             )
-        self._beat()
+        self._send_heartbeat()
         if self._drop(Kind.GONE, self._peers.dead):
             self._peers.wake_all()
-        elif len(roster.members) >= MAX_MEMBERS:
+        elif len(membership.members) >= MAX_MEMBERS:
             raise DriverError(f"The local driver holds {MAX_MEMBERS} nodes at most, and this group is full.")
         else:
-            self._append(Record(Kind.JOIN, self._me, roster.number))
+            self._append(Record(Kind.JOIN, self._me, membership.number))
             self._read()
-            self._beat()
+            self._send_heartbeat()
         if self._joined:
             self._peers.wake_all()
             self.hint = hint.read(self._folder)
@@ -253,44 +255,46 @@ class Member:
 
     def _read(self) -> None:
         now, log = time.monotonic(), self._log
-        number = log.roster.number
+        number = log.membership.number
         for position, record, view in log.read():
             if view and self._me in view.left:
                 raise _Dropped(_REASONS[view.left[self._me]])
             if view and self._me in view.joined:
                 self._joined = True
-            if self._joined and (view or (record.kind < Kind.JOIN and record.author in log.roster.members)):
+            if self._joined and (
+                view or (record.kind < Kind.JOIN and record.author in log.membership.members)
+            ):
                 self._undelivered.append((position, record, view))
         self._read_at = now
-        if self._joined and log.roster.number != number:
-            self._peers.follow([member for member in log.roster.members if member != self._me])
-            self._sweeper.view_changed = True
+        if self._joined and log.membership.number != number:
+            self._peers.watch([member for member in log.membership.members if member != self._me])
+            self._collector.view_changed = True
             self._set_timer()
 
     def _publish(self) -> bool:
         appended = False
-        while self._outbox:
-            span = self._outbox.write_batch(self._ring)
+        while self._writer:
+            span = self._writer.write_batch(self._ring)
             if span is None:
-                self._outbox.reclaim(self._peers.slowest(self._ring.cursor))
-                span = self._outbox.write_batch(self._ring)
+                self._writer.reclaim(self._peers.slowest_cursor(self._ring.cursor))
+                span = self._writer.write_batch(self._ring)
             if span is None:
                 if self._asked_for_room:
                     return appended
                 self._asked_for_room = True
-                self._append(Record(Kind.RING_BACK, self._me))
+                self._append(Record(Kind.RING_FULL, self._me))
                 return True
-            self._outbox.ordered(self._append(Record.batch(self._me, span)))
+            self._writer.set_log_position(self._append(Record.batch(self._me, span)))
             self._asked_for_room, appended = False, True
         return appended
 
-    def _drop(self, kind: Kind, accused: set[Incarnation]) -> bool:
-        """Appends a view without those accused. If another view comes first, a later step tries again."""
-        if accused:
-            accused.intersection_update(self._log.roster.members)
-        if not accused:
+    def _drop(self, kind: Kind, suspects: set[Incarnation]) -> bool:
+        """Appends a view without the suspects. If another view comes first, a later step tries again."""
+        if suspects:
+            suspects.intersection_update(self._log.membership.members)
+        if not suspects:
             return False
-        self._append(self._log.roster.drop(self._me, kind, accused))
+        self._append(self._log.membership.drop(self._me, kind, suspects))
         self._read()
         self._step_soon()
         return True
@@ -302,10 +306,10 @@ class Member:
             self._read()
         except _Dropped:
             # With nobody left, nobody needs the last messages in this member's ring.
-            self._joined = bool(self._log.roster.members)
+            self._joined = bool(self._log.membership.members)
             raise
 
-    def _collect(self) -> list[Event]:
+    def _take_events(self) -> list[Event]:
         """The next events, few enough that the event loop soon gets its turn again."""
         events: list[Event] = []
         waiting, size = [], 0
@@ -314,7 +318,7 @@ class Member:
             if view:
                 events.append(view)
                 self._peers.release(keep=view.members)
-            elif record.kind == Kind.RING_BACK:
+            elif record.kind == Kind.RING_FULL:
                 waiting.append(record.author)
             else:
                 author, span = record.author, record.span()
@@ -324,15 +328,15 @@ class Member:
                     raise LogLost
                 events += [Message(author, payload) for payload in BATCH.decode(batch)]
                 size += span.size
-        self._beat()
+        self._send_heartbeat()
         for member in waiting:
             self._peers.wake(member)
         if self._undelivered or self._me in waiting:
             self._step_soon()
         return events
 
-    def _beat(self) -> None:
-        self._ring.beat(self._undelivered[0][0] if self._undelivered else self._log.position)
+    def _send_heartbeat(self) -> None:
+        self._ring.send_heartbeat(self._undelivered[0][0] if self._undelivered else self._log.position)
 
     def _remove_files_if_unused(self) -> None:
         if not self._joined:

@@ -1,7 +1,7 @@
-"""The order log: fixed records in segments of a fixed length, put in one order by `O_APPEND`.
+"""The order log: records of one size in segments of one length, ordered by `O_APPEND`.
 
-A segment starts with the roster at that point, so a joiner reads only the latest. A record that lands past
-a segment's end is void, and is appended again to the next.
+A segment starts with the membership at that point, so a joiner reads only the latest. A record that lands
+past a segment's end is ignored, and its author appends it again to the next segment.
 """
 
 import os
@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Incarnation, View
 from sheepgroup_drivers.local.folder import PRIVATE_FILE, Folder
-from sheepgroup_drivers.local.records import RECORD_BYTES, Record, Roster
+from sheepgroup_drivers.local.records import RECORD_BYTES, Membership, Record
 
 SEGMENT_RECORDS = 4096
 HEADER_BYTES = 8192
 _SEGMENT_BYTES = HEADER_BYTES + SEGMENT_RECORDS * RECORD_BYTES
 _MAGIC = b"sheepgroup local 1\n"
-_ROSTER = Codec[Roster](Roster)
+_MEMBERSHIP = Codec[Membership](Membership)
 
 
 class LogLost(Exception):
@@ -29,31 +29,31 @@ class Unreadable(Exception):
         self.segment = segment
 
 
-def start_segment(folder: Folder, number: int, roster: Roster, author: Incarnation) -> None:
+def start_segment(folder: Folder, number: int, membership: Membership, author: Incarnation) -> None:
     """Makes the segment, whole or not at all, unless it is there."""
     if folder.segment(number).exists():
         return
-    body = _ROSTER.encode(roster)
+    body = _MEMBERSHIP.encode(membership)
     header = _MAGIC + len(body).to_bytes(4) + zlib.crc32(body).to_bytes(4) + body
-    draft = folder.draft(author)
+    temporary = folder.temporary(author)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE), "wb") as file:
             file.write(header.ljust(HEADER_BYTES, b"\0"))
-        os.link(draft, folder.segment(number))
+        os.link(temporary, folder.segment(number))
     except FileExistsError:
         pass
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _read_roster(descriptor: int) -> Roster | None:
+def _read_membership(descriptor: int) -> Membership | None:
     header = os.pread(descriptor, HEADER_BYTES, 0)
     if len(header) < HEADER_BYTES or not header.startswith(_MAGIC):
         return None
     rest = header[len(_MAGIC) :]
     body = rest[8 : 8 + int.from_bytes(rest[:4])]
     whole = body and zlib.crc32(body).to_bytes(4) == rest[4:8]
-    return _ROSTER.decode(body) if whole and os.fstat(descriptor).st_size % RECORD_BYTES == 0 else None
+    return _MEMBERSHIP.decode(body) if whole and os.fstat(descriptor).st_size % RECORD_BYTES == 0 else None
 
 
 class OrderLog:
@@ -61,22 +61,23 @@ class OrderLog:
         """Opens the log at the start of its latest segment."""
         self._folder, self._reader = folder, reader
         if not folder.segments():
-            start_segment(folder, 1, Roster(), reader)
+            start_segment(folder, 1, Membership(), reader)
         self._segment = max(folder.segments(), default=1)
         self._file = self._open(self._segment)
         try:
-            # One who slept for long may have made a removed segment anew; that is never the latest.
+            # A member that was paused for long may have recreated a removed segment. Such a copy is never the
+            # latest, so check that this one is.
             if folder.segments()[-1:] != [self._segment]:
                 raise LogLost
-            roster = _read_roster(self._file)
-            if roster is None:
+            membership = _read_membership(self._file)
+            if membership is None:
                 raise Unreadable(self._segment)
         except BaseException:
             self.close()
             raise
-        self.roster = roster
+        self.membership = membership
         self.position = self._segment * SEGMENT_RECORDS
-        """Of the next record to read; `roster` is the outcome of all before it."""
+        """The position of the next record to read. `membership` reflects all records before it."""
 
     def close(self) -> None:
         os.close(self._file)
@@ -99,21 +100,22 @@ class OrderLog:
             for offset in range(0, len(data), RECORD_BYTES):
                 self.position += 1
                 if record := Record.unpack(data[offset : offset + RECORD_BYTES]):
-                    yield self.position - 1, record, self.roster.apply(record)
+                    yield self.position - 1, record, self.membership.apply(record)
             if not status.st_nlink or size < 0:
                 raise LogLost
             if start + len(data) < _SEGMENT_BYTES:
                 return
-            self._turn_segment()
+            self._open_next_segment()
 
-    def _turn_segment(self) -> None:
-        start_segment(self._folder, self._segment + 1, self.roster, self._reader)
+    def _open_next_segment(self) -> None:
+        start_segment(self._folder, self._segment + 1, self.membership, self._reader)
         previous, self._file = self._file, self._open(self._segment + 1)
         self._segment += 1
-        outlived = not os.fstat(previous).st_nlink
+        removed = not os.fstat(previous).st_nlink
         os.close(previous)
-        if outlived:
-            # The true successor may be gone as well, and what was opened a copy made just now.
+        if removed:
+            # The previous segment was removed, so the next may have been too. Then the file just opened is an
+            # empty one that `start_segment` has recreated.
             raise LogLost
 
     def _open(self, segment: int) -> int:

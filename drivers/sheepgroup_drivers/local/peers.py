@@ -1,4 +1,4 @@
-"""The other members as one member sees them: their rings, their bells, and whether they live."""
+"""The other members as one member sees them: their rings, their FIFOs, and whether they are alive."""
 
 import asyncio
 import os
@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
-from sheepgroup_drivers.local import bell
+from sheepgroup_drivers.local import fifo
 from sheepgroup_drivers.local.folder import Folder
 from sheepgroup_drivers.local.ring import Ring
 
 
 class _Peer(Struct):
     ring: Ring
-    bell: int
-    pulse: int
+    fifo: int
+    heartbeat: int
     silent_s: float = 0.0
 
 
@@ -27,13 +27,16 @@ class Peers:
         self._rings: dict[Incarnation, Ring] = {}
         self.dead: set[Incarnation] = set()
 
-    def follow(self, members: Collection[Incarnation]) -> list[Ring]:
-        """Watches these and no others. Returns the rings of the live ones among those that are new."""
+    def watch(self, members: Collection[Incarnation]) -> list[Ring]:
+        """Watches exactly these members.
+
+        Returns the rings of those that are alive and were not watched before.
+        """
         wanted = set(members)
         for former in self._live.keys() - wanted:
             self._forget(former)
         self.dead &= wanted
-        found = [self._meet(member) for member in wanted - self._live.keys() - self.dead]
+        found = [self._connect(member) for member in wanted - self._live.keys() - self.dead]
         return [ring for ring in found if ring]
 
     def ring_of(self, member: Incarnation) -> Ring | None:
@@ -47,38 +50,38 @@ class Peers:
             self._rings.pop(former).close()
 
     def close(self) -> None:
-        self.follow(())
+        self.watch(())
         self.release(())
 
     def wake(self, member: Incarnation) -> None:
         if peer := self._live.get(member):
-            bell.ring(peer.bell)
+            fifo.notify(peer.fifo)
 
     def wake_all(self) -> None:
         for peer in self._live.values():
-            bell.ring(peer.bell)
+            fifo.notify(peer.fifo)
 
-    def slowest(self, own_cursor: int) -> int:
+    def slowest_cursor(self, own_cursor: int) -> int:
         return min([own_cursor, *(peer.ring.cursor for peer in self._live.values())])
 
     def shortest_timeout_s(self, own_s: float) -> float:
         return min([own_s, *(peer.ring.timeout_s for peer in self._live.values())])
 
     def silent_after(self, watched_s: float) -> list[Incarnation]:
-        """Those whose pulse has now stood still for their own timeout, while this member was watching."""
+        """Counts `watched_s` more of silence, and returns those with no heartbeat for their own timeout."""
         for peer in self._live.values():
-            pulse = peer.ring.pulse
-            peer.silent_s = peer.silent_s + watched_s if pulse == peer.pulse else 0.0
-            peer.pulse = pulse
+            heartbeat = peer.ring.heartbeat
+            peer.silent_s = peer.silent_s + watched_s if heartbeat == peer.heartbeat else 0.0
+            peer.heartbeat = heartbeat
         return [member for member, peer in self._live.items() if peer.silent_s >= peer.ring.timeout_s]
 
-    def _meet(self, member: Incarnation) -> Ring | None:
+    def _connect(self, member: Incarnation) -> Ring | None:
         ring = self.ring_of(member)
-        end = bell.reach(self._folder, member) if ring else None
+        end = fifo.connect(self._folder, member) if ring else None
         if ring is None or end is None:
             self.dead.add(member)
             return None
-        self._live[member] = _Peer(ring, end, pulse=-1)
+        self._live[member] = _Peer(ring, end, heartbeat=-1)
         self._loop.add_reader(end, self._died, member)
         return ring
 
@@ -88,6 +91,6 @@ class Peers:
         self._on_death()
 
     def _forget(self, member: Incarnation) -> None:
-        end = self._live.pop(member).bell
+        end = self._live.pop(member).fifo
         self._loop.remove_reader(end)
         os.close(end)

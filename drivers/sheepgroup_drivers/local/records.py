@@ -14,14 +14,14 @@ MAX_MEMBERS = 256
 RECORD_BYTES = 64
 """Divides the page size: the kernel cuts a write short only between pages, so no record is ever torn."""
 
-_SEATS_BYTES = MAX_MEMBERS // 8
-_FIELDS = struct.Struct(f"<B3x16sQ{_SEATS_BYTES}s")
+_RANKS_BYTES = MAX_MEMBERS // 8
+_FIELDS = struct.Struct(f"<B3x16sQ{_RANKS_BYTES}s")
 _SPAN = struct.Struct("<QII")
 
 
 class Kind(IntEnum):
     BATCH = 1
-    RING_BACK = 2
+    RING_FULL = 2
     """The author's ring is full, and it wants to be woken by each member that has read this far."""
     JOIN = 3
     GOODBYE = 4
@@ -42,7 +42,7 @@ class Record(NamedTuple):
     kind: int
     author: Incarnation
     view: int = 0
-    """A join or a drop counts only in the view that its author looked at."""
+    """The view that the author had read. A join or a drop is ignored if another view came first."""
     body: bytes = b""
 
     def pack(self) -> bytes:
@@ -51,7 +51,7 @@ class Record(NamedTuple):
 
     @staticmethod
     def unpack(data: bytes) -> Record | None:
-        """None for what a power cut left in place of a record."""
+        """None if the checksum is wrong, as it may be after a power cut."""
         fields = data[: _FIELDS.size]
         if zlib.crc32(fields).to_bytes(4) != data[_FIELDS.size :]:
             return None
@@ -68,15 +68,15 @@ class Record(NamedTuple):
 _DEPARTURES = {Kind[departure.name].value: departure for departure in Departure}
 
 
-class Roster(msgspec.Struct):
+class Membership(msgspec.Struct):
     """The latest view at some point of the log."""
 
     number: int = 0
     members: tuple[Incarnation, ...] = ()
 
-    def drop(self, author: Incarnation, kind: Kind, accused: Collection[Incarnation]) -> Record:
-        seats = sum(1 << seat for seat, member in enumerate(self.members) if member in accused)
-        return Record(kind, author, self.number, seats.to_bytes(_SEATS_BYTES))
+    def drop(self, author: Incarnation, kind: Kind, suspects: Collection[Incarnation]) -> Record:
+        ranks = sum(1 << rank for rank, member in enumerate(self.members) if member in suspects)
+        return Record(kind, author, self.number, ranks.to_bytes(_RANKS_BYTES))
 
     def apply(self, record: Record) -> View | None:
         """Moves on to the view that the record makes, if it makes one."""
@@ -85,8 +85,8 @@ class Roster(msgspec.Struct):
         if record.kind == Kind.GOODBYE and record.author in self.members:
             return self._advance((), {record.author: Departure.GOODBYE})
         if record.kind > Kind.GOODBYE and record.view == self.number:
-            seats, why = int.from_bytes(record.body), _DEPARTURES[record.kind]
-            return self._advance((), {who: why for seat, who in enumerate(self.members) if seats >> seat & 1})
+            ranks, why = int.from_bytes(record.body), _DEPARTURES[record.kind]
+            return self._advance((), {who: why for rank, who in enumerate(self.members) if ranks >> rank & 1})
         return None
 
     def _advance(self, joined: tuple[Incarnation, ...], left: dict[Incarnation, Departure]) -> View:

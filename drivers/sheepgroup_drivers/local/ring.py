@@ -1,4 +1,4 @@
-"""A member's shared memory, which only it writes: how far it has read, a pulse, and a ring of batches."""
+"""A member's shared memory, which only it writes: its read cursor, a heartbeat, and a ring of batches."""
 
 import hmac
 import mmap
@@ -16,24 +16,24 @@ RING_BYTES = 2 << 20
 MAX_KEYS = 64
 _HEADER_BYTES = 4096
 _FILE_BYTES = _HEADER_BYTES + RING_BYTES
-_CURSOR, _PULSE = 0, 1
+_CURSOR, _HEARTBEAT = 0, 1
 _WORDS_BYTES = 16
-_FACTS = struct.Struct("<dI")
-_PROOF_BYTES = 32
-_PROOFS_AT = _WORDS_BYTES + _FACTS.size
+_SETTINGS = struct.Struct("<dI")
+_MAC_BYTES = 32
+_MACS_AT = _WORDS_BYTES + _SETTINGS.size
 
 
-def _proofs(owner: Incarnation, keys: Sequence[bytes]) -> list[bytes]:
+def _key_macs(owner: Incarnation, keys: Sequence[bytes]) -> list[bytes]:
     return [hmac.digest(key, b"local member " + owner, "sha256") for key in keys]
 
 
 class Ring:
     def __init__(self, owner: Incarnation, memory: mmap.mmap) -> None:
         self._owner, self._memory = owner, memory
-        # Aligned words are stored and loaded whole.
+        # Aligned 64-bit words are stored and loaded atomically, so readers need no lock.
         self._words = memoryview(memory)[:_WORDS_BYTES].cast("Q")
         self.timeout_s: float
-        self.timeout_s, self._key_count = _FACTS.unpack_from(memory, _WORDS_BYTES)
+        self.timeout_s, self._key_count = _SETTINGS.unpack_from(memory, _WORDS_BYTES)
 
     @staticmethod
     def create(path: Path, owner: Incarnation, timeout_s: float, keys: Sequence[bytes]) -> Ring:
@@ -41,8 +41,8 @@ class Ring:
         try:
             # Reserved now, since a full file system would later show as SIGBUS.
             os.posix_fallocate(file, 0, _FILE_BYTES)
-            facts = _FACTS.pack(timeout_s, len(keys)) + b"".join(_proofs(owner, keys))
-            os.pwrite(file, facts, _WORDS_BYTES)
+            settings = _SETTINGS.pack(timeout_s, len(keys)) + b"".join(_key_macs(owner, keys))
+            os.pwrite(file, settings, _WORDS_BYTES)
             return Ring(owner, mmap.mmap(file, _FILE_BYTES))
         finally:
             os.close(file)
@@ -61,25 +61,25 @@ class Ring:
         self._words.release()
         self._memory.close()
 
-    def agrees_with(self, keys: Sequence[bytes]) -> bool:
+    def shares_keys_with(self, keys: Sequence[bytes]) -> bool:
         """Whether the owner and a holder of these keys each accept the other's first key."""
-        ours = _proofs(self._owner, keys)
-        starts = range(_PROOFS_AT, _PROOFS_AT + self._key_count * _PROOF_BYTES, _PROOF_BYTES)
-        theirs = [self._memory[start : start + _PROOF_BYTES] for start in starts]
+        ours = _key_macs(self._owner, keys)
+        starts = range(_MACS_AT, _MACS_AT + self._key_count * _MAC_BYTES, _MAC_BYTES)
+        theirs = [self._memory[start : start + _MAC_BYTES] for start in starts]
         return ours[0] in theirs and theirs[0] in ours
 
     @property
     def cursor(self) -> int:
-        """The owner needs nothing that the order log names before this position."""
+        """The owner has delivered all that is before this position in the order log."""
         return self._words[_CURSOR]
 
     @property
-    def pulse(self) -> int:
-        return self._words[_PULSE]
+    def heartbeat(self) -> int:
+        return self._words[_HEARTBEAT]
 
-    def beat(self, cursor: int) -> None:
+    def send_heartbeat(self, cursor: int) -> None:
         self._words[_CURSOR] = cursor
-        self._words[_PULSE] += 1
+        self._words[_HEARTBEAT] += 1
 
     def write(self, start: int, data: bytes) -> Span:
         at = _HEADER_BYTES + start % RING_BYTES
@@ -90,7 +90,7 @@ class Ring:
         return Span(start, len(data), zlib.crc32(data))
 
     def read(self, span: Span) -> bytes | None:
-        """None if it is overwritten, which only a reader that has been dropped can find."""
+        """None if the batch has been overwritten, which happens only after the reader was dropped."""
         at = _HEADER_BYTES + span.start % RING_BYTES
         data = self._memory[at : at + span.size]
         data += self._memory[_HEADER_BYTES : _HEADER_BYTES + span.size - len(data)]

@@ -1,4 +1,4 @@
-"""The ZooKeeper logins, ACLs and seals that the cluster keys stand for."""
+"""The ZooKeeper logins, ACLs and encryption that are derived from the cluster keys."""
 
 import hmac
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ Acl = Sequence[Any]
 
 
 class Access:
-    """A node logs in with all its keys, and opens what it makes to all of them.
+    """A node logs in with each of its keys, and grants each of them access to the znodes that it creates.
 
     Each member's first key is in every other's list, so all can read each other during a rotation.
     """
 
     def __init__(self, keys: Sequence[bytes], path: str) -> None:
-        # The server sees these passwords, and must learn nothing that opens anything else.
+        # The server sees these passwords, so they are one-way hashes that are valid for this path only.
         purpose = f"zookeeper {path}".encode()
         passwords = sorted({hmac.digest(key, purpose, "sha256").hex() for key in keys})
         self.key_ids = [hmac.digest(key, b"zookeeper key id", "sha256")[:6] for key in keys]
@@ -32,6 +32,6 @@ class Access:
         self.sealer = Sealer(keys, path)
         self._keys = keys
 
-    def goodbye_proofs(self, member: bytes) -> list[str]:
-        """One for each key, to end the name of a member's goodbye."""
+    def goodbye_macs(self, member: bytes) -> list[str]:
+        """A MAC of the member under each key. One of them ends the name of its goodbye znode."""
         return [hmac.digest(key, b"zookeeper goodbye " + member, "sha256")[:16].hex() for key in self._keys]

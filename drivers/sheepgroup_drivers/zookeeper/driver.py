@@ -27,16 +27,16 @@ from sheepgroup_drivers.zookeeper.lease import Lease
 from sheepgroup_drivers.zookeeper.member import Member
 from sheepgroup_drivers.zookeeper.old_version import refuse_beside_old_nodes
 from sheepgroup_drivers.zookeeper.options import Target, ZooKeeperOptions
-from sheepgroup_drivers.zookeeper.records import Seat, Ticket
-from sheepgroup_drivers.zookeeper.session import Broken, Ended, LoginRefused, Session
+from sheepgroup_drivers.zookeeper.records import JoinRequest, MemberInfo
+from sheepgroup_drivers.zookeeper.session import DataLost, IncarnationEnded, LoginRefused, Session
 from sheepgroup_drivers.zookeeper.stream import Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
-from sheepgroup_drivers.zookeeper.writer import out_of_touch
+from sheepgroup_drivers.zookeeper.writer import no_contact
 
 log = logging.getLogger(__name__)
 
-SPARED_S = 600.0
-"""For so long after it was wrongly taken for dead, a node joins as one whose port is not to be probed."""
+PROBE_EXEMPT_S = 600.0
+"""A node that was wrongly taken for dead asks the others not to probe its port for this long."""
 LOGIN_TRIES = 3
 RETRY_S = 0.2
 FLAPPING_S = 30.0
@@ -45,16 +45,16 @@ CLOSE_S = 0.5
 NAMES_SHOWN = 8
 
 
-class _Stay(Struct):
+class _Attempt(Struct):
     incarnation: Incarnation
-    ordered: asyncio.Future[Exception | None]
+    stop_request: asyncio.Future[Exception | None]
     task: asyncio.Task[None] | None = None
     member: Member | None = None
 
-    def order(self, ending: Exception | None) -> None:
+    def stop(self, ending: Exception | None) -> None:
         """Tells the task to end with this error, or else with a goodbye."""
-        if not self.ordered.done():
-            self.ordered.set_result(ending)
+        if not self.stop_request.done():
+            self.stop_request.set_result(ending)
 
 
 class ZooKeeperDriver(Driver):
@@ -75,13 +75,13 @@ class ZooKeeperDriver(Driver):
         self._access = Access(settings.keys, self._target.path)
         self._client_arguments: dict[str, Any] = {}
         self._process = os.urandom(8)
-        self._stay: _Stay | None = None
-        self._winding_down: set[asyncio.Future[None]] = set()
+        self._attempt: _Attempt | None = None
+        self._closing: set[asyncio.Future[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._lease_s = settings.timeout_s
         self._has_joined = False
         self._refused_logins = 0
-        self._spared_until = 0.0
+        self._probe_exempt_until = 0.0
         self._broken_group = b""
         self._last_view = (b"", 0)
         self._trouble = ""
@@ -99,30 +99,30 @@ class ZooKeeperDriver(Driver):
             )
 
     async def close(self) -> None:
-        self._stay = None
+        self._attempt = None
         for task in self._tasks:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        if self._winding_down:
-            await asyncio.wait(self._winding_down, timeout=CLOSE_S)
+        if self._closing:
+            await asyncio.wait(self._closing, timeout=CLOSE_S)
 
     def join(self, incarnation: Incarnation) -> None:
         loop = asyncio.get_running_loop()
-        self._stay = stay = _Stay(incarnation, loop.create_future())
-        stay.task = loop.create_task(self._live(stay))
-        self._tasks.add(stay.task)
-        stay.task.add_done_callback(self._tasks.discard)
+        self._attempt = attempt = _Attempt(incarnation, loop.create_future())
+        attempt.task = loop.create_task(self._run(attempt))
+        self._tasks.add(attempt.task)
+        attempt.task.add_done_callback(self._tasks.discard)
 
     async def leave(self) -> None:
-        stay, self._stay = self._stay, None
-        if not stay or not stay.task:
+        attempt, self._attempt = self._attempt, None
+        if not attempt or not attempt.task:
             return
-        stay.order(None)
+        attempt.stop(None)
         try:
-            await asyncio.wait([stay.task], timeout=0.9 * self.settings.timeout_s if stay.member else 0)
+            await asyncio.wait([attempt.task], timeout=0.9 * self.settings.timeout_s if attempt.member else 0)
         finally:
-            stay.task.cancel()
+            attempt.task.cancel()
 
     def send(self, payload: bytes) -> None:
         if member := self._member():
@@ -134,7 +134,7 @@ class ZooKeeperDriver(Driver):
 
     def expel(self, member: Incarnation) -> None:
         if (own := self._member()) and member != own.stream.member:
-            own.lookout.accuse(member, Departure.EXPELLED)
+            own.detector.suspect(member, Departure.EXPELLED)
 
     def lease_until(self) -> float:
         member = self._member()
@@ -153,31 +153,31 @@ class ZooKeeperDriver(Driver):
         return member.hint.latest if member else b""
 
     def give_up(self) -> None:
-        if self._stay and self._member() and self.lease_until() < time.monotonic():
-            self._stay.order(Ended("An operator ended the wait for ZooKeeper."))
+        if self._attempt and self._member() and self.lease_until() < time.monotonic():
+            self._attempt.stop(IncarnationEnded("An operator ended the wait for ZooKeeper."))
 
     def report(self) -> Report:
         member = self._member()
-        notices = member.lookout.notices() if member else []
+        notices = member.detector.notices() if member else []
         if self._lease_s != self.settings.timeout_s:
             notices.append(self._timeout_notice())
-        if member and member.stream.roster.seats[member.stream.rank].spared:
+        if member and member.stream.view.infos[member.stream.rank].probe_exempt:
             notices.append(
                 "This node was taken for dead while it ran, so its death would now take the timeout to show: "
                 "check that the others can reach its address, and that none has the same."
             )
         if self.lease_until() > time.monotonic():
             return Report("", tuple(notices))
-        if member and not self._trouble and (doubt := _doubt(member.stream)):
+        if member and not self._trouble and (doubt := _barrier_trouble(member.stream)):
             return Report(doubt, tuple(notices))
-        awaited = "Waiting for an answer from" if member else "Joining the group through"
-        return Report(self._trouble or f"{awaited} ZooKeeper at {self._target.servers}.", tuple(notices))
+        activity = "Waiting for an answer from" if member else "Joining the group through"
+        return Report(self._trouble or f"{activity} ZooKeeper at {self._target.servers}.", tuple(notices))
 
     def _member(self) -> Member | None:
-        member = self._stay.member if self._stay else None
+        member = self._attempt.member if self._attempt else None
         return member if member and member.in_view else None
 
-    async def _live(self, stay: _Stay) -> None:
+    async def _run(self, attempt: _Attempt) -> None:
         await asyncio.sleep(self._retry_at - time.monotonic())
         session = None
         try:
@@ -186,55 +186,55 @@ class ZooKeeperDriver(Driver):
             )
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(session.watch_for_end())
-                tasks.create_task(self._obey(stay))
+                tasks.create_task(self._stop_when_asked(attempt))
                 lease = Lease(await session.granted_timeout_s(), time.monotonic())
-                tasks.create_task(_give_up_when_out_of_touch(lease))
-                await self._take_part(stay, Tree(session, self._access), lease)
+                tasks.create_task(_give_up_without_contact(lease))
+                await self._join_and_run(attempt, Tree(session, self._access), lease)
         except Exception as error:
-            self._end(stay, _first_cause(error))
+            self._end(attempt, _first_cause(error))
         finally:
             if session:
                 closed = session.close()
-                self._winding_down.add(closed)
-                closed.add_done_callback(self._winding_down.discard)
+                self._closing.add(closed)
+                closed.add_done_callback(self._closing.discard)
 
-    async def _obey(self, stay: _Stay) -> NoReturn:
-        error = await asyncio.shield(stay.ordered)
-        if not error and stay.member:
-            await stay.member.say_goodbye()
-        raise error or Ended("This node has left.")
+    async def _stop_when_asked(self, attempt: _Attempt) -> NoReturn:
+        error = await asyncio.shield(attempt.stop_request)
+        if not error and attempt.member:
+            await attempt.member.say_goodbye()
+        raise error or IncarnationEnded("This node has left.")
 
-    async def _take_part(self, stay: _Stay, tree: Tree, lease: Lease) -> None:
+    async def _join_and_run(self, attempt: _Attempt, tree: Tree, lease: Lease) -> None:
         settings = self.settings
         if lease.length_s != self._lease_s:
             self._lease_s = lease.length_s
             log.warning("%s", self._timeout_notice())
-        spared = time.monotonic() < self._spared_until
-        seat = Seat(
-            stay.incarnation,
+        probe_exempt = time.monotonic() < self._probe_exempt_until
+        info = MemberInfo(
+            attempt.incarnation,
             settings.name,
             settings.host,
             settings.port,
             self._process,
             lease.length_s,
-            spared,
+            probe_exempt,
             self._access.key_ids[0],
         )
         await refuse_beside_old_nodes(tree, settings.name)
-        ticket = Ticket(seat, not self._has_joined, self._broken_group, self._last_view)
-        roster, position = await join(tree, ticket)
+        request = JoinRequest(info, not self._has_joined, self._broken_group, self._last_view)
+        view, position = await join(tree, request)
         self._has_joined, self._refused_logins, self._broken_group = True, 0, b""
 
         def deliver(events: Sequence[Event]) -> None:
-            if self._stay is stay:
+            if self._attempt is attempt:
                 self.deliver(events)
 
-        stream = Stream(stay.incarnation, roster, position)
-        stay.member = Member(tree, stream, lease, await tree.hint(), deliver)
+        stream = Stream(attempt.incarnation, view, position)
+        attempt.member = Member(tree, stream, lease, await tree.hint(), deliver)
         try:
-            await stay.member.run()
+            await attempt.member.run()
         finally:
-            self._last_view = stream.roster.group, stream.roster.number
+            self._last_view = stream.view.group, stream.view.number
 
     def _timeout_notice(self) -> str:
         return (
@@ -243,8 +243,8 @@ class ZooKeeperDriver(Driver):
         )
 
     def _on_trouble(self, trouble: str, settings_are_wrong: bool) -> None:
-        if settings_are_wrong and not self._has_joined and self._stay:
-            self._stay.order(DriverError(trouble))
+        if settings_are_wrong and not self._has_joined and self._attempt:
+            self._attempt.stop(DriverError(trouble))
         elif trouble and trouble not in self._logged_troubles:
             self._logged_troubles.add(trouble)
             log.warning("%s Waiting for it.", trouble)
@@ -253,31 +253,31 @@ class ZooKeeperDriver(Driver):
             log.info("Connected to ZooKeeper at %s.", self._target.servers)
         self._trouble = trouble
 
-    def _slow_down(self, now: float) -> None:
+    def _back_off(self, now: float) -> None:
         """A node that is dropped again and again waits longer each time, as each return costs an epoch."""
         again = now < self._dropped_at + FLAPPING_S
         self._pause_s = min(max(2 * self._pause_s, RETRY_S), LONGEST_PAUSE_S) if again else 0.0
         self._dropped_at, self._retry_at = now, now + self._pause_s
 
-    def _end(self, stay: _Stay, cause: BaseException) -> None:
-        if self._stay is not stay:
+    def _end(self, attempt: _Attempt, cause: BaseException) -> None:
+        if self._attempt is not attempt:
             return
-        self._stay = None
+        self._attempt = None
         now = time.monotonic()
-        if not stay.member:
+        if not attempt.member:
             self._retry_at = now + RETRY_S
-        elif isinstance(cause, Broken):
-            self._broken_group = stay.member.stream.roster.group
-        elif stay.member.stream.departure is Departure.GONE:
-            self._spared_until = now + SPARED_S
-        if stay.member and stay.member.stream.departure:
-            self._slow_down(now)
+        elif isinstance(cause, DataLost):
+            self._broken_group = attempt.member.stream.view.group
+        elif attempt.member.stream.departure is Departure.GONE:
+            self._probe_exempt_until = now + PROBE_EXEMPT_S
+        if attempt.member and attempt.member.stream.departure:
+            self._back_off(now)
         self._refused_logins += isinstance(cause, LoginRefused)
-        if isinstance(cause, Ended) and self._refused_logins < LOGIN_TRIES:
+        if isinstance(cause, IncarnationEnded) and self._refused_logins < LOGIN_TRIES:
             self.deliver([Evicted(str(cause))])
         elif isinstance(cause, DriverError):
             self.fail(cause)
-        elif isinstance(cause, Ended):
+        elif isinstance(cause, IncarnationEnded):
             self.fail(DriverError(str(cause)))
         elif isinstance(cause, DecodeError):
             path = self._target.path
@@ -291,9 +291,9 @@ class ZooKeeperDriver(Driver):
             self.fail(DriverError(f"The ZooKeeper driver has failed: {cause!r}."))
 
 
-def _doubt(stream: Stream) -> str:
-    unheard = stream.roll_call.unheard - {stream.member}
-    names = [seat.name for seat in stream.roster.seats if seat.incarnation in unheard]
+def _barrier_trouble(stream: Stream) -> str:
+    awaited = stream.barrier.awaited - {stream.member}
+    names = [info.name for info in stream.view.infos if info.incarnation in awaited]
     if not names:
         return ""
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
@@ -303,11 +303,11 @@ def _doubt(stream: Stream) -> str:
     )
 
 
-async def _give_up_when_out_of_touch(lease: Lease) -> NoReturn:
-    # kazoo has no such timer, and a server that has lost its data refuses an old client for ever.
+async def _give_up_without_contact(lease: Lease) -> NoReturn:
+    # kazoo never gives up by itself, and a server that has lost its data refuses an old client for ever.
     while (remaining_s := lease.give_up_at - time.monotonic()) > 0:
         await asyncio.sleep(remaining_s)
-    raise out_of_touch(lease)
+    raise no_contact(lease)
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -13,28 +13,29 @@ from kazoo.handlers.threading import SequentialThreadingHandler
 class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
     """Runs callbacks on the connection's thread, with no worker threads: ours only post to the event loop."""
 
-    def __init__(self, longest_greeting_s: float, on_crash: Callable[[Exception], None]) -> None:
+    def __init__(self, longest_handshake_s: float, on_crash: Callable[[Exception], None]) -> None:
         super().__init__()
         self.connect_error: OSError | None = None
         """Why the last attempt to connect failed; None if it reached a listener."""
-        self._longest_greeting_s = longest_greeting_s
+        self._longest_handshake_s = longest_handshake_s
         self._on_crash = on_crash
-        self.greeted()
+        self.handshake_done()
 
-    def greeted(self) -> None:
-        """Called when a server has taken the session.
+    def handshake_done(self) -> None:
+        """Called when a server has accepted the session. Resets the timeout for the next handshake.
 
-        Until then kazoo would spend the whole timeout on one dead server, or on a starting one, which may
-        take a connection and never answer. So the first tries are short, and later ones longer.
+        kazoo would spend the whole session timeout on one dead server, or on a starting one that accepts a
+        connection and never answers. So the first attempts get a short timeout, which doubles when it
+        expires.
         """
-        self._greeting = False
-        self._greeting_s = min(self._longest_greeting_s / 4, 1.0)
+        self._in_handshake = False
+        self._handshake_s = min(self._longest_handshake_s / 4, 1.0)
 
     def _wait_longer(self) -> None:
-        self._greeting_s = min(2 * self._greeting_s, self._longest_greeting_s)
+        self._handshake_s = min(2 * self._handshake_s, self._longest_handshake_s)
 
     def start(self) -> None:
-        """While a handler is not running, kazoo completes results in place."""
+        """Starts no threads: while a handler is not running, kazoo runs result callbacks directly."""
 
     def dispatch_callback(self, callback: Any) -> None:
         callback.func(*callback.args)
@@ -49,9 +50,9 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
         return super().spawn(guarded)
 
     def create_connection(self, **arguments: Any) -> Any:
-        self._greeting = True
+        self._in_handshake = True
         try:
-            connection = super().create_connection(**{**arguments, "timeout": self._greeting_s})
+            connection = super().create_connection(**{**arguments, "timeout": self._handshake_s})
         except OSError as error:
             self.connect_error = error
             if isinstance(error, TimeoutError):
@@ -63,7 +64,7 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
     def select(
         self, readers: Sequence[socket.socket], writers: Sequence[socket.socket], _: object, timeout_s: float
     ) -> tuple[list[socket.socket], list[socket.socket], list[socket.socket]]:
-        # What TLS has decrypted already would wait for the next reply, as the socket shows nothing of it.
+        # poll() does not see bytes that TLS has already decrypted, so they would wait for the next reply.
         if decrypted := [s for s in readers if isinstance(s, ssl.SSLSocket) and s.pending()]:
             return [*decrypted], [], []
         # One system call, where kazoo's own makes five, several times for each request.
@@ -72,14 +73,14 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
             poll.register(reader, select.POLLIN)
         for writer in writers:
             poll.register(writer, select.POLLOUT)
-        ready = dict(poll.poll(1000 * (self._greeting_s if self._greeting else timeout_s)))
-        if self._greeting and not ready:
+        ready = dict(poll.poll(1000 * (self._handshake_s if self._in_handshake else timeout_s)))
+        if self._in_handshake and not ready:
             self._wait_longer()
         return [s for s in readers if s.fileno() in ready], [s for s in writers if s.fileno() in ready], []
 
 
 class ConnectionLog(logging.Logger):
-    """Takes from kazoo's log what it tells nowhere else, and passes nothing on: it holds the passwords."""
+    """Extracts what kazoo reports only in its log. Nothing is passed on, since that log holds passwords."""
 
     def __init__(self, on_failure: Callable[[object], None]) -> None:
         super().__init__("kazoo", logging.CRITICAL + 1)

@@ -3,12 +3,12 @@
 roster                 the newest view; changed only by compare-and-set, together with its queue entry
 members/INCARNATION    the fence: each write of the member sets it, and the view that drops it deletes it
 alive/INCARNATION      ephemeral: first the request to join, then the sign that the session lives
-alive/INCARNATION-bye-PROOF
+alive/INCARNATION-bye-MAC
                        ephemeral: the wish to leave, so that those who leave together share a view
-queue                  its data is the floor, below which all is trimmed
+queue                  its data is the floor: the position below which all entries are deleted
 queue/SEGMENT/eINDEX   the entries, numbered by the server
 heads/SEGMENT          there while the segment is open. Its version counts the entries. It holds the newest
-                       if that is small, so that one read brings the news and sets the next watch
+                       if that is small, so that one read brings that entry and sets the next watch
 packs/POSITION         copies of the entries from there on, which the members of a large group read instead
 hint                   what a member last asked the driver to remember
 
@@ -40,7 +40,7 @@ def index_of(position: Position) -> int:
 class Layout:
     def __init__(self, root: str) -> None:
         self.root = root
-        self.roster = f"{root}/roster"
+        self.view = f"{root}/roster"
         self.hint = f"{root}/hint"
         self.members = f"{root}/members"
         self.alive = f"{root}/alive"
@@ -52,11 +52,11 @@ class Layout:
     def fence(self, member: Incarnation) -> str:
         return f"{self.members}/{member.hex()}"
 
-    def ticket(self, member: Incarnation) -> str:
+    def session_node(self, member: Incarnation) -> str:
         return f"{self.alive}/{member.hex()}"
 
-    def goodbye(self, member: Incarnation, proof: str) -> str:
-        return self.ticket(member) + GOODBYE_INFIX + proof
+    def goodbye(self, member: Incarnation, mac: str) -> str:
+        return self.session_node(member) + GOODBYE_INFIX + mac
 
     def segment(self, segment: int) -> str:
         return f"{self.queue}/{segment}"

@@ -1,4 +1,4 @@
-"""What a member may conclude from the times of its own answered writes. No I/O."""
+"""A member's lease, computed from the times of its writes that the server acknowledged. No I/O."""
 
 RENEWALS_PER_LEASE = 5
 
@@ -18,15 +18,15 @@ class Lease:
 
     @property
     def give_up_at(self) -> float:
-        """When the incarnation ends, even if the server should still know its session.
+        """When the incarnation ends, even if the server still knows its session.
 
-        A server that returns may have been restored to a time before this member was dropped. Nothing on it
-        would show that, and to go on would give a view a second successor.
+        A server that returns may have been restored to a time before this member was dropped. Nothing on
+        it would show that, and carrying on would split the group.
         """
         return self._sent_at + 2 * self.length_s
 
     def revoke(self) -> None:
-        """For good: a write that is still under way renews nothing."""
+        """Ends the lease permanently: not even a write that is still in flight renews it."""
         self.until, self._revoked = 0.0, True
 
     def has_lapsed(self, now: float) -> bool:
@@ -43,12 +43,15 @@ class Lease:
         self.until = 0.0 if self._revoked else sent_at + self.length_s
         return True
 
-    def date(self, server_time_ms: int, earliest: float, latest: float) -> float:
-        """When the server made a write, on our clock. The bounds hold even if the server's clock jumps."""
+    def to_local_time(self, server_time_ms: int, earliest: float, latest: float) -> float:
+        """Converts a server timestamp to our clock, within bounds in case the server's clock has jumped."""
         return min(max(self._answered_at + (server_time_ms - self._server_time_ms) / 1000, earliest), latest)
 
-    def witnessed_s(self, since: float, now: float) -> float:
-        """How much of another's silence is its own fault: the part in which our writes were answered."""
+    def observed_s(self, since: float, now: float) -> float:
+        """The time since `since` in which our own writes were answered without a gap.
+
+        Only this counts as another member's silence, since at other times the server may have been down.
+        """
         return now - max(since, self._steady_since) if self._is_steady(now) else 0.0
 
     def _is_steady(self, now: float) -> bool:

@@ -47,7 +47,7 @@ class ZooKeeperOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise BadDriverSpec("In [zookeeper.sasl], DIGEST-MD5 needs a username and a password_file.")
 
     def client_arguments(self) -> dict[str, Any]:
-        """For `KazooClient`. Reads the files, so that a bad one is an error now, and not an endless retry."""
+        """Arguments for `KazooClient`. Reads the files, so that a bad one fails now and is not retried."""
         arguments = _tls_arguments(self.tls) if self.tls else {}
         if self.sasl:
             arguments["sasl_options"] = _sasl_options(self.sasl)

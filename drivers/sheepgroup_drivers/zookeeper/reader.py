@@ -1,4 +1,4 @@
-"""Follows the queue. A watch is only a doorbell: what happened is always read, by its position."""
+"""Follows the queue. A watch only wakes the reader, which then reads the entries by position."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from sheepgroup.driver import Event
-from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper import membership as rules
 from sheepgroup_drivers.zookeeper.layout import Position, position_of, segment_of
 from sheepgroup_drivers.zookeeper.lease import Lease
-from sheepgroup_drivers.zookeeper.records import PACK, Batch, Piece
-from sheepgroup_drivers.zookeeper.session import Bell, Broken, Check, Create, Ended, Interrupted, Stat
+from sheepgroup_drivers.zookeeper.records import PACK, Batch, Fragment
+from sheepgroup_drivers.zookeeper.session import (
+    Check,
+    Create,
+    DataLost,
+    IncarnationEnded,
+    Interrupted,
+    Stat,
+    Wakeup,
+)
 from sheepgroup_drivers.zookeeper.stream import ENTRY_BYTES, Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
 
@@ -21,16 +29,16 @@ PACK_ENTRIES = 192
 DROPPED = "This node was dropped from the group."
 
 
-Birth = tuple[int, int]
+Creation = tuple[int, int]
 """The zxid and the time of the transaction that made a znode."""
 
 
 class Fetched(NamedTuple):
     data: bytes
-    birth: Birth
+    creation: Creation
 
 
-def _birth(stat: Stat) -> Birth:
+def _creation(stat: Stat) -> Creation:
     return stat.czxid, stat.ctime
 
 
@@ -43,68 +51,72 @@ class Reader:
         self._lease, self._lease_s = lease, lease.length_s
         self._on_read = on_read
         self.cursor = stream.position
-        """Where the znode that was read last is. It is kept, as proof that the server has lost nothing."""
-        self._anchor: tuple[str, Birth] | None = None
-        self._bell = Bell()
+        """The position of the znode read last. It is not trimmed, so that `verify` can look for it."""
+        self._last_read: tuple[str, Creation] | None = None
+        self._wakeup = Wakeup()
         self._ahead: deque[Fetched] = deque()
         """Entries from the stream's position on."""
         self._interruptions = self._session.interruptions
         self._watched_segment: int | None = None
-        self._hurried = self._expecting = False
-        self._wanted: Position = 0
-        """Up to here this member reads the queue itself, and waits for nobody's pack."""
+        self._catching_up = self._expecting = False
+        self._known_tail: Position = 0
+        """Entries before this position are known to exist, so this member does not wait for their pack."""
         self._packed_at = 0.0
 
-    def hurry(self) -> None:
-        """There is news that the member who makes the packs may not live to pass on."""
-        self._hurried = True
-        self._bell.ring()
+    def catch_up(self) -> None:
+        """Reads to the end of the queue now, in case the member that makes the packs is dead."""
+        self._catching_up = True
+        self._wakeup.set()
 
-    def expect(self) -> None:
-        """This member is about to append. A read right behind that saves the wait for the watch."""
+    def expect_own_entry(self) -> None:
+        """Called before this member appends. Reading right after the write is faster than the watch."""
         if not self._reads_packs():
             self._expecting = True
-            self._bell.ring()
+            self._wakeup.set()
 
     async def learn_why_dropped(self) -> NoReturn:
-        """Leaves `run` a moment to reach the view that says why, which ends the caller's task."""
-        self.hurry()
+        """Gives `run` a moment to read the view that drops this member and report why; else raises."""
+        self.catch_up()
         await asyncio.sleep(min(self._lease_s / 4, 0.25))
-        raise Ended(DROPPED)
+        raise IncarnationEnded(DROPPED)
 
     async def read_first_view(self) -> None:
-        while not self._anchor:
+        while not self._last_read:
             await self._fetch(1)
             self._take_entries()
 
     async def verify(self) -> None:
         """Raises if the server no longer has what was read last, as after a restore from a backup."""
-        if self._anchor:
-            path, old = self._anchor
+        if self._last_read:
+            path, old = self._last_read
             new = await self._session.stat(path)
-            if not new or _birth(new) != old:
+            if not new or _creation(new) != old:
                 raise await self._loss()
 
     async def run(self) -> None:
         stream = self._stream
         while True:
             before = stream.position
-            if self._hurried:
-                self._hurried = False
-                self._wanted = await self._tail()
+            if self._catching_up:
+                self._catching_up = False
+                self._known_tail = await self._tail()
             more = await (self._follow_packs() if self._reads_packs() else self._follow_entries())
-            # What this member was hurried for may be in the next segment.
-            self._hurried |= before < self._wanted and segment_of(stream.position) != segment_of(before)
-            if not more and not self._hurried:
-                rung = await self._bell.wait(rules.patience_s(stream.roster, stream.rank, self._lease_s))
-                self._hurried |= not rung
+            # The tail was found in a segment that has now ended, so look for it again in the next.
+            self._catching_up |= before < self._known_tail and segment_of(stream.position) != segment_of(
+                before
+            )
+            if not more and not self._catching_up:
+                woken = await self._wakeup.wait(
+                    rules.poll_interval_s(stream.view, stream.rank, self._lease_s)
+                )
+                self._catching_up |= not woken
                 self._watched_segment = None
                 if self._expecting:
-                    # The watch that is still set will ring for what the next read brings anyway.
-                    self._expecting, self._bell = False, Bell()
+                    # The old watch will fire for the entry that the next read brings anyway, so ignore it.
+                    self._expecting, self._wakeup = False, Wakeup()
 
     async def _follow_entries(self) -> bool:
-        """Says whether there may be more to read. If not, the bell will ring when there is."""
+        """Returns whether there may be more to read. If not, a watch will wake the reader."""
         if not await self._has_entry():
             return False
         if not self._ahead:
@@ -115,36 +127,36 @@ class Reader:
     async def _follow_packs(self) -> bool:
         stream = self._stream
         path = self._layout.pack(stream.position)
-        if not await self._session.stat(path, self._bell):
-            if stream.position >= self._wanted and not (stream.rank == 0 and await self._has_entry()):
+        if not await self._session.stat(path, self._wakeup):
+            if stream.position >= self._known_tail and not (stream.rank == 0 and await self._has_entry()):
                 return False
             await self._make_pack()
         if pack := await self._session.get(path):
-            self._take(path, _birth(pack.stat), PACK.decode(pack.data))
+            self._take(path, _creation(pack.stat), PACK.decode(pack.data))
         return True
 
     def _reads_packs(self) -> bool:
-        return rules.reads_packs(self._stream.roster)
+        return rules.reads_packs(self._stream.view)
 
     async def _has_entry(self) -> bool:
         position = self._stream.position
         segment = segment_of(position)
-        if self._ahead or position < self._wanted:
+        if self._ahead or position < self._known_tail:
             return True
         if self._watched_segment == segment:
             return False
-        head = await self._session.get(self._layout.head(segment), self._bell)
+        head = await self._session.get(self._layout.head(segment), self._wakeup)
         if not head:
             return True  # The segment has ended, and its last entry says so.
-        self._watched_segment, self._wanted = segment, position_of(segment, head.stat.version)
-        if head.data and self._wanted == position + 1:
+        self._watched_segment, self._known_tail = segment, position_of(segment, head.stat.version)
+        if head.data and self._known_tail == position + 1:
             self._ahead.append(Fetched(head.data, (head.stat.mzxid, head.stat.mtime)))
-        return position < self._wanted
+        return position < self._known_tail
 
     async def _make_pack(self) -> None:
-        """Any member may: the first pack for a position counts, and it only copies the queue."""
+        """Copies the next entries into a pack. Any member may do so; the first for a position wins."""
         stream = self._stream
-        await asyncio.sleep(self._packed_at + rules.pack_interval_s(stream.roster) - time.monotonic())
+        await asyncio.sleep(self._packed_at + rules.pack_interval_s(stream.view) - time.monotonic())
         while len(self._ahead) < PACK_ENTRIES and sum(len(znode.data) for znode in self._ahead) < ENTRY_BYTES:
             if await self._fetch(READ_AHEAD_ENTRIES) < READ_AHEAD_ENTRIES:
                 break
@@ -156,7 +168,7 @@ class Reader:
                 break
             entries.append(znode.data)
             # Joiners start after a view, so a pack must start there too.
-            if not isinstance(self._tree.open_entry(znode.data), Batch | Piece):
+            if not isinstance(self._tree.open_entry(znode.data), Batch | Fragment):
                 break
         if self._forget_if_interrupted():
             return
@@ -179,18 +191,18 @@ class Reader:
         return tail
 
     async def _fetch(self, most: int) -> int:
-        """Reads ahead, where at least the next entry is known to exist, and says how many entries came."""
+        """Reads up to `most` entries ahead, of which the first must exist. Returns how many it read."""
         first = self._stream.position + len(self._ahead)
-        end = self._wanted if first < self._wanted and not self._reads_packs() else await self._tail()
+        end = self._known_tail if first < self._known_tail and not self._reads_packs() else await self._tail()
         paths = [self._layout.entry(at) for at in range(first, min(end, first + most))]
         found = await asyncio.gather(*map(self._session.get, paths))
-        self._ahead.extend(Fetched(znode.data, _birth(znode.stat)) for znode in found if znode)
+        self._ahead.extend(Fetched(znode.data, _creation(znode.stat)) for znode in found if znode)
         if not self._ahead or None in found:
             raise await self._loss()
         return len(found)
 
     def _forget_if_interrupted(self) -> bool:
-        """The server is verified only up to what was taken, so what lies ahead must be read again."""
+        """After a reconnection, discards what was read ahead: `verify` covers only what was delivered."""
         interrupted = self._interruptions != self._session.interruptions
         if interrupted:
             self._interruptions = self._session.interruptions
@@ -198,7 +210,7 @@ class Reader:
         return interrupted
 
     def _take_entries(self) -> None:
-        """Takes what was read ahead, up to a view that changes the way of reading."""
+        """Delivers what was read ahead, up to a view that switches between entries and packs."""
         if self._forget_if_interrupted():
             return
         events: list[Event] = []
@@ -206,22 +218,25 @@ class Reader:
         packs = self._reads_packs()
         while self._ahead and not stream.departure and packs == self._reads_packs():
             znode = self._ahead.popleft()
-            self.cursor, self._anchor = stream.position, (self._layout.entry(stream.position), znode.birth)
+            self.cursor, self._last_read = (
+                stream.position,
+                (self._layout.entry(stream.position), znode.creation),
+            )
             events += stream.read(self._tree.open_entry(znode.data), znode.data)
         self._on_read(events)
 
-    def _take(self, path: str, birth: Birth, entries: list[bytes]) -> None:
+    def _take(self, path: str, creation: Creation, entries: list[bytes]) -> None:
         events: list[Event] = []
-        self.cursor, self._anchor = self._stream.position, (path, birth)
+        self.cursor, self._last_read = self._stream.position, (path, creation)
         for data in entries:
             events += self._stream.read(self._tree.open_entry(data), data)
             if self._ahead:
                 self._ahead.popleft()
         self._on_read(events)
 
-    async def _loss(self) -> Ended:
-        """Nothing is trimmed that a member needs: so either this is none, or the server has lost it."""
+    async def _loss(self) -> IncarnationEnded:
+        """The error for a missing entry: either this member was dropped, or the server has lost data."""
         self._lease.revoke()
         if await self._session.stat(self._layout.fence(self._stream.member)):
-            return Broken("ZooKeeper has lost a part of the group's queue.")
-        return Ended(DROPPED)
+            return DataLost("ZooKeeper has lost a part of the group's queue.")
+        return IncarnationEnded(DROPPED)

@@ -7,7 +7,7 @@ from sheepgroup.driver import Departure, Incarnation
 from sheepgroup_drivers.zookeeper.layout import Position
 
 
-class Seat(msgspec.Struct, frozen=True, array_like=True):
+class MemberInfo(msgspec.Struct, frozen=True, array_like=True):
     incarnation: Incarnation
     name: str
     host: str
@@ -15,39 +15,39 @@ class Seat(msgspec.Struct, frozen=True, array_like=True):
     process: bytes
     """The same for all incarnations of one daemon process, of which only the newest lives."""
     lease_s: float
-    spared: bool = False
-    """It was lately taken for dead by mistake, so a refused connection is no longer held against it."""
+    probe_exempt: bool = False
+    """Its port is not probed, because a refused connection recently had it taken for dead by mistake."""
     key_id: bytes = b""
-    """Of its first key."""
+    """Identifies its first key."""
 
 
-class Ticket(msgspec.Struct, frozen=True, array_like=True):
+class JoinRequest(msgspec.Struct, frozen=True, array_like=True):
     """A request to join."""
 
-    seat: Seat
+    info: MemberInfo
     restarted: bool
-    """This process has not been a member yet, so a member at its address is the one that ran before it."""
+    """True until this process has been a member. A member at its address is then its dead predecessor."""
     broken_group: bytes = b""
-    """A group whose queue the server has lost a part of, and which must not go on."""
+    """A group that must end, because the server has lost a part of its queue."""
     last_view: tuple[bytes, int] = (b"", 0)
     """The group and the number of the last view that this process has read."""
 
 
-class Roster(msgspec.Struct, frozen=True, array_like=True, tag=0):
-    """A view. It is both the `roster` znode and an entry of the queue."""
+class ViewRecord(msgspec.Struct, frozen=True, array_like=True, tag=0):
+    """A view. It is both the `view` znode and an entry of the queue."""
 
     group: bytes
     number: int
     segment: int
-    seats: tuple[Seat, ...]
+    infos: tuple[MemberInfo, ...]
     joined: tuple[Incarnation, ...]
     left: tuple[tuple[Incarnation, Departure], ...]
     version: int = 0
-    """Of the `roster` znode, so that a member can make the next view without reading it."""
+    """The version of the `view` znode, so that a member can replace it without reading it."""
 
     @property
     def members(self) -> tuple[Incarnation, ...]:
-        return tuple(seat.incarnation for seat in self.seats)
+        return tuple(info.incarnation for info in self.infos)
 
 
 class Stamp(msgspec.Struct, frozen=True, array_like=True):
@@ -56,7 +56,7 @@ class Stamp(msgspec.Struct, frozen=True, array_like=True):
     since: int
     """The number of the last view with joiners, from which the other fields count."""
     count: int
-    """Of the sender's entries before this one."""
+    """How many entries the sender has appended before this one."""
     read: int
     """How many entries the sender had read; `digest` covers them."""
     digest: bytes
@@ -66,11 +66,11 @@ class Batch(msgspec.Struct, frozen=True, array_like=True, tag=1):
     sender: Incarnation
     stamp: Stamp
     payloads: list[bytes]
-    roll_call: int = 0
-    """Unless it is 0, each other member is to append an entry."""
+    barrier: int = 0
+    """If not 0, the number of a barrier request: each other member is to append an entry."""
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True, tag=2):
+class Fragment(msgspec.Struct, frozen=True, array_like=True, tag=2):
     """A part of a message that is too large for one znode."""
 
     sender: Incarnation
@@ -87,19 +87,19 @@ class SegmentEnd(msgspec.Struct, frozen=True, array_like=True, tag=3):
     segment: int
 
 
-Entry = Roster | Batch | Piece | SegmentEnd
+Entry = ViewRecord | Batch | Fragment | SegmentEnd
 
 
-class Mark(msgspec.Struct, frozen=True, array_like=True):
+class FenceData(msgspec.Struct, frozen=True, array_like=True):
     """The data of a fence."""
 
     writes: int
     cursor: Position
-    """The member needs nothing before this."""
+    """The member has read all before this position, which may be trimmed."""
 
 
-TICKET = Codec[Ticket](Ticket)
+JOIN_REQUEST = Codec[JoinRequest](JoinRequest)
 ENTRY = Codec[Entry](Entry)
 PACK = Codec[list[bytes]](list[bytes])
-MARK = Codec[Mark](Mark)
+FENCE_DATA = Codec[FenceData](FenceData)
 FLOOR = Codec[Position](Position)

@@ -1,6 +1,6 @@
-"""Seals what goes into a znode, so that only the holders of a cluster key can read or make it.
+"""Encrypts and authenticates znode data, so that only the holders of a cluster key can read or make it.
 
-A process seals under a random data key. In front of the text goes that key, wrapped under each of the
+A process encrypts under a random data key. The ciphertext starts with that key, wrapped under each of the
 process's cluster keys: so two nodes can read each other if they share any key, as in a rotation.
 """
 
@@ -17,13 +17,13 @@ from sheepgroup_drivers.cipher import derive_cipher
 
 TAG_BYTES = 16
 SEALS_PER_DATA_KEY = 1 << 24
-"""Far fewer than would let two random nonces be the same."""
+"""Low enough that two random nonces under one key practically never collide."""
 _COUNT_BYTES, _NONCE_BYTES, _KEY_BYTES = 2, 12, 32
 _WRAPPED_BYTES = _NONCE_BYTES + _KEY_BYTES + TAG_BYTES
 
 
 class Forged(DecodeError):
-    """No holder of a key has put these bytes in this place."""
+    """The data was not written at this place by a holder of a cluster key."""
 
 
 def _encrypt(cipher: AESGCM, plain: bytes, context: bytes) -> tuple[bytes, bytes]:

@@ -32,16 +32,16 @@ LOGIN_ERRORS = (
 )
 
 
-class Ended(Exception):
+class IncarnationEnded(Exception):
     """This incarnation cannot go on, though the next one may. The text is a sentence that says why."""
 
 
-class Broken(Ended):
+class DataLost(IncarnationEnded):
     """The server has lost something that it had acknowledged, so the whole group must end."""
 
 
-class LoginRefused(Ended):
-    """Or the server died in the middle of the login, which looks the same."""
+class LoginRefused(IncarnationEnded):
+    """The server refused the login, or died in the middle of it, which looks the same."""
 
 
 class Interrupted(Exception):
@@ -96,25 +96,25 @@ class Outcome(NamedTuple):
     """The step whose znode was missing, there already, or of another version. Then none was carried out."""
 
 
-class Bell:
-    """Wakes one task. It may be given to the server as a watch, and then also rings on a lost connection."""
+class Wakeup:
+    """An event that clears itself. As a ZooKeeper watch, it is also set when the connection is lost."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._rung = asyncio.Event()
-        self.ring = self._rung.set
+        self._event = asyncio.Event()
+        self.set = self._event.set
 
     def __call__(self, _: object) -> None:
-        _post(self._loop, self.ring)
+        _post(self._loop, self.set)
 
     async def wait(self, timeout_s: float | None = None) -> bool:
-        """Says whether it has rung since the last wait."""
+        """Returns whether it was set since the last wait; False after the timeout."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await self._rung.wait()
-        rung = self._rung.is_set()
-        self._rung.clear()
-        return rung
+                await self._event.wait()
+        woken = self._event.is_set()
+        self._event.clear()
+        return woken
 
 
 def _post(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *arguments: object) -> None:
@@ -123,7 +123,7 @@ def _post(loop: asyncio.AbstractEventLoop, action: Callable[..., object], *argum
         loop.call_soon_threadsafe(action, *arguments)
 
 
-def _settle(future: asyncio.Future[Any], result: Any) -> None:
+def _set_result(future: asyncio.Future[Any], result: Any) -> None:
     if not future.done():
         future.set_result(result)
 
@@ -185,17 +185,17 @@ class Session:
         def stop() -> None:
             self._client.stop()
             self._client.close()
-            _post(self._loop, _settle, closed, None)
+            _post(self._loop, _set_result, closed, None)
 
         self._on_trouble = lambda *_: None
         threading.Thread(target=stop, name="zookeeper-close", daemon=True).start()
         return closed
 
-    async def stat(self, path: str, watch: Bell | None = None) -> Stat | None:
+    async def stat(self, path: str, watch: Wakeup | None = None) -> Stat | None:
         stat: Stat | None = await self._call(path, lambda: self._client.exists_async(path, watch))
         return stat
 
-    async def get(self, path: str, watch: Bell | None = None) -> Znode | None:
+    async def get(self, path: str, watch: Wakeup | None = None) -> Znode | None:
         found = await self._call(path, lambda: self._client.get_async(path, watch))
         return Znode(found[0] or b"", found[1]) if found else None
 
@@ -241,7 +241,7 @@ class Session:
             with contextlib.suppress(Interrupted):
                 await self._ready()
                 return await self._attempt(path, request)
-            # kazoo's thread knows of a lost connection before this loop does.
+            # Pause, since kazoo's thread may know of a lost connection that this loop has not heard of yet.
             await asyncio.sleep(0.001)
 
     async def _ready(self) -> None:
@@ -264,7 +264,7 @@ class Session:
             if self._verified != interruptions and self._verifying is not asyncio.current_task():
                 raise Interrupted
             answered: asyncio.Future[Any] = self._loop.create_future()
-            request().rawlink(lambda result: _post(self._loop, _settle, answered, result))
+            request().rawlink(lambda result: _post(self._loop, _set_result, answered, result))
             result = await answered
         if self._ending.done():
             raise self._ending.result()
@@ -293,17 +293,17 @@ class Session:
         if isinstance(error, LOGIN_ERRORS):
             return LoginRefused(f"ZooKeeper at {servers} refuses this node's login: check [zookeeper.sasl].")
         if isinstance(error, exceptions.SessionExpiredError):
-            return Ended("This node's ZooKeeper session has expired.")
-        return Ended(f"ZooKeeper at {servers} gave the error {type(error).__name__}.")
+            return IncarnationEnded("This node's ZooKeeper session has expired.")
+        return IncarnationEnded(f"ZooKeeper at {servers} gave the error {type(error).__name__}.")
 
     # What follows runs on kazoo's thread, and must not block.
 
     def _end(self, error: Exception) -> None:
-        _post(self._loop, _settle, self._ending, self._explain(error, self.target.path))
+        _post(self._loop, _set_result, self._ending, self._explain(error, self.target.path))
 
     def _on_state(self, state: str) -> None:
         if state == KazooState.CONNECTED:
-            self._handler.greeted()
+            self._handler.handshake_done()
             _post(self._loop, self._connected.set)
             _post(self._loop, lambda: self._on_trouble("", False))
             return

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sheepgroup.driver import Departure, DriverError, Incarnation
-from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper import membership as rules
 from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.layout import (
     ENTRY_PREFIX,
@@ -19,38 +19,41 @@ from sheepgroup_drivers.zookeeper.layout import (
 )
 from sheepgroup_drivers.zookeeper.records import (
     ENTRY,
+    FENCE_DATA,
     FLOOR,
-    MARK,
-    TICKET,
+    JOIN_REQUEST,
     Entry,
-    Mark,
-    Roster,
+    FenceData,
+    JoinRequest,
     SegmentEnd,
-    Ticket,
+    ViewRecord,
 )
 from sheepgroup_drivers.zookeeper.seal import Forged
-from sheepgroup_drivers.zookeeper.session import Bell, Check, Create, Delete, Put, Session, Step
+from sheepgroup_drivers.zookeeper.session import Check, Create, Delete, Put, Session, Step, Wakeup
 
 HEAD_BYTES = 4096
 STEPS_PER_TRANSACTION = 256
 
 
-class Census(Struct, frozen=True):
-    """Who is there now. A change that builds on it fails if the roster has changed since."""
+class Snapshot(Struct, frozen=True):
+    """The membership as read from the server.
 
-    roster: Roster | None
+    A view change based on it fails if the view has changed since.
+    """
+
+    view: ViewRecord | None
     version: int
     fenced: set[Incarnation]
     alive: set[Incarnation]
     leaving: set[Incarnation]
 
     @classmethod
-    def presumed(cls, roster: Roster) -> Census:
-        """What a census would most likely find. If it would not, the change fails as well."""
-        return cls(roster, roster.version, set(roster.members), set(roster.members), set())
+    def assumed(cls, view: ViewRecord) -> Snapshot:
+        """The snapshot if nothing has changed since this view, which saves reading one."""
+        return cls(view, view.version, set(view.members), set(view.members), set())
 
     def departures(self) -> dict[Incarnation, Departure]:
-        return rules.departures(self.roster, self.alive & self.fenced, self.leaving) if self.roster else {}
+        return rules.departures(self.view, self.alive & self.fenced, self.leaving) if self.view else {}
 
 
 def _incarnations(names: Iterable[str]) -> set[Incarnation]:
@@ -67,7 +70,7 @@ class Tree:
         self.layout = Layout(f"{self.path}/{SEALED_FOLDER}")
 
     async def prepare(self) -> None:
-        """Makes what is missing, and closes all to keys that this node lacks, such as a retired one."""
+        """Creates missing znodes, and removes from their ACLs the keys that this node lacks, as retired."""
         session, layout, acl = self.session, self.layout, self.access.full
         if not await session.stat(self.path):
             await self._make_path()
@@ -82,17 +85,17 @@ class Tree:
         missing = [Create(path, b"", acl) for path in (*layout.folders, layout.hint) if path not in found]
         await asyncio.gather(*map(session.commit, missing))
         segments = await self.numbers(layout.queue)
-        shared = [layout.roster, *layout.folders, *map(layout.segment, segments), *map(layout.head, segments)]
+        shared = [layout.view, *layout.folders, *map(layout.segment, segments), *map(layout.head, segments)]
         await asyncio.gather(*(session.restrict(path, acl) for path in (*shared, layout.hint)))
 
     async def _check_keys(self) -> None:
-        """A node that slept through a rotation must not close the znodes to the key that is now in use."""
-        znode = await self.session.get(self.layout.roster)
-        for seat in self.open_roster(znode.data).seats if znode else ():
-            ticket = self.layout.ticket(seat.incarnation)
-            if seat.key_id not in self.access.key_ids and await self.session.stat(ticket):
+        """Refuses a node that missed a key rotation, before it removes the new key from the ACLs."""
+        znode = await self.session.get(self.layout.view)
+        for info in self.open_view(znode.data).infos if znode else ():
+            session_node = self.layout.session_node(info.incarnation)
+            if info.key_id not in self.access.key_ids and await self.session.stat(session_node):
                 raise DriverError(
-                    f"This node lacks the cluster key that {seat.name} uses: copy the key file from there."
+                    f"This node lacks the cluster key that {info.name} uses: copy the key file from there."
                 )
 
     async def paths_under(self, *folders: str) -> list[str]:
@@ -116,7 +119,7 @@ class Tree:
         # The server counts both creations and deletions in cversion.
         return position_of(segment, (stat.cversion + stat.numChildren) // 2) if stat else None
 
-    async def floor(self, watch: Bell | None = None) -> Position:
+    async def floor(self, watch: Wakeup | None = None) -> Position:
         znode = await self.session.get(self.layout.queue, watch)
         return FLOOR.decode(znode.data) if znode and znode.data else 0
 
@@ -132,12 +135,12 @@ class Tree:
         sealed = self.access.sealer.seal(b"hint", hint)
         await self.session.commit(Check(self.layout.fence(writer)), Put(self.layout.hint, sealed))
 
-    def seal_ticket(self, ticket: Ticket) -> bytes:
-        return self.access.sealer.seal(b"ticket " + ticket.seat.incarnation, TICKET.encode(ticket))
+    def seal_request(self, request: JoinRequest) -> bytes:
+        return self.access.sealer.seal(b"ticket " + request.info.incarnation, JOIN_REQUEST.encode(request))
 
-    def open_ticket(self, joiner: Incarnation, sealed: bytes) -> Ticket | None:
+    def open_request(self, joiner: Incarnation, sealed: bytes) -> JoinRequest | None:
         try:
-            return TICKET.decode(self.access.sealer.open(b"ticket " + joiner, sealed))
+            return JOIN_REQUEST.decode(self.access.sealer.open(b"ticket " + joiner, sealed))
         except Forged:
             return None
 
@@ -147,33 +150,33 @@ class Tree:
     def open_entry(self, sealed: bytes) -> Entry:
         return ENTRY.decode(self.access.sealer.open(b"entry", sealed))
 
-    def open_roster(self, sealed: bytes) -> Roster:
-        if not isinstance(entry := self.open_entry(sealed), Roster):
+    def open_view(self, sealed: bytes) -> ViewRecord:
+        if not isinstance(entry := self.open_entry(sealed), ViewRecord):
             raise Forged("It is not a view.")
         return entry
 
-    async def census(self) -> Census:
-        # The roster comes first: then a member that it names and the listings lack has really gone.
-        znode = await self.session.get(self.layout.roster)
-        fences, tickets = await asyncio.gather(
+    async def snapshot(self) -> Snapshot:
+        # Read the view first: a member that is in it but not in the later listings has then really gone.
+        znode = await self.session.get(self.layout.view)
+        fences, sessions = await asyncio.gather(
             self.session.children(self.layout.members), self.session.children(self.layout.alive)
         )
-        return Census(
-            self.open_roster(znode.data) if znode else None,
+        return Snapshot(
+            self.open_view(znode.data) if znode else None,
             znode.stat.version if znode else 0,
             _incarnations(fences),
-            _incarnations(tickets),
-            self._leavers(tickets),
+            _incarnations(sessions),
+            self._leavers(sessions),
         )
 
     def _leavers(self, names: list[str]) -> set[Incarnation]:
-        """A goodbye frees a member's locks at once, so it must come from a holder of the key."""
+        """The members with a valid goodbye. A goodbye frees locks at once, so its MAC is checked."""
         goodbyes = (name.partition(GOODBYE_INFIX) for name in names if GOODBYE_INFIX in name)
         return {
             member
-            for digits, _, proof in goodbyes
+            for digits, _, mac in goodbyes
             for member in _incarnations([digits])
-            if proof in self.access.goodbye_proofs(member)
+            if mac in self.access.goodbye_macs(member)
         }
 
     def append(self, segment: int, entry: Entry) -> list[Step]:
@@ -188,68 +191,68 @@ class Tree:
         paths = (self.layout.segment(segment), self.layout.head(segment))
         return [Create(path, b"", self.access.full) for path in paths]
 
-    def view_change(self, census: Census, new: Roster, cursor: Position = 0) -> list[Step]:
-        """The view, its entry and its fences change as one: no entry follows the view that drops its writer.
+    def view_change(self, snapshot: Snapshot, new: ViewRecord, cursor: Position = 0) -> list[Step]:
+        """One transaction for the view, its entry and the fences, so a dropped member can append no more.
 
         The view's entry will be at `cursor` or after it, which is where its joiners look.
         """
-        new = replace(new, version=census.version + 1 if census.roster else 0)
+        new = replace(new, version=snapshot.version + 1 if snapshot.view else 0)
         layout, acl, data = self.layout, self.access.full, self._seal_entry(new)
         members = set(new.members)
-        dropped = {*census.fenced, *(census.roster.members if census.roster else ())} - members
+        dropped = {*snapshot.fenced, *(snapshot.view.members if snapshot.view else ())} - members
         steps: list[Step] = [
-            Put(layout.roster, data, census.version) if census.roster else Create(layout.roster, data, acl)
+            Put(layout.view, data, snapshot.version) if snapshot.view else Create(layout.view, data, acl)
         ]
-        if not census.roster or census.roster.group != new.group:
+        if not snapshot.view or snapshot.view.group != new.group:
             steps += [*self._open(new.segment), Put(layout.queue, FLOOR.encode(cursor))]
-        steps += [Delete(layout.fence(member)) for member in dropped & census.fenced]
-        # With its ticket gone, an incarnation can never be let in again.
-        steps += [Delete(layout.ticket(member)) for member in dropped & census.alive]
+        steps += [Delete(layout.fence(member)) for member in dropped & snapshot.fenced]
+        # Without its session znode, an incarnation can never be admitted again.
+        steps += [Delete(layout.session_node(member)) for member in dropped & snapshot.alive]
         for joiner in new.joined:
             steps += [
-                Check(layout.ticket(joiner)),
-                Create(layout.fence(joiner), MARK.encode(Mark(0, cursor)), acl),
+                Check(layout.session_node(joiner)),
+                Create(layout.fence(joiner), FENCE_DATA.encode(FenceData(0, cursor)), acl),
             ]
         return [*steps, *self.append(new.segment, new)]
 
-    async def drop(self, writer: Incarnation, accused: Mapping[Incarnation, Departure]) -> None:
+    async def drop(self, writer: Incarnation, suspects: Mapping[Incarnation, Departure]) -> None:
         """Makes a view without these members, or any that have gone, unless the writer is out itself."""
-        while not await self.try_to_drop(writer, accused, await self.census()):
+        while not await self.try_to_drop(writer, suspects, await self.snapshot()):
             pass
 
     async def try_to_drop(
-        self, writer: Incarnation, accused: Mapping[Incarnation, Departure], census: Census
+        self, writer: Incarnation, suspects: Mapping[Incarnation, Departure], snapshot: Snapshot
     ) -> bool:
-        """False if the census has proved out of date."""
-        old = census.roster
-        if not old or writer not in census.fenced or writer not in old.members:
+        """Returns False if the snapshot was out of date, so that the caller must try again."""
+        old = snapshot.view
+        if not old or writer not in snapshot.fenced or writer not in old.members:
             return True
-        new = rules.successor(
-            old, {**census.departures(), **accused, **dict.fromkeys(census.leaving, Departure.GOODBYE)}
+        new = rules.next_view(
+            old, {**snapshot.departures(), **suspects, **dict.fromkeys(snapshot.leaving, Departure.GOODBYE)}
         )
         if not new.left:
             return True
-        steps = self.view_change(census, new)
+        steps = self.view_change(snapshot, new)
         failed = (await self.session.commit(Check(self.layout.fence(writer)), *steps)).failed
         # The last steps append the entry. If the queue itself is gone, the reader ends this incarnation.
         return not failed or failed in steps[-2:]
 
-    async def say_goodbye(self, member: Incarnation, roster: Roster) -> None:
-        if await self.try_to_drop(member, {member: Departure.GOODBYE}, Census.presumed(roster)):
+    async def say_goodbye(self, member: Incarnation, view: ViewRecord) -> None:
+        if await self.try_to_drop(member, {member: Departure.GOODBYE}, Snapshot.assumed(view)):
             return
-        goodbye = self.layout.goodbye(member, self.access.goodbye_proofs(member)[0])
+        goodbye = self.layout.goodbye(member, self.access.goodbye_macs(member)[0])
         await self.session.commit(Create(goodbye, b"", self.access.full, ephemeral=True))
         await self.drop(member, {})
 
     async def end_segment(self, writer: Incarnation, segment: int) -> None:
         """Moves the queue on to a new parent, with a new counter: a server's counter has only 32 bits."""
         layout = self.layout
-        znode = await self.session.get(layout.roster)
-        if znode and (roster := self.open_roster(znode.data)).segment == segment:
+        znode = await self.session.get(layout.view)
+        if znode and (view := self.open_view(znode.data)).segment == segment:
             await self.session.commit(
                 Check(layout.fence(writer)),
-                Put(layout.roster, self._seal_entry(rules.in_next_segment(roster)), znode.stat.version),
-                *self.append(segment, SegmentEnd(roster.group, segment)),
+                Put(layout.view, self._seal_entry(rules.in_next_segment(view)), znode.stat.version),
+                *self.append(segment, SegmentEnd(view.group, segment)),
                 Delete(layout.head(segment)),
                 *self._open(segment + 1),
             )

@@ -1,11 +1,11 @@
-"""The oldest member's chore: deleting what all have read, and starting new segments."""
+"""Run by the oldest member: deletes the entries that all have read, and starts new segments."""
 
 import asyncio
 
 from sheepgroup_drivers.zookeeper.layout import Position, index_of, position_of, segment_of
 from sheepgroup_drivers.zookeeper.reader import Reader
-from sheepgroup_drivers.zookeeper.records import FLOOR, MARK
-from sheepgroup_drivers.zookeeper.session import Bell, Check, Delete, Put, Step
+from sheepgroup_drivers.zookeeper.records import FENCE_DATA, FLOOR
+from sheepgroup_drivers.zookeeper.session import Check, Delete, Put, Step, Wakeup
 from sheepgroup_drivers.zookeeper.stream import WINDOW_BYTES, Stream
 from sheepgroup_drivers.zookeeper.tree import STEPS_PER_TRANSACTION, Tree
 
@@ -17,12 +17,12 @@ class Trimmer:
         self._tree, self._stream, self._reader = tree, stream, reader
         self._lease_s = lease_s
         self._floor: Position = 0
-        self.bell = Bell()
+        self.wakeup = Wakeup()
 
     @property
     def has_work(self) -> bool:
         stream = self._stream
-        return stream.rank == 0 and (stream.backlog.weight >= WINDOW_BYTES // 4 or self._segment_is_full())
+        return stream.rank == 0 and (stream.window.weight >= WINDOW_BYTES // 4 or self._segment_is_full())
 
     def _segment_is_full(self) -> bool:
         return index_of(self._stream.position) >= SEGMENT_ENTRIES
@@ -31,19 +31,19 @@ class Trimmer:
         stream = self._stream
         while True:
             if not self.has_work:
-                await self.bell.wait(self._lease_s)
+                await self.wakeup.wait(self._lease_s)
             if stream.rank == 0 and self._segment_is_full():
                 await self._tree.end_segment(stream.member, segment_of(stream.position))
             if stream.rank == 0 and self._floor < self._reader.cursor:
                 await self._trim()
-            await asyncio.sleep(0.01 + 0.002 * len(stream.roster.seats))
+            await asyncio.sleep(0.01 + 0.002 * len(stream.view.infos))
 
     async def _trim(self) -> None:
         session, layout = self._tree.session, self._tree.layout
-        # A member that this one does not know of yet starts after this one's cursor.
-        own_cursor, members = self._reader.cursor, self._stream.roster.members
+        # A joiner that this member has not seen yet starts after our cursor, so it loses nothing.
+        own_cursor, members = self._reader.cursor, self._stream.view.members
         fences = await asyncio.gather(*(session.get(layout.fence(member)) for member in members[1:]))
-        floor = min([own_cursor, *(MARK.decode(fence.data).cursor for fence in fences if fence)])
+        floor = min([own_cursor, *(FENCE_DATA.decode(fence.data).cursor for fence in fences if fence)])
         if floor <= self._floor:
             return
         steps = [*await self._deletions(floor), Put(layout.queue, FLOOR.encode(floor))]
@@ -52,7 +52,7 @@ class Trimmer:
             if (await session.commit(fence, *steps[start : start + STEPS_PER_TRANSACTION])).failed:
                 return
         self._floor = floor
-        self._stream.backlog.trim(floor)
+        self._stream.window.trim(floor)
 
     async def _deletions(self, floor: Position) -> list[Step]:
         tree, layout = self._tree, self._tree.layout

@@ -1,4 +1,4 @@
-"""A member process: one driver under the least of a group layer, which obeys orders and writes a journal."""
+"""A member process: one driver under a minimal group layer, which runs commands and writes a trace."""
 
 import asyncio
 import itertools
@@ -23,19 +23,19 @@ from sheepgroup.driver import (
     Message,
     View,
 )
-from sheepgroup.testing.conformance import journal
-from sheepgroup.testing.conformance.journal import fingerprint
+from sheepgroup.testing.conformance import trace
+from sheepgroup.testing.conformance.trace import fingerprint
 
 STANDING = b"standing "
 LEASE_POLL_S = 0.05
 _FILLER = os.urandom(251)
 
 
-class Puppet:
-    def __init__(self, setup: journal.Setup) -> None:
-        self._journal = open(setup.journal, "ab", buffering=0)  # noqa: SIM115
+class CommandRunner:
+    def __init__(self, setup: trace.Setup) -> None:
+        self._trace = open(setup.trace, "ab", buffering=0)  # noqa: SIM115
         self._serial = itertools.count()
-        self._in_plain_method = self._in_view = self._leaving = False
+        self._in_sync_method = self._in_view = self._leaving = False
         self._standing: tuple[frozenset[Incarnation], bool] | None = None
         self._last_lease = 0.0
         self._flood: asyncio.Task[None] | None = None
@@ -46,19 +46,19 @@ class Puppet:
         )
         self.driver = driver_type(settings, self._deliver, self.fail)
 
-    def write(self, entry: journal.Entry) -> None:
-        self._journal.write(msgspec.json.encode(entry) + b"\n")
+    def write(self, entry: trace.Entry) -> None:
+        self._trace.write(msgspec.json.encode(entry) + b"\n")
 
     def fail(self, error: DriverError) -> None:
-        self.write(journal.Failed(str(error)))
+        self.write(trace.Failed(str(error)))
 
     async def join(self) -> None:
         self._join()
 
     async def leave(self) -> None:
-        await self.ebb()
+        await self.stop_flood()
         self._in_view, self._leaving = False, True
-        self.write(journal.Leaving())
+        self.write(trace.Leaving())
         await self.driver.leave()
         self._leaving = False
 
@@ -72,27 +72,27 @@ class Puppet:
     async def flood(self, size: int, pause_s: float) -> None:
         self._flood = asyncio.create_task(self._keep_sending(size, pause_s))
 
-    async def ebb(self) -> None:
+    async def stop_flood(self) -> None:
         if self._flood:
             self._flood.cancel()
 
-    async def stand(self, running: bool, admitted: list[str]) -> None:
+    async def announce_standing(self, running: bool, admitted: list[str]) -> None:
         self._send([STANDING + json.dumps([running, admitted, next(self._serial)]).encode()])
 
     async def expel(self, member: str) -> None:
-        self._plain(self.driver.expel, bytes.fromhex(member))
+        self._call_sync(self.driver.expel, bytes.fromhex(member))
 
     async def give_up(self) -> None:
-        self._plain(self.driver.give_up)
+        self._call_sync(self.driver.give_up)
 
     async def remember(self, word: str, times: int = 1) -> None:
-        self._plain(self.driver.remember, word.encode() * times)
+        self._call_sync(self.driver.remember, word.encode() * times)
 
     async def recall(self) -> bytes:
         return self.driver.recall()
 
     async def ping(self) -> None:
-        self._plain(self.driver.report)
+        self._call_sync(self.driver.report)
 
     async def watch_lease(self) -> None:
         while True:
@@ -104,10 +104,10 @@ class Puppet:
         until = self.driver.lease_until()
         now = time.monotonic()
         if not self._in_view and not self._leaving and until > now:
-            self.write(journal.Breach("It holds a lease outside a view."))
+            self.write(trace.Violation("It holds a lease outside a view."))
         if self._in_view and until != self._last_lease and until > before:
             self._last_lease = until
-            self.write(journal.Lease(until, now, self.driver.lease_s))
+            self.write(trace.Lease(until, now, self.driver.lease_s))
 
     async def _keep_sending(self, size: int, pause_s: float) -> None:
         while True:
@@ -121,26 +121,26 @@ class Puppet:
 
     def _send(self, payloads: list[bytes]) -> None:
         if self._in_view:
-            self.write(journal.Sent([fingerprint(payload) for payload in payloads]))
+            self.write(trace.Sent([fingerprint(payload) for payload in payloads]))
         for payload in payloads:
-            self._plain(self.driver.send, payload)
+            self._call_sync(self.driver.send, payload)
 
     def _join(self) -> None:
         incarnation = os.urandom(INCARNATION_BYTES)
         self._standing = None
-        self.write(journal.Joining(incarnation))
-        self._plain(self.driver.join, incarnation)
+        self.write(trace.Joining(incarnation))
+        self._call_sync(self.driver.join, incarnation)
 
-    def _plain(self, method: Callable[..., object], *arguments: Any) -> None:
-        self._in_plain_method = True
+    def _call_sync(self, method: Callable[..., object], *arguments: Any) -> None:
+        self._in_sync_method = True
         try:
             method(*arguments)
         finally:
-            self._in_plain_method = False
+            self._in_sync_method = False
 
     def _deliver(self, events: Sequence[Event]) -> None:
-        if self._in_plain_method:
-            self.write(journal.Breach("It delivered from inside one of its plain methods."))
+        if self._in_sync_method:
+            self.write(trace.Violation("It delivered from inside one of its plain methods."))
         for kind, run in itertools.groupby(events, type):
             if kind is Message:
                 self._take_messages([event for event in run if isinstance(event, Message)])
@@ -150,27 +150,27 @@ class Puppet:
                     self._take_view(event)
                 elif isinstance(event, Evicted):
                     self._in_view = False
-                    self.write(journal.SawEviction(event.reason))
+                    self.write(trace.SawEviction(event.reason))
                     self._join()
 
     def _take_view(self, view: View) -> None:
         self._in_view = True
         plain = View(view.number, view.members, view.joined, dict(view.left))
-        self.write(journal.SawView(plain, time.monotonic()))
+        self.write(trace.SawView(plain, time.monotonic()))
         if self._standing:
-            self._stand(self._standing[0].intersection(view.members), self._standing[1])
+            self._set_standing(self._standing[0].intersection(view.members), self._standing[1])
 
     def _take_messages(self, messages: list[Message]) -> None:
-        self.write(journal.SawMessages([(each.sender, fingerprint(each.payload)) for each in messages]))
+        self.write(trace.SawMessages([(each.sender, fingerprint(each.payload)) for each in messages]))
         for message in messages:
             if message.payload.startswith(STANDING):
                 running, admitted, _ = json.loads(message.payload.removeprefix(STANDING))
-                self._stand(frozenset(map(bytes.fromhex, admitted)), running)
+                self._set_standing(frozenset(map(bytes.fromhex, admitted)), running)
                 self._send([self._payload(16)])
 
-    def _stand(self, admitted: frozenset[Incarnation], running: bool) -> None:
+    def _set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
         self._standing = (admitted, running)
-        self._plain(self.driver.set_standing, admitted, running)
+        self._call_sync(self.driver.set_standing, admitted, running)
 
 
 async def _hold_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -183,32 +183,32 @@ async def _hold_connection(reader: asyncio.StreamReader, writer: asyncio.StreamW
     writer.close()
 
 
-async def main(setup: journal.Setup) -> None:
+async def main(setup: trace.Setup) -> None:
     loop = asyncio.get_running_loop()
-    puppet = Puppet(setup)
+    runner = CommandRunner(setup)
 
     def uncaught(_: object, context: dict[str, Any]) -> None:
         loop.default_exception_handler(context)
-        puppet.write(journal.Breach(f"{context['message']}: {context.get('exception')!r}"))
+        runner.write(trace.Violation(f"{context['message']}: {context.get('exception')!r}"))
 
     loop.set_exception_handler(uncaught)
-    orders = asyncio.StreamReader(limit=1 << 24)
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
+    commands = asyncio.StreamReader(limit=1 << 24)
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin)
     await asyncio.start_server(_hold_connection, setup.host, setup.port)
     try:
-        await puppet.driver.open()
+        await runner.driver.open()
     except DriverError as error:
-        puppet.fail(error)
+        runner.fail(error)
         return
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(puppet.watch_lease())
-        while line := await orders.readline():
+        tasks.create_task(runner.watch_lease())
+        while line := await commands.readline():
             name, *arguments = json.loads(line)
             began = time.monotonic()
-            answer = await getattr(puppet, name)(*arguments)
-            puppet.write(journal.Done(time.monotonic() - began, answer))
+            answer = await getattr(runner, name)(*arguments)
+            runner.write(trace.Done(time.monotonic() - began, answer))
         os._exit(0)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(msgspec.json.decode(sys.argv[1], type=journal.Setup)))
+    asyncio.run(main(msgspec.json.decode(sys.argv[1], type=trace.Setup)))

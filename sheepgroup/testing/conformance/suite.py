@@ -1,4 +1,4 @@
-"""The tests that every driver must pass. Each ends by holding all that was delivered to `rules`."""
+"""The tests that every driver must pass. Each ends by checking all that was delivered against `rules`."""
 
 import os
 import time
@@ -11,8 +11,8 @@ import pytest
 
 from sheepgroup.driver import INCARNATION_BYTES, MAX_HINT_BYTES, MAX_PAYLOAD_BYTES, Departure
 from sheepgroup.testing.conformance.group import KEY, Group, Member
-from sheepgroup.testing.conformance.journal import size_of
 from sheepgroup.testing.conformance.rules import require
+from sheepgroup.testing.conformance.trace import size_of
 
 NEW_KEY = b"n" * 32
 DEATHS = (Departure.GONE, Departure.SILENT)
@@ -39,7 +39,7 @@ class DriverConformance:
 
     @pytest.fixture
     def group(self, target: str, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Group]:
-        folder: Path = tmp_path_factory.mktemp("journals")
+        folder: Path = tmp_path_factory.mktemp("traces")
         with closing(Group(folder, self.driver, target, self.options, self.timeout_s)) as group:
             yield group
 
@@ -50,7 +50,7 @@ class DriverConformance:
 
     def test_a_lone_member_founds_a_group_and_has_a_lease(self, patient: Group) -> None:
         (alone,) = patient.form(1)
-        first = alone.stay.chapters[0].view
+        first = alone.history.views[0].view
         require(first.joined == first.members and not first.left, f"A founding view is not {first}.")
         _wait_lease(patient, alone)
         patient.check()
@@ -59,7 +59,7 @@ class DriverConformance:
         members = patient.form(5)
         for _ in range(10):
             for member in members:
-                member.order("send", [100] * 50)
+                member.command("send", [100] * 50)
         _quiesce_undisturbed(patient, *members)
         patient.check()
 
@@ -67,32 +67,32 @@ class DriverConformance:
         members = patient.form(3)
         sizes = [0, 1, 0, 1400, 9000, 65_536, MAX_PAYLOAD_BYTES, 0, MAX_PAYLOAD_BYTES, MAX_PAYLOAD_BYTES - 1]
         for member in members[:2]:
-            member.order("send", sizes)
+            member.command("send", sizes)
         _quiesce_undisturbed(patient, *members)
         patient.check()
 
     def test_a_joiner_enters_a_busy_stream_at_its_view(self, patient: Group) -> None:
         old = patient.form(2)
-        old[0].order("flood", 100, 0.002)
-        old[1].order("flood", 40_000, 0.02)
-        stays = [member.stay for member in old]
+        old[0].command("flood", 100, 0.002)
+        old[1].command("flood", 40_000, 0.02)
+        histories = [member.history for member in old]
         joiner = patient.start(2)
         patient.wait_view(*old, joiner)
         _wait_traffic(patient, joiner, *old)
-        _ebb(patient, *old, joiner)
-        require(not any(stay.ended for stay in stays), "A joiner cost a running member its place.")
+        _stop_flood(patient, *old, joiner)
+        require(not any(history.ended for history in histories), "A joiner cost a running member its place.")
         patient.check()
 
     def test_a_goodbye_follows_the_leavers_messages_down_to_the_last_member(self, patient: Group) -> None:
-        members = sorted(patient.form(3), key=_seniority)
+        members = sorted(patient.form(3), key=_rank)
         while len(members) > 1:
             leaver = members.pop(0)
-            leaver.order("send", [20_000] * 100)
+            leaver.command("send", [20_000] * 100)
             took_s = patient.do(leaver, "leave")
             require(took_s <= patient.timeout_s, f"leave() took {took_s:.1f} s.")
             why = patient.wait_departure(leaver.incarnation, *members)
             require(why is Departure.GOODBYE, f"A member that left is said to be {why}.")
-            leaver.order("send", [100])
+            leaver.command("send", [100])
             patient.gather(*members)
         patient.check()
 
@@ -104,15 +104,15 @@ class DriverConformance:
         patient.gather(*members)
         patient.check()
 
-    @pytest.mark.parametrize("place", [0, 2], ids=["oldest", "youngest"])
-    def test_a_member_killed_while_sending_is_dropped(self, group: Group, place: int) -> None:
-        members = sorted(group.form(3), key=_seniority)
+    @pytest.mark.parametrize("rank", [0, 2], ids=["oldest", "youngest"])
+    def test_a_member_killed_while_sending_is_dropped(self, group: Group, rank: int) -> None:
+        members = sorted(group.form(3), key=_rank)
         _flood(group, *members)
-        victim = members.pop(place)
+        victim = members.pop(rank)
         victim.kill()
         why = group.wait_departure(victim.incarnation, *members)
         require(why in DEATHS, f"A killed member is said to be {why}.")
-        _ebb(group, *members)
+        _stop_flood(group, *members)
         group.check()
 
     def test_a_member_that_closes_without_leaving_is_dropped(self, group: Group) -> None:
@@ -122,57 +122,59 @@ class DriverConformance:
         require(why in DEATHS, f"A member that closed is said to be {why}.")
         group.check()
 
-    @pytest.mark.parametrize("place", [0, 2], ids=["oldest", "youngest"])
-    def test_a_member_frozen_while_sending_is_dropped_and_finds_out(self, group: Group, place: int) -> None:
-        members = sorted(group.form(3), key=_seniority)
+    @pytest.mark.parametrize("rank", [0, 2], ids=["oldest", "youngest"])
+    def test_a_member_frozen_while_sending_is_dropped_and_finds_out(self, group: Group, rank: int) -> None:
+        members = sorted(group.form(3), key=_rank)
         _flood(group, *members)
-        victim = members.pop(place)
-        stays = [member.stay for member in members]
+        victim = members.pop(rank)
+        histories = [member.history for member in members]
         victim.freeze()
-        frozen = victim.stay
+        frozen = victim.history
         why = group.wait_departure(frozen.incarnation, *members)
         require(why is Departure.SILENT, f"A frozen member is said to be {why}.")
         _wait_traffic(group, members[0], *members)
         victim.thaw()
         group.wait(lambda: frozen.eviction, "the frozen member to be evicted, with a reason")
         group.wait_view(*members, victim)
-        _ebb(group, *members, victim)
-        require(not any(stay.ended for stay in stays), "The member that woke cost another its place.")
+        _stop_flood(group, *members, victim)
+        require(
+            not any(history.ended for history in histories), "The member that woke cost another its place."
+        )
         group.check()
 
     def test_an_idle_member_keeps_its_place_and_its_lease(self, group: Group) -> None:
         members = group.form(3)
-        view = members[0].stay.view
+        view = members[0].history.view
         later = time.monotonic() + 1.5 * group.timeout_s
         group.wait(
-            lambda: all(any(lease.at > later for lease in member.stay.leases) for member in members),
+            lambda: all(any(lease.at > later for lease in member.history.leases) for member in members),
             "the leases to be renewed",
         )
-        require(all(member.stay.view == view for member in members), "An idle group changed its view.")
+        require(all(member.history.view == view for member in members), "An idle group changed its view.")
         group.check()
 
-    @pytest.mark.parametrize("place", [0, 2], ids=["oldest", "youngest"])
-    def test_an_expelled_member_is_evicted(self, patient: Group, place: int) -> None:
-        members = sorted(patient.form(3), key=_seniority)
-        victim = members.pop(place)
-        expelled = victim.stay
+    @pytest.mark.parametrize("rank", [0, 2], ids=["oldest", "youngest"])
+    def test_an_expelled_member_is_evicted(self, patient: Group, rank: int) -> None:
+        members = sorted(patient.form(3), key=_rank)
+        victim = members.pop(rank)
+        expelled = victim.history
         for member in members:
-            member.order("expel", expelled.incarnation.hex())
+            member.command("expel", expelled.incarnation.hex())
         why = patient.wait_departure(expelled.incarnation, *members)
         require(why is Departure.EXPELLED, f"An expelled member is said to be {why}.")
         patient.wait(lambda: expelled.eviction, "the expelled member to be evicted")
         patient.gather(*members, victim)
         for outsider in (expelled.incarnation, os.urandom(INCARNATION_BYTES)):
-            members[0].order("expel", outsider.hex())
+            members[0].command("expel", outsider.hex())
         _quiesce_undisturbed(patient, *members, victim)
         patient.check()
 
     def test_members_that_expel_each_other_do_not_split(self, group: Group) -> None:
         first, second = group.form(2)
-        stays = [first.stay, second.stay]
-        first.order("expel", stays[1].incarnation.hex())
-        second.order("expel", stays[0].incarnation.hex())
-        group.wait(lambda: any(stay.eviction for stay in stays), "an eviction")
+        histories = [first.history, second.history]
+        first.command("expel", histories[1].incarnation.hex())
+        second.command("expel", histories[0].incarnation.hex())
+        group.wait(lambda: any(history.eviction for history in histories), "an eviction")
         group.gather(first, second)
         group.check()
 
@@ -198,7 +200,7 @@ class DriverConformance:
         patient.check()
 
     def test_a_group_that_is_not_running_outlives_its_majority(self, group: Group) -> None:
-        *victims, survivor = sorted(group.form(3, running=False), key=_seniority)
+        *victims, survivor = sorted(group.form(3, running=False), key=_rank)
         for victim in victims:
             victim.freeze()
         group.gather(survivor, running=False)
@@ -208,18 +210,18 @@ class DriverConformance:
         group.check()
 
     def test_a_running_minority_goes_on_or_gives_up_when_told(self, group: Group) -> None:
-        *victims, survivor = sorted(group.form(3), key=_seniority)
+        *victims, survivor = sorted(group.form(3), key=_rank)
         _wait_lease(group, survivor)
         for act in (Member.freeze, Member.kill):
             for victim in victims:
                 act(victim)
-        stay = survivor.stay
+        history = survivor.history
 
         def goes_on() -> bool:
-            return stay.ended or all(stay.departure_of(victim.incarnation) for victim in victims)
+            return history.ended or all(history.departure_of(victim.incarnation) for victim in victims)
 
         def stalls() -> bool:
-            return stay.leases[-1].until + group.timeout_s < time.monotonic()
+            return history.leases[-1].until + group.timeout_s < time.monotonic()
 
         group.wait(lambda: goes_on() or stalls(), "a view without the dead, or the end of the lease")
         if not goes_on():
@@ -238,65 +240,71 @@ class DriverConformance:
         group.check()
 
     def test_a_slow_member_slows_senders_and_loses_nothing(self, patient: Group) -> None:
-        sender, other, slow = sorted(patient.form(3), key=_seniority)
-        view = sender.stay.view
+        sender, other, slow = sorted(patient.form(3), key=_rank)
+        view = sender.history.view
         slow.freeze()
-        sender.order("flood", 32_768, 0)
+        sender.command("flood", 32_768, 0)
         progress, since = 0, time.monotonic()
 
         def held_back() -> bool:
             nonlocal progress, since
-            sent = sum(map(size_of, sender.stay.sent))
+            sent = sum(map(size_of, sender.history.sent))
             require(sent < self.queue_limit_bytes, "drain() never held the sender back.")
             if sent > progress:
                 progress, since = sent, time.monotonic()
-            return time.monotonic() > since + 0.5 or sender.stay.view != view
+            return time.monotonic() > since + 0.5 or sender.history.view != view
 
         patient.wait(held_back, "the sender to be held back")
         patient.do(sender, "ping")
-        require(sender.stay.view == view, "The sender was held back only until the timeout, or not at all.")
+        require(
+            sender.history.view == view, "The sender was held back only until the timeout, or not at all."
+        )
         slow.thaw()
-        patient.do(sender, "ebb")
+        patient.do(sender, "stop_flood")
         _quiesce_undisturbed(patient, sender, other, slow)
         patient.check()
 
     def test_members_with_different_timeouts_keep_each_other(self, group: Group) -> None:
-        hasty = [group.start(seat) for seat in (0, 1)]
-        calm = group.start(2, timeout_s=self.long_timeout_s)
-        group.gather(*hasty, calm)
+        quick = [group.start(slot) for slot in (0, 1)]
+        tolerant = group.start(2, timeout_s=self.long_timeout_s)
+        group.gather(*quick, tolerant)
         later = time.monotonic() + 1.5 * group.timeout_s
-        view = calm.stay.view
-        group.wait(lambda: any(lease.at > later for lease in hasty[0].stay.leases), "a renewed lease")
-        require(all(each.stay.view == view for each in (*hasty, calm)), "An idle group changed its view.")
+        view = tolerant.history.view
+        group.wait(lambda: any(lease.at > later for lease in quick[0].history.leases), "a renewed lease")
+        require(
+            all(each.history.view == view for each in (*quick, tolerant)), "An idle group changed its view."
+        )
         group.check()
 
     def test_nobody_joins_without_the_key(self, group: Group) -> None:
         members = group.form(2)
         stranger = group.start(2, keys=[NEW_KEY])
-        group.wait(lambda: stranger.failures or stranger.stays, "the stranger to try")
+        group.wait(lambda: stranger.failures or stranger.histories, "the stranger to try")
         enough = time.monotonic() + 1.5 * group.timeout_s
         group.wait(lambda: stranger.failures or time.monotonic() > enough, "the stranger to have its chance")
         group.quiesce(*members)
-        seen = {who for member in members for each in member.stay.chapters for who in each.view.members}
-        require(seen.isdisjoint(stay.incarnation for stay in stranger.stays), "The stranger got in.")
+        seen = {who for member in members for each in member.history.views for who in each.view.members}
+        require(
+            seen.isdisjoint(history.incarnation for history in stranger.histories), "The stranger got in."
+        )
         group.check()
 
     def test_members_meet_at_every_step_of_a_key_rotation(self, patient: Group) -> None:
         members = patient.form(3)
         for keys in ([KEY, NEW_KEY], [NEW_KEY, KEY], [NEW_KEY]):
-            for seat in range(3):
-                patient.do(members[seat], "leave")
-                patient.do(members[seat], "close")
-                members[seat].kill()
-                members[seat] = patient.start(seat, keys=keys)
+            for slot in range(3):
+                patient.do(members[slot], "leave")
+                patient.do(members[slot], "close")
+                members[slot].kill()
+                members[slot] = patient.start(slot, keys=keys)
                 patient.gather(*members)
         patient.check()
 
     def test_the_last_hint_outlives_the_group(self, patient: Group) -> None:
         (first,) = patient.form(1)
         self._expect_hint(patient, first, b"")
-        first.order("remember", "early")
-        first.order("remember", "late", MAX_HINT_BYTES // 4)
+        first.command("remember", "early")
+        first.command("remember", "late", MAX_HINT_BYTES // 4)
         patient.do(first, "leave")
         first.kill()
         patient.gather(second := patient.start(1))
@@ -304,12 +312,12 @@ class DriverConformance:
         patient.check()
 
     def test_a_dropped_member_does_not_overwrite_a_later_hint(self, patient: Group) -> None:
-        *others, sleeper = sorted(patient.form(3), key=_seniority)
+        *others, sleeper = sorted(patient.form(3), key=_rank)
         sleeper.freeze()
-        sleeper.order("remember", "stale")
-        others[0].order("expel", sleeper.incarnation.hex())
+        sleeper.command("remember", "stale")
+        others[0].command("expel", sleeper.incarnation.hex())
         patient.gather(*others)
-        others[0].order("remember", "later")
+        others[0].command("remember", "later")
         patient.do(others[0], "leave")
         sleeper.thaw()
         patient.gather(others[1], sleeper)
@@ -325,36 +333,36 @@ class DriverConformance:
         require(found == hint or lost, f"It recalls {found[:20]!r}, and not {hint[:20]!r}.")
 
 
-def _seniority(member: Member) -> int:
-    return member.stay.chapters[-1].view.members.index(member.incarnation)
+def _rank(member: Member) -> int:
+    return member.history.views[-1].view.members.index(member.incarnation)
 
 
 def _wait_lease(group: Group, member: Member) -> None:
-    group.wait(lambda: member.stay.leases, f"{member.name} to have a lease")
+    group.wait(lambda: member.history.leases, f"{member.name} to have a lease")
 
 
 def _flood(group: Group, *members: Member) -> None:
     for member in members:
-        member.order("flood", 300, 0.002)
+        member.command("flood", 300, 0.002)
     _wait_traffic(group, members[0], *members)
 
 
 def _wait_traffic(group: Group, listener: Member, *senders: Member) -> None:
-    heard = listener.stay.heard
-    wanted = {sender.incarnation: len(heard.get(sender.incarnation, ())) + 50 for sender in senders}
+    received = listener.history.received
+    wanted = {sender.incarnation: len(received.get(sender.incarnation, ())) + 50 for sender in senders}
     group.wait(
-        lambda: all(len(heard.get(sender, ())) >= count for sender, count in wanted.items()),
+        lambda: all(len(received.get(sender, ())) >= count for sender, count in wanted.items()),
         f"messages to flow to {listener.name}",
     )
 
 
-def _ebb(group: Group, *members: Member) -> None:
+def _stop_flood(group: Group, *members: Member) -> None:
     for member in members:
-        group.do(member, "ebb")
+        group.do(member, "stop_flood")
     group.quiesce(*members)
 
 
 def _quiesce_undisturbed(group: Group, *members: Member) -> None:
-    view = members[0].stay.view
+    view = members[0].history.view
     group.quiesce(*members)
-    require(all(member.stay.view == view for member in members), "The view changed without a cause.")
+    require(all(member.history.view == view for member in members), "The view changed without a cause.")

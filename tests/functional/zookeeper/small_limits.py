@@ -1,4 +1,4 @@
-from sheepgroup_drivers.zookeeper import roster, trimmer
+from sheepgroup_drivers.zookeeper import membership, trimmer
 from sheepgroup_drivers.zookeeper.driver import ZooKeeperDriver
 
 
@@ -6,6 +6,6 @@ class SmallLimitsDriver(ZooKeeperDriver):
     """Three members read packs, as hundreds would, and the queue's counter starts again all the time."""
 
     def __init__(self, *arguments):
-        roster.DIRECT_READERS = 2
+        membership.DIRECT_READERS = 2
         trimmer.SEGMENT_ENTRIES = 10
         super().__init__(*arguments)

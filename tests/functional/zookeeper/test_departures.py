@@ -4,7 +4,7 @@ import time
 from sheepgroup.driver import Departure
 from sheepgroup.testing.cluster_host import wait_until
 from sheepgroup.testing.zookeeper import ZooKeeperServer
-from sheepgroup_drivers.zookeeper import lookout
+from sheepgroup_drivers.zookeeper import failure_detector
 from sheepgroup_drivers.zookeeper.driver import RETRY_S
 from tests.functional.zookeeper.rig import Rig
 
@@ -58,9 +58,9 @@ def test_a_live_node_whose_port_closes_is_expelled_once_and_then_spared(rig):
     view = rig.gather(watcher, victim)
     for _ in range(3):
         rig.do(victim.listener.open)
-        rig.do(asyncio.sleep, lookout.KNOCK_S)
+        rig.do(asyncio.sleep, failure_detector.PING_S)
         rig.do(victim.listener.close)
-        rig.do(asyncio.sleep, 2 * lookout.KNOCK_S)
+        rig.do(asyncio.sleep, 2 * failure_detector.PING_S)
     rig.exchange(watcher, victim)
     assert watcher.view == view
     assert "taken for dead" in rig.do(victim.driver.report).notices[0]
@@ -87,11 +87,11 @@ def test_a_node_whose_session_expires_is_evicted_and_comes_back(rig):
     relay = rig.relay()
     other, victim = rig.start(), rig.start(via=relay.address)
     rig.gather(other, victim)
-    client, ticket = rig.client(), rig.layout.ticket(victim.incarnation)
+    client, session_node = rig.client(), rig.layout.session_node(victim.incarnation)
     rig.do(other.driver.close)
     rig.gather(victim)
     rig.do(relay.close)
-    wait_until(lambda: not client.exists(ticket))
+    wait_until(lambda: not client.exists(session_node))
     assert not victim.leased
     rig.do(relay.open)
     wait_until(lambda: victim.evictions)

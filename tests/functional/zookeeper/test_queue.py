@@ -5,12 +5,12 @@ import pytest
 
 from sheepgroup.driver import MAX_PAYLOAD_BYTES, Departure
 from sheepgroup.testing.cluster_host import wait_until
-from sheepgroup_drivers.zookeeper import roster, stream, trimmer
+from sheepgroup_drivers.zookeeper import membership, stream, trimmer
 from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.options import MAX_PATH_BYTES, Target
-from sheepgroup_drivers.zookeeper.records import Seat
+from sheepgroup_drivers.zookeeper.records import MemberInfo
 from sheepgroup_drivers.zookeeper.session import Session
-from sheepgroup_drivers.zookeeper.tree import Census, Tree
+from sheepgroup_drivers.zookeeper.tree import Snapshot, Tree
 from tests.functional.zookeeper.rig import KEY, znodes
 
 
@@ -48,13 +48,13 @@ def test_an_expelled_node_cannot_add_to_the_queue_or_expel_another(rig):
     relay = rig.relay()
     outcast, other = rig.start(via=relay.address), rig.start()
     rig.gather(outcast, other)
-    stay = other.incarnation
+    attempt = other.incarnation
     rig.do(relay.close)
     rig.do(other.driver.expel, outcast.incarnation)
     rig.gather(other)
     assert outcast.leased
     outcast.send(b"too late")
-    rig.do(outcast.driver.expel, stay)
+    rig.do(outcast.driver.expel, attempt)
     rig.do(relay.open)
     wait_until(lambda: outcast.evictions)
     rig.gather(outcast, other)
@@ -62,7 +62,7 @@ def test_an_expelled_node_cannot_add_to_the_queue_or_expel_another(rig):
     client = rig.client()
     sealed = [client.get(path)[0] for path in znodes(client, rig.layout.segment(1))[1:]]
     assert not any(b"too late" in Access([KEY], rig.path).sealer.open(b"entry", data) for data in sealed)
-    assert other.incarnation == stay
+    assert other.incarnation == attempt
 
 
 def test_the_largest_message_does_not_cost_the_connection(rig, caplog):
@@ -75,9 +75,9 @@ def test_the_largest_message_does_not_cost_the_connection(rig, caplog):
 
 
 def test_the_largest_change_of_view_fits_in_one_request(rig):
-    def seats(count):
+    def infos(count):
         return [
-            Seat(os.urandom(16), "n" * 255, "h" * 253, 65_535, bytes(8), 3.0, True, bytes(6))
+            MemberInfo(os.urandom(16), "n" * 255, "h" * 253, 65_535, bytes(8), 3.0, True, bytes(6))
             for _ in range(count)
         ]
 
@@ -85,10 +85,10 @@ def test_the_largest_change_of_view_fits_in_one_request(rig):
         path = rig.path.ljust(MAX_PATH_BYTES, "p")
         access = Access([KEY, b"new"], path)
         session = Session(Target(rig.server.address, path), access, rig.timeout_s, {}, lambda *_: None)
-        tree, old = Tree(session, access), roster.founding(seats(roster.MAX_MEMBERS), 1)
-        left = dict.fromkeys(old.members[: roster.MAX_JOINS_PER_VIEW], Departure.GONE)
-        new = roster.successor(old, left, seats(len(left)))
-        steps = tree.view_change(Census(old, 0, set(old.members), set(old.members), set()), new)
+        tree, old = Tree(session, access), membership.first_view(infos(membership.MAX_MEMBERS), 1)
+        left = dict.fromkeys(old.members[: membership.MAX_JOINS_PER_VIEW], Departure.GONE)
+        new = membership.next_view(old, left, infos(len(left)))
+        steps = tree.view_change(Snapshot(old, 0, set(old.members), set(old.members), set()), new)
         try:
             await session.granted_timeout_s()
             return (await session.commit(*steps, repeat=False)).failed is steps[0]
@@ -112,7 +112,7 @@ def test_the_server_holds_no_more_after_a_million_messages(own_rig):
 
 @pytest.mark.parametrize("direct_readers", [0, 12], ids=["packs", "entries"])
 def test_the_counter_starts_again_and_old_znodes_are_trimmed(rig, monkeypatch, direct_readers):
-    monkeypatch.setattr(roster, "DIRECT_READERS", direct_readers)
+    monkeypatch.setattr(membership, "DIRECT_READERS", direct_readers)
     monkeypatch.setattr(trimmer, "SEGMENT_ENTRIES", 5)
     rig.timeout_s = 3
     nodes, client = rig.form(3), rig.client()
@@ -174,7 +174,7 @@ def test_renewing_a_lease_wakes_nobody(own_rig):
 
 
 def test_messages_pass_a_large_group_whose_oldest_member_is_cut_off(rig, monkeypatch):
-    monkeypatch.setattr(roster, "DIRECT_READERS", 0)
+    monkeypatch.setattr(membership, "DIRECT_READERS", 0)
     rig.timeout_s = 12
     relay = rig.relay()
     oldest, others = rig.form(1, via=relay.address)[0], [rig.start(), rig.start()]

@@ -4,7 +4,7 @@ import pytest
 
 from sheepgroup.driver import Departure
 from sheepgroup.testing.cluster_host import wait_until
-from sheepgroup_drivers.zookeeper import roster
+from sheepgroup_drivers.zookeeper import membership
 from sheepgroup_drivers.zookeeper.options import TlsOptions, ZooKeeperOptions
 from sheepgroup_drivers.zookeeper.stream import ENTRY_BYTES
 from tests.functional.zookeeper.rig import KEY, znodes
@@ -30,7 +30,7 @@ def append(rig, client, data):
 
 @pytest.mark.parametrize("direct_readers", [0, 12], ids=["packs", "entries"])
 def test_no_znode_shows_a_message_or_the_hint(rig, monkeypatch, direct_readers):
-    monkeypatch.setattr(roster, "DIRECT_READERS", direct_readers)
+    monkeypatch.setattr(membership, "DIRECT_READERS", direct_readers)
     sender, other = rig.form(2)
     sender.send(b"a secret", b"a secret" * (ENTRY_BYTES // 6))
     rig.do(sender.driver.remember, b"a secret")
@@ -97,7 +97,7 @@ def test_a_member_that_is_shown_another_order_does_not_go_on_with_the_others(rig
 def test_a_goodbye_that_the_member_did_not_say_does_not_count(rig):
     (first, victim, third), client = rig.form(3), rig.client()
     for name in ("-bye", "-bye-" + "0" * 32):
-        client.create(rig.layout.ticket(victim.incarnation) + name)
+        client.create(rig.layout.session_node(victim.incarnation) + name)
     rig.do(first.driver.expel, expelled := third.incarnation)
     left = wait_until(lambda: [view.left for view in first.views if view.left])
     assert left[0] == {expelled: Departure.EXPELLED}
@@ -105,8 +105,10 @@ def test_a_goodbye_that_the_member_did_not_say_does_not_count(rig):
 
 def test_a_request_to_join_that_was_made_up_or_copied_lets_nobody_in(rig):
     (first,), client = rig.form(1), rig.client()
-    client.create(rig.layout.ticket(b"a" * 16), b"rubbish")
-    client.create(rig.layout.ticket(b"b" * 16), client.get(rig.layout.ticket(first.incarnation))[0])
+    client.create(rig.layout.session_node(b"a" * 16), b"rubbish")
+    client.create(
+        rig.layout.session_node(b"b" * 16), client.get(rig.layout.session_node(first.incarnation))[0]
+    )
     rig.gather(first, rig.start())
     assert len(first.views) == 2
 

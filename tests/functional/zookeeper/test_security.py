@@ -12,7 +12,7 @@ from kazoo.security import make_digest_acl
 
 from sheepgroup.testing.cluster_host import wait_until
 from sheepgroup.testing.zookeeper import QUICK_START, ZooKeeperServer
-from sheepgroup_drivers.zookeeper import roster
+from sheepgroup_drivers.zookeeper import membership
 from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.options import SaslOptions, TlsOptions, ZooKeeperOptions
 from tests.functional.zookeeper.rig import KEY, znodes
@@ -28,7 +28,7 @@ def assert_closed(client, paths):
 
 
 def test_every_znode_is_closed_to_a_client_without_the_key(rig, monkeypatch):
-    monkeypatch.setattr(roster, "DIRECT_READERS", 0)
+    monkeypatch.setattr(membership, "DIRECT_READERS", 0)
     rig.exchange(*rig.form(2))
     client, outsider = rig.client(), rig.client(keys=())
     wait_until(lambda: client.exists(f"{rig.path}/roster"))
@@ -102,7 +102,7 @@ def test_a_path_under_a_closed_znode_is_a_clear_error(rig):
 
 
 def test_a_roster_of_another_kind_is_a_clear_error(rig):
-    rig.client().create(rig.layout.roster, b"monday: Ann", makepath=True)
+    rig.client().create(rig.layout.view, b"monday: Ann", makepath=True)
     assert "cannot read" in rig.start().wait_failure()
 
 

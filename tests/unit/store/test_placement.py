@@ -7,7 +7,7 @@ import pytest
 from sheepgroup.rpc.group_pb2 import Epoch, Node
 from sheepgroup.store.placement import Layout, Seat, moved_share
 from sheepgroup.store_protocol import SHARDS, shard_of
-from sheepgroup_drivers.zookeeper.roster import MAX_MEMBERS
+from sheepgroup_drivers.zookeeper.membership import MAX_MEMBERS
 
 
 def node_id(number):

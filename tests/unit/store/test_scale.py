@@ -25,7 +25,7 @@ from sheepgroup.store.messages import (
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.placement import Layout, Seat
 from sheepgroup.store_protocol import SHARDS
-from sheepgroup_drivers.zookeeper.roster import MAX_MEMBERS
+from sheepgroup_drivers.zookeeper.membership import MAX_MEMBERS
 
 IDS = [f"{number:032x}" for number in range(MAX_MEMBERS)]
 EMPTY = Report(0, {}, {})

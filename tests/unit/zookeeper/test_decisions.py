@@ -3,33 +3,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sheepgroup.driver import MAX_PAYLOAD_BYTES, Departure, Message
-from sheepgroup_drivers.zookeeper import roster as rules
+from sheepgroup_drivers.zookeeper import membership as rules
 from sheepgroup_drivers.zookeeper import seal
 from sheepgroup_drivers.zookeeper import stream as streams
 from sheepgroup_drivers.zookeeper.layout import position_of
 from sheepgroup_drivers.zookeeper.lease import Lease
-from sheepgroup_drivers.zookeeper.records import ENTRY, Seat, SegmentEnd, Ticket
+from sheepgroup_drivers.zookeeper.records import ENTRY, JoinRequest, MemberInfo, SegmentEnd
 from sheepgroup_drivers.zookeeper.seal import Forged, Sealer
 from sheepgroup_drivers.zookeeper.stream import Stream
 
 REQUEST_LIMIT_BYTES = 1_048_575
 
 
-def seat(name, port=None, process=None):
-    return Seat(name.encode(), name, "host", port or ord(name[0]), (process or name).encode(), 3.0)
+def info(name, port=None, process=None):
+    return MemberInfo(name.encode(), name, "host", port or ord(name[0]), (process or name).encode(), 3.0)
 
 
-def entered(member, roster):
-    stream = Stream(member, roster, position_of(1, 0))
-    stream.read(roster, b"")
+def entered(member, view):
+    stream = Stream(member, view, position_of(1, 0))
+    stream.read(view, b"")
     return stream
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.binary(max_size=100), max_size=8), st.sets(st.integers(0, 12), max_size=4))
 def test_a_joiner_gets_just_what_the_others_get_after_its_view_even_amid_pieces(payloads, joins_before):
-    roster = rules.founding([seat("a")], 1)
-    readers = [entered(b"a", roster)]
+    view = rules.first_view([info("a")], 1)
+    readers = [entered(b"a", view)]
     heard, starts = [[]], [0]
     for payload in payloads:
         readers[0].send(payload)
@@ -38,10 +38,10 @@ def test_a_joiner_gets_just_what_the_others_get_after_its_view_even_amid_pieces(
         step = 0
         while entry := readers[0].next_entry():
             if step in joins_before:
-                roster = rules.successor(roster, {}, [seat(f"joiner {step}")])
+                view = rules.next_view(view, {}, [info(f"joiner {step}")])
                 for reader in readers:
-                    reader.read(roster, b"")
-                readers.append(entered(roster.joined[0], roster))
+                    reader.read(view, b"")
+                readers.append(entered(view.joined[0], view))
                 heard.append([])
                 starts.append(len(heard[0]))
             for reader, events in zip(readers, heard, strict=True):
@@ -53,7 +53,7 @@ def test_a_joiner_gets_just_what_the_others_get_after_its_view_even_amid_pieces(
 
 @pytest.mark.parametrize("payloads", [[bytes(MAX_PAYLOAD_BYTES)], [b""] * 200_000, [bytes(70_000)] * 30])
 def test_no_entry_comes_near_the_request_limit(payloads):
-    stream = entered(b"a", rules.founding([seat("a")], 1))
+    stream = entered(b"a", rules.first_view([info("a")], 1))
     for payload in payloads:
         stream.send(payload)
     assert not stream.has_room
@@ -64,55 +64,59 @@ def test_no_entry_comes_near_the_request_limit(payloads):
 
 
 def test_a_sender_stops_at_the_window_until_the_queue_is_trimmed():
-    roster = rules.founding([seat("a"), seat("b")], 1)
-    stream, other = entered(b"a", roster), entered(b"b", roster)
+    view = rules.first_view([info("a"), info("b")], 1)
+    stream, other = entered(b"a", view), entered(b"b", view)
     for _ in range(10_000):
         other.send(b"x")
-        other.backlog.trim(other.position)
+        other.window.trim(other.position)
         pass_on(other.next_entry(), [stream, other])
     stream.send(b"mine")
     assert stream.next_entry() is None
-    assert stream.backlog.weight <= 2 * streams.WINDOW_BYTES
-    stream.backlog.trim(stream.position - 1)
+    assert stream.window.weight <= 2 * streams.WINDOW_BYTES
+    stream.window.trim(stream.position - 1)
     assert stream.next_entry().payloads == [b"mine"]
 
 
 def test_positions_grow_past_32_bits():
-    stream = Stream(b"a", rules.founding([seat("a")], 2**31), position_of(2**31, 65_536))
+    stream = Stream(b"a", rules.first_view([info("a")], 2**31), position_of(2**31, 65_536))
     stream.read(SegmentEnd(b"a", 2**31), b"")
     assert stream.position == position_of(2**31 + 1, 0)
 
 
 def test_a_restart_displaces_the_member_at_its_address_and_a_rejoin_only_its_own():
-    roster = rules.founding([seat("a", 1), seat("b", 2)], 1)
-    assert rules.displaced(roster, [Ticket(seat("new", 1), restarted=True)]) == {b"a": Departure.GONE}
-    assert rules.displaced(roster, [Ticket(seat("new", 1, "b"), restarted=False)]) == {b"b": Departure.GONE}
+    view = rules.first_view([info("a", 1), info("b", 2)], 1)
+    assert rules.displaced(view, [JoinRequest(info("new", 1), restarted=True)]) == {b"a": Departure.GONE}
+    assert rules.displaced(view, [JoinRequest(info("new", 1, "b"), restarted=False)]) == {
+        b"b": Departure.GONE
+    }
 
 
 def test_of_two_restarts_at_one_address_only_the_later_is_let_in():
-    tickets = [Ticket(seat(name, port), restarted=True) for name, port in (("a", 1), ("b", 2), ("c", 1))]
-    assert rules.newest_tickets(tickets) == tickets[1:]
+    requests = [
+        JoinRequest(info(name, port), restarted=True) for name, port in (("a", 1), ("b", 2), ("c", 1))
+    ]
+    assert rules.newest_requests(requests) == requests[1:]
 
 
 def test_a_broken_group_is_ended_but_not_the_one_that_followed_it():
-    ticket = Ticket(seat("c"), restarted=False, broken_group=b"a")
-    assert set(rules.displaced(rules.founding([seat("a"), seat("b")], 1), [ticket])) == {b"a", b"b"}
-    assert not rules.displaced(rules.founding([seat("b")], 2), [ticket])
+    request = JoinRequest(info("c"), restarted=False, broken_group=b"a")
+    assert set(rules.displaced(rules.first_view([info("a"), info("b")], 1), [request])) == {b"a", b"b"}
+    assert not rules.displaced(rules.first_view([info("b")], 2), [request])
 
 
 def test_each_member_is_watched_by_just_one_other():
-    roster = rules.founding([seat(name) for name in "abcd"], 1)
-    assert [rules.ward(roster, member).name for member in roster.members] == list("dabc")
-    assert rules.ward(rules.founding([seat("a")], 1), b"a") is None
+    view = rules.first_view([info(name) for name in "abcd"], 1)
+    assert [rules.watched_member(view, member).name for member in view.members] == list("dabc")
+    assert rules.watched_member(rules.first_view([info("a")], 1), b"a") is None
 
 
 def test_joiners_wait_while_more_come_but_not_for_ever():
-    gathering, now = rules.Gathering(1, 0.0, 3.0), 0.0
+    debouncer, now = rules.JoinDebouncer(1, 0.0, 3.0), 0.0
     for zxid in range(2, 1000):
-        if gathering.is_over(zxid, 16, now):
+        if debouncer.is_over(zxid, 16, now):
             break
-        now += gathering.pause_s
-    assert 5 * gathering.pause_s < now <= 3.0
+        now += debouncer.pause_s
+    assert 5 * debouncer.pause_s < now <= 3.0
 
 
 def test_the_lease_counts_from_the_sending_and_a_late_answer_renews_nothing():
@@ -125,17 +129,17 @@ def test_the_lease_counts_from_the_sending_and_a_late_answer_renews_nothing():
 def test_a_member_that_was_itself_away_holds_that_time_against_nobody():
     lease = Lease(3.0, 0.0)
     lease.renew(0.5, 0.5, 0)
-    assert lease.witnessed_s(since=0.0, now=1.0) == 1.0
-    assert lease.witnessed_s(since=0.0, now=4.0) == 0.0
+    assert lease.observed_s(since=0.0, now=1.0) == 1.0
+    assert lease.observed_s(since=0.0, now=4.0) == 0.0
     lease.renew(4.0, 4.0, 0)
-    assert lease.witnessed_s(since=0.0, now=4.5) == 0.5
+    assert lease.observed_s(since=0.0, now=4.5) == 0.5
 
 
 def doubting(names):
     """The first of these members is in doubt."""
-    roster = rules.founding([seat(name) for name in names], 1)
-    members = [entered(member, roster) for member in roster.members]
-    members[0].roll_call.begin(roster)
+    view = rules.first_view([info(name) for name in names], 1)
+    members = [entered(member, view) for member in view.members]
+    members[0].barrier.begin(view)
     return members
 
 
@@ -148,19 +152,19 @@ def test_doubt_ends_when_each_member_has_written_after_the_question():
     members = doubter, early, late = doubting("abc")
     early.send(b"before the question")
     for sender in (early, doubter, late, early):
-        assert doubter.roll_call.unheard
+        assert doubter.barrier.awaited
         pass_on(sender.next_entry(), members)
-    assert not doubter.roll_call.unheard
+    assert not doubter.barrier.awaited
     assert [member.next_entry() for member in members] == [None] * 3
 
 
 def test_an_answer_to_an_earlier_question_ends_no_doubt():
     members = doubter, other = doubting("ab")
-    question = doubter.next_entry()
-    doubter.roll_call.begin(doubter.roster)
-    pass_on(question, members)
+    request = doubter.next_entry()
+    doubter.barrier.begin(doubter.view)
+    pass_on(request, members)
     pass_on(other.next_entry(), members)
-    assert doubter.roll_call.unheard == {b"a", b"b"}
+    assert doubter.barrier.awaited == {b"a", b"b"}
 
 
 @pytest.mark.parametrize(
@@ -171,34 +175,34 @@ def test_a_member_in_doubt_gives_up_only_if_one_is_lost_before_it_has_answered(l
     members = doubter, answering, _ = doubting("abc")
     for sender in (doubter, answering):
         pass_on(sender.next_entry(), members)
-    doubter.read(rules.successor(doubter.roster, {leaver: why}), b"")
-    assert doubter.roll_call.failed == fails
+    doubter.read(rules.next_view(doubter.view, {leaver: why}), b"")
+    assert doubter.barrier.failed == fails
 
 
 def test_an_entry_that_a_joiner_overtakes_is_sent_again_and_delivered_once():
-    sender = entered(b"a", rules.founding([seat("a")], 1))
+    sender = entered(b"a", rules.first_view([info("a")], 1))
     sender.send(b"once")
     overtaken = sender.next_entry()
-    sender.read(rules.successor(sender.roster, {}, [seat("b")]), b"")
+    sender.read(rules.next_view(sender.view, {}, [info("b")]), b"")
     again = sender.next_entry()
-    for reader in (entered(b"b", sender.roster), sender):
+    for reader in (entered(b"b", sender.view), sender):
         events = [reader.read(entry, b"") for entry in (overtaken, again, overtaken)]
         assert events == [[], [Message(b"a", b"once")], []]
 
 
 def test_an_entry_is_refused_after_a_gap_and_after_its_sender_has_left():
-    roster = rules.founding([seat("a"), seat("b")], 1)
-    sender, sent = entered(b"a", roster), []
+    view = rules.first_view([info("a"), info("b")], 1)
+    sender, sent = entered(b"a", view), []
     for _ in range(2):
         sender.send(b"x")
         sent.append(sender.next_entry())
         sender.read(sent[-1], b"")
     for entries in (
         sent[1:],
-        [rules.successor(roster, {b"a": Departure.GONE}), sent[0]],
+        [rules.next_view(view, {b"a": Departure.GONE}), sent[0]],
         [SegmentEnd(b"a", 0)],
     ):
-        reader = entered(b"b", roster)
+        reader = entered(b"b", view)
         with pytest.raises(Forged):
             [reader.read(entry, b"") for entry in entries]
 
@@ -229,5 +233,8 @@ def test_a_revoked_lease_is_not_renewed_by_a_write_that_was_under_way():
 def test_anothers_write_is_dated_by_the_servers_clock_but_a_jump_of_that_does_little():
     lease = Lease(3.0, 10.0)
     lease.renew(10.0, 10.0, server_time_ms=5_000_000)
-    assert lease.date(4_999_500, earliest=9.0, latest=10.5) == 9.5
-    assert [lease.date(jumped, earliest=9.0, latest=10.5) for jumped in (0, 9_000_000)] == [9.0, 10.5]
+    assert lease.to_local_time(4_999_500, earliest=9.0, latest=10.5) == 9.5
+    assert [lease.to_local_time(jumped, earliest=9.0, latest=10.5) for jumped in (0, 9_000_000)] == [
+        9.0,
+        10.5,
+    ]

@@ -1,4 +1,4 @@
-"""AES-GCM for greetings and for the packets of a session, and the refusal of replays."""
+"""Encrypts handshake and session packets with AES-GCM, and rejects replays."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,7 +20,7 @@ from sheepgroup_drivers.knet.transport.wire import (
 )
 
 Entropy = Callable[[int], bytes]
-"""Gives so many random bytes."""
+"""Returns the given number of random bytes."""
 
 REPLAY_WINDOW = 4096
 RECENT_NONCES = 64
@@ -31,17 +31,17 @@ def _cipher(key: bytes, *purpose: bytes) -> AESGCM:
 
 
 class ReplayWindow:
-    """Admits each number once, and none that is far behind the newest."""
+    """Accepts each packet number once, and none that is more than `REPLAY_WINDOW` behind the newest."""
 
     __slots__ = ("_missing", "expected")
 
     def __init__(self) -> None:
         self.expected = 0
         self._missing = 0
-        """Bit N stands for the number `expected - 1 - N`."""
+        """Bit N is set if the number `expected - 1 - N` has not been seen."""
 
     def admit(self, number: int, count: int = 1) -> bool:
-        """A `count` above 1 is for a run of numbers that is known to be ahead of all so far."""
+        """Whether the number is new. `count` accepts several in a row, all above any seen so far."""
         skipped = number - self.expected
         if skipped >= 0:
             self.expected = number + count
@@ -60,8 +60,9 @@ class ReplayWindow:
 class Session:
     """Each direction has a key that no other session has, and packet numbers that never repeat under it.
 
-    The salt is for a machine that is cloned along with its memory: the copies share key and number, but
-    each draws its own random bytes. It also shows them up, before their streams can be spliced into one.
+    A virtual machine that is cloned with its memory would reuse both key and number. The random salt in
+    each nonce keeps the clones' nonces distinct, and lets the receiver detect them before it mixes their
+    streams.
     """
 
     __slots__ = (
@@ -79,7 +80,7 @@ class Session:
         self.remote_token = remote_token
         self.next_number = 0
         self.forked = False
-        """Whether the peer has sealed two packets with one number."""
+        """Whether two different packets came with one number, which means that the peer was cloned."""
         self._recent = [(-1, b"")] * RECENT_NONCES
         self._encrypt = sending.encrypt
         self._decrypt = receiving.decrypt

@@ -1,4 +1,4 @@
-"""What passes between a test and a member process: orders on its input, and a journal in a file.
+"""What a member process records in its trace file for the test to read.
 
 A file keeps all that a member had delivered when it was killed, and never makes it wait for the test.
 """
@@ -20,7 +20,7 @@ class Setup(msgspec.Struct):
     keys: tuple[bytes, ...]
     timeout_s: float
     options: dict[str, Any]
-    journal: str
+    trace: str
 
 
 class Entry(msgspec.Struct, tag=True):
@@ -59,7 +59,7 @@ class Lease(Entry):
 
 
 class Done(Entry):
-    """The oldest unfinished order is carried out."""
+    """The oldest unfinished command has finished."""
 
     took_s: float
     answer: bytes | None = None
@@ -71,13 +71,13 @@ class Failed(Entry):
     text: str
 
 
-class Breach(Entry):
+class Violation(Entry):
     """The member itself saw the contract broken."""
 
     text: str
 
 
-AnyEntry = Joining | Leaving | SawView | SawMessages | SawEviction | Sent | Lease | Done | Failed | Breach
+AnyEntry = Joining | Leaving | SawView | SawMessages | SawEviction | Sent | Lease | Done | Failed | Violation
 
 
 def fingerprint(payload: bytes) -> int:

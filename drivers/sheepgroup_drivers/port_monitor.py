@@ -1,4 +1,4 @@
-"""Learns at once that a daemon has died, from a connection to its TCP port, which the kernel then closes."""
+"""Detects a crashed daemon at once: the kernel closes the connection that we hold to its TCP port."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,13 @@ from sheepgroup_drivers.hosts import is_ipv6, look_up
 FIRST_PAUSE_S = 0.001
 LONGEST_PAUSE_S = 1.0
 
-Answer = bool | None
-"""True if the port took a connection, False if it refused at each address, None if there is no telling."""
+ProbeResult = bool | None
+"""True if the port accepted a connection, False if every address refused it, and None on any other failure.
+"""
 
 
-async def dial(host: str, port: int, timeout_s: float, *, hold: bool = False) -> Answer:
-    """With `hold`, a connection is kept until the other end closes it."""
+async def probe_port(host: str, port: int, timeout_s: float, *, hold: bool = False) -> ProbeResult:
+    """Connects to the port. With `hold`, it returns only when the other end closes the connection."""
     loop = asyncio.get_running_loop()
     reached = None
     with contextlib.suppress(OSError):
@@ -34,20 +35,21 @@ async def dial(host: str, port: int, timeout_s: float, *, hold: bool = False) ->
     return reached
 
 
-class Tripwire:
+class PortMonitor:
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._host, self._port, self._timeout_s = host, port, timeout_s
-        self._pause_s = self._dial_at = 0.0
+        self._pause_s = self._probe_at = 0.0
 
-    async def wait(self) -> Answer:
-        """Returns when a connection has ended, or could not be made. Neither proves a death.
+    async def wait(self) -> ProbeResult:
+        """Returns when a connection has ended or could not be made. Neither proves that the daemon is dead.
 
-        A dying process closes its sockets one by one, so tries follow each other closely at first.
+        A dying process may accept one more connection before its listener closes, so the first retries are
+        quick.
         """
-        await asyncio.sleep(self._dial_at - time.monotonic())
-        dialled_at = time.monotonic()
-        answer = await dial(self._host, self._port, self._timeout_s, hold=True)
-        lasted = answer and time.monotonic() > dialled_at + LONGEST_PAUSE_S
+        await asyncio.sleep(self._probe_at - time.monotonic())
+        probed_at = time.monotonic()
+        answer = await probe_port(self._host, self._port, self._timeout_s, hold=True)
+        lasted = answer and time.monotonic() > probed_at + LONGEST_PAUSE_S
         self._pause_s = 0.0 if lasted else min(max(2 * self._pause_s, FIRST_PAUSE_S), LONGEST_PAUSE_S)
-        self._dial_at = dialled_at + self._pause_s
+        self._probe_at = probed_at + self._pause_s
         return answer

@@ -1,35 +1,39 @@
-"""Checks that each entry stands where a member put it. No I/O.
+"""Detects a server that repeats, omits or reorders the queue's entries. No I/O.
 
-A seal shows who made an entry, but the server could still repeat it, leave it out or move it. So a sender
-stamps each entry with its own count, and with a digest of the queue as far as it has read. A joiner knows
-nothing from before its view, so both start anew at each view that has joiners.
+Encryption shows who made an entry, but not where it belongs. So a sender stamps each entry with its own
+count, and with a digest of the queue as far as it has read. A joiner knows nothing from before its view,
+so both start anew at each view that has joiners.
 """
 
 from hashlib import blake2b
 
 from sheepgroup.driver import Incarnation
-from sheepgroup_drivers.zookeeper.records import Entry, Roster, SegmentEnd, Stamp
+from sheepgroup_drivers.zookeeper.records import Entry, SegmentEnd, Stamp, ViewRecord
 from sheepgroup_drivers.zookeeper.seal import TAG_BYTES, Forged
 
 DIGESTS_KEPT = 8192
-"""More entries than the window lets a member fall behind."""
+"""More than the number of entries by which flow control lets a member fall behind."""
 
 
-class Chain:
-    def __init__(self, first: Roster) -> None:
-        self._group, self._view = first.group, first.number - 1
+class HashChain:
+    def __init__(self, first: ViewRecord) -> None:
+        self._group, self._view_number = first.group, first.number - 1
         self._segment = first.segment
         self._since = self._length = 0
         self._counts: dict[Incarnation, int] = {}
         self._digests = {0: b""}
-        """By the number of entries that they cover."""
+        """The digest of the first N entries, by N."""
 
     def stamp(self, sender: Incarnation) -> Stamp:
         return Stamp(self._since, self._counts[sender], self._length, self._digests[self._length])
 
     def extend(self, entry: Entry, sealed: bytes) -> bool:
-        """Raises `Forged`. False for an entry that a view with joiners has overtaken: it is sent again."""
-        if isinstance(entry, Roster):
+        """Checks the entry and adds it to the chain, or raises `Forged`.
+
+        Returns False for an entry stamped before the last view with joiners. All ignore it, and it is sent
+        again.
+        """
+        if isinstance(entry, ViewRecord):
             self._enter(entry)
         elif isinstance(entry, SegmentEnd):
             if entry != SegmentEnd(self._group, self._segment):
@@ -45,14 +49,14 @@ class Chain:
         self._digests.pop(self._length - DIGESTS_KEPT, None)
         return True
 
-    def _enter(self, roster: Roster) -> None:
-        if (roster.group, roster.number) != (self._group, self._view + 1):
+    def _enter(self, view: ViewRecord) -> None:
+        if (view.group, view.number) != (self._group, self._view_number + 1):
             raise Forged("It is not the next view.")
-        self._view = roster.number
-        if roster.joined:
-            self._since, self._length, self._digests = roster.number, 0, {0: b""}
-            self._counts = dict.fromkeys(roster.members, 0)
-        for member, _ in roster.left:
+        self._view_number = view.number
+        if view.joined:
+            self._since, self._length, self._digests = view.number, 0, {0: b""}
+            self._counts = dict.fromkeys(view.members, 0)
+        for member, _ in view.left:
             self._counts.pop(member, None)
 
     def _count(self, sender: Incarnation, stamp: Stamp) -> None:
