@@ -120,6 +120,7 @@ def test_the_counter_starts_again_and_old_znodes_are_trimmed(rig, monkeypatch, d
         rig.exchange(*nodes)
     assert nodes[0].payloads == nodes[1].payloads == nodes[2].payloads
     assert len(set(nodes[0].payloads)) == len(nodes[0].payloads)
+    rig.exchange(nodes[0])  # The last pack is kept with its entries, so make it a small one.
     wait_until(lambda: len(znodes(client, rig.layout.queue) + znodes(client, rig.layout.packs)) <= 8)
 
 
