@@ -30,6 +30,8 @@ from sheepgroup.errors import InvalidInput, SheepgroupError
 MAX_PAYLOAD_BYTES = (1 << 20) + (64 << 10)
 INCARNATION_BYTES = 16
 MAX_HINT_BYTES = 64 << 10
+DEFAULT_PATIENCE_S = 3.0
+"""The patience when no timeout is given. An adaptive timeout grows up to this."""
 
 Incarnation = bytes
 """One stay of one node in one group: random bytes, never used twice."""
@@ -97,6 +99,8 @@ class Report(Struct, frozen=True):
     """Why this node has no group or no lease now."""
     notices: tuple[str, ...] = ()
     links: tuple[Link, ...] = ()
+    other_group: bool = False
+    """Whether a running group with the same key is in sight, without this node. A notice names it."""
 
 
 class NoOptions(Struct, frozen=True, forbid_unknown_fields=True):
@@ -122,11 +126,20 @@ class DriverSettings:
     """The host to bind, if it is not `host`: a wildcard, or an address behind a translation."""
     options: Any = field(default_factory=NoOptions)
     """An instance of the driver's `options_type`."""
+    adaptive: bool = False
+    """No timeout was given: `timeout_s` is the driver's default, and the driver may lengthen it."""
+
+    @property
+    def patience_s(self) -> float:
+        """How long to wait for anything but a silent member: to join, to leave, or before giving up."""
+        return max(self.timeout_s, DEFAULT_PATIENCE_S) if self.adaptive else self.timeout_s
 
 
 class Driver(ABC):
     options_type: ClassVar[type[Struct]] = NoOptions
     """The table of the configuration file that is named after the driver."""
+    default_timeout_s: ClassVar[float] = DEFAULT_PATIENCE_S
+    """How long a member may be silent, if no timeout is given."""
 
     def __init__(
         self,
@@ -161,7 +174,7 @@ class Driver(ABC):
 
     @abstractmethod
     async def leave(self) -> None:
-        """Says goodbye after what was already sent, and returns within the timeout.
+        """Says goodbye after what was already sent, and returns within `settings.patience_s`.
 
         No event of this incarnation is delivered once it has begun, not even `Evicted`.
         """
@@ -186,6 +199,21 @@ class Driver(ABC):
     def lease_s(self) -> float:
         """The longest lease of this incarnation, fixed from its first view on."""
         return self.settings.timeout_s
+
+    @property
+    def timeout_s(self) -> float:
+        """How long this member may be silent now. At most `lease_s`."""
+        return self.lease_s
+
+    def confirmed_at(self) -> float:
+        """A time by which no member had delivered a view without this one; -inf outside a view."""
+        return self.lease_until() - self.lease_s
+
+    def set_zones(self, zones: Mapping[Incarnation, str]) -> None:  # noqa: B027
+        """Says which members may fail together. A member that is not listed is a zone of its own.
+
+        It is called just before each `set_standing`, and is in force with it.
+        """
 
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:  # noqa: B027
         """Says who may vote, and whether the group should rather stall than dissolve.
