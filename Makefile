@@ -18,7 +18,7 @@ demo: $(READY)
 # The crowd test is left out, since SHEEPGROUP_SEEDS makes it simulate 1,000 nodes.
 quick: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
-	SHEEPGROUP_SEEDS=0:30 $(BIN)/pytest -q -n 2 --dist worksteal tests/simulation -m soak \
+	SHEEPGROUP_SEEDS=0:200 $(BIN)/pytest -q -n 2 --dist worksteal tests/simulation -m soak \
 		--ignore tests/simulation/test_group_crowd.py
 
 test: $(READY)
