@@ -14,8 +14,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sheepgroup.folders import sync_folder
-from sheepgroup.store.disk import DATABASE, Disk, unless_full
+from sheepgroup.store.disk import DATABASE, Disk
 from sheepgroup.store.messages import Refused
+from sheepgroup.store.space import unless_full
 
 
 class Anchor:

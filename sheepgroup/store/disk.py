@@ -15,11 +15,14 @@ from sheepgroup.errors import Damaged, SheepgroupError, WrongState
 from sheepgroup.folders import make_folder, sync_folder, write_again
 from sheepgroup.rpc.group_pb2 import StorageReport
 from sheepgroup.store.core import vouching
-from sheepgroup.store.files import NO_ROOM, Files, is_shortage
-from sheepgroup.store.messages import Failure, Message, Refusal, Refused, Request
+from sheepgroup.store.core.data_report import DiskStatus
+from sheepgroup.store.files import Files, is_shortage
+from sheepgroup.store.messages import Failure, Message, Refused, Request
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
 from sheepgroup.store.shelf import APPLICATION_ID, FORMAT, Label, Shelf
+from sheepgroup.store.space import BALLAST_BYTES, FreeSpace, is_full, unless_full
+from sheepgroup.store.sync_times import SyncTimes
 from sheepgroup.store.term_file import TermFile, term_file_of
 from sheepgroup.store.wal import BUSY_WAIT_S, check_wal, rewrite_wal, wal_of
 
@@ -27,9 +30,6 @@ DATABASE = "store.db"
 DISK_ERRORS = (OSError, sqlite3.DatabaseError, Damaged)
 
 _UNSOUND = "unsound"
-_BALLAST_BYTES = 4 << 20
-_ROW_BYTES = 8 << 10
-"""What a write costs beside its data, in index pages and the write-ahead log."""
 _PROBE_EVERY_S = 10.0
 _SPARE_PAGES = 4096
 _WAL_BYTES = 8 << 20
@@ -46,22 +46,6 @@ PRAGMA temp_store = MEMORY;
 """
 
 log = logging.getLogger(__name__)
-
-
-def is_full(error: BaseException) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in NO_ROOM
-    return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-
-
-@contextmanager
-def unless_full() -> Iterator[None]:
-    """For work that may be skipped on a full disk."""
-    try:
-        yield
-    except (OSError, sqlite3.OperationalError) as error:
-        if not is_full(error):
-            raise
 
 
 def cause_of(error: BaseException) -> str:
@@ -92,52 +76,12 @@ def marked_fence(folder: Path, node_id: str) -> int:
     return TermFile.read(folder).of(node_id).fence
 
 
-class FreeSpace:
-    """Puts stop at the reserve. Deletes, and the epoch log beside the store, live on it."""
-
-    def __init__(self, folder: Path, reserve_bytes: int | None) -> None:
-        self.name = "this node"
-        self._folder = folder
-        disk = os.statvfs(folder)
-        usual = min(max(disk.f_blocks * disk.f_frsize // 20, 16 << 20), 1 << 30)
-        self._reserve = usual if reserve_bytes is None else reserve_bytes
-        self._floor = min(self._reserve // 2, 64 << 20)
-        self._ballast = folder / "ballast"
-        self.measure()
-
-    def measure(self) -> None:
-        disk = os.statvfs(self._folder)
-        self.free = disk.f_bavail * disk.f_frsize
-
-    def fits(self, size: int) -> bool:
-        return self.free - size >= self._reserve
-
-    def take(self, size: int) -> bool:
-        if self.free - size < self._floor:
-            return False
-        self.free -= size + _ROW_BYTES
-        return True
-
-    @property
-    def refusal(self) -> Refusal:
-        return Refusal(Failure.FULL, f"The disk of {self.name} is full; delete objects, or add a node.")
-
-    def take_on_ballast(self) -> None:
-        """Room to fall back on when something else fills the disk."""
-        if self.fits(_BALLAST_BYTES) and not self._ballast.exists():
-            with unless_full(), self._ballast.open("wb") as file:
-                os.posix_fallocate(file.fileno(), 0, _BALLAST_BYTES)
-
-    def drop_ballast(self) -> None:
-        self._ballast.unlink(missing_ok=True)
-        self.measure()
-
-
 class Disk:
     def __init__(self, folder: Path, options: StoreOptions) -> None:
         self.folder = folder
         self._probed_at = time.monotonic()
         self._replacing = threading.Lock()
+        self._sync_times = SyncTimes()
         self._failure: sqlite3.DatabaseError | None = None
         try:
             make_folder(folder)
@@ -148,7 +92,7 @@ class Disk:
                     write_again(term_file_of(folder))
             self._term_file = TermFile.read(folder)
             self.space = FreeSpace(folder, options.reserve_bytes)
-            if self.space.free < _BALLAST_BYTES:
+            if self.space.free < BALLAST_BYTES:
                 self.space.drop_ballast()
             self._open()
             self._note_if_missing()
@@ -256,7 +200,7 @@ class Disk:
             try:
                 with self._writing():
                     result = work()
-                    self.shelf.commit()
+                    self._sync_times.time(self.shelf.commit)
             except sqlite3.OperationalError as error:
                 if not is_full(error):
                     raise
@@ -270,7 +214,8 @@ class Disk:
                 if self._database.total_changes > changes and os.stat(self._wal).st_size > _WAL_BYTES:
                     self._checkpoint()
                 return result
-        raise Refused(Failure.FULL, self.space.refusal.reason)
+        self.space.note_error()
+        raise Refused(Failure.FULL, self.space.refuse().reason)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -329,10 +274,14 @@ class Disk:
 
     def _probe(self) -> None:
         try:
-            _write_synced(self.folder / "probe", b"\n")
+            self._sync_times.time(lambda: _write_synced(self.folder / "probe", b"\n"))
         except OSError as error:
             if not is_full(error) and not is_shortage(error):
                 raise
+
+    def status(self) -> DiskStatus:
+        total = self.shelf.total
+        return DiskStatus(total.hollow, self.space.check(total.size), self._sync_times.slowest_s())
 
     def report(self) -> StorageReport:
         """Runs in a thread. It raises, or hangs, if the disk has failed."""
@@ -346,5 +295,4 @@ class Disk:
                 self._probe()
         except OSError as error:
             raise SheepgroupError(f"cannot use {self.folder}: {cause_of(error)}") from None
-        used = sum(tally.size for tally in list(self.shelf.tallies.values()))
-        return StorageReport(used_bytes=used, free_bytes=disk.f_bavail * disk.f_frsize)
+        return StorageReport(used_bytes=self.shelf.total.size, free_bytes=disk.f_bavail * disk.f_frsize)

@@ -77,7 +77,9 @@ async def _serve(folder: Path, orders: Orders) -> None:
         await server.start()
         stack.push_async_callback(stop_server, server, 0)
         stack.push_async_callback(node.close)
-        attachment = await stack.enter_async_context(daemon.attach(join_address(host, port), disk.report))
+        attachment = await stack.enter_async_context(
+            daemon.attach(join_address(host, port), node.report, reports_data=True, forecast=node.forecast)
+        )
         log_as(f"{attachment.name} store")
         await _run(node, attachment, from_term, stopped)
 
@@ -116,7 +118,7 @@ async def _start(node: StorageNode, daemon: AsyncClient) -> int:
 async def _run(
     node: StorageNode, attachment: AsyncAttachment, from_term: int, stopped: asyncio.Event
 ) -> None:
-    node.begin(attachment.name, attachment.timeout_s)
+    node.begin(attachment)
     following, ended = asyncio.create_task(node.follow(from_term)), asyncio.create_task(attachment.ended())
     tasks = (following, ended, asyncio.create_task(stopped.wait()))
     endings: list[asyncio.Future[Any]] = [*tasks, node.failure]

@@ -262,6 +262,15 @@ class ScrubNow(Request[Done], frozen=True):
     pass
 
 
+class Preview(Request[Report], frozen=True):
+    """What the node would say of all shards after a forced start into this term.
+
+    It changes nothing, so it is answered whatever term the node is in.
+    """
+
+    term: int
+
+
 # To a primary, about all its shards or one.
 
 
@@ -297,7 +306,7 @@ class Audit(Request[Figures], frozen=True):
 DiskRequest = (
     Query | Record | Release | Lookup | Save | Room | Collect | ScanShard | ScanPrefix | ScanTombstones
 )
-Chore = Pull | Discard | ScrubNow
+Chore = Pull | Discard | ScrubNow | Preview
 PrimaryRequest = Suspect | ListShards | Inspect | Audit
 
 REQUESTS = Codec[Request[Any]](DiskRequest | Chore | PrimaryRequest)

@@ -8,7 +8,8 @@ from contextlib import aclosing
 from random import SystemRandom
 from typing import Any
 
-from sheepgroup.client import AsyncClient
+from sheepgroup.client import AsyncAttachment, AsyncClient
+from sheepgroup.client.metrics import RequestMetrics
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.store_pb2 import ShardMap
@@ -17,6 +18,7 @@ from sheepgroup.store.core.node import NodeCore, TermReader
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call
 from sheepgroup.store.disk import DISK_ERRORS, Disk, cause_of
+from sheepgroup.store.forecaster import answer_forecast
 from sheepgroup.store.links import Link
 from sheepgroup.store.messages import (
     REQUESTS,
@@ -24,6 +26,7 @@ from sheepgroup.store.messages import (
     Discard,
     Done,
     Failure,
+    Preview,
     Pull,
     Refusal,
     Refused,
@@ -47,6 +50,8 @@ class StorageNode:
         self.transfers = Transfers(disk, options, self.link_to, self.core.after_disk_work)
         self.serving = asyncio.Event()
         self.map = ShardMap()
+        self.requests = RequestMetrics()
+        self._attachment: AsyncAttachment | None = None
         self._daemon = daemon
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
@@ -64,12 +69,24 @@ class StorageNode:
     def state(self) -> group.State:
         return self.core.state
 
-    def begin(self, name: str, timeout_s: float) -> None:
-        self.disk.space.name = name
-        self._patience_s = max(3 * timeout_s, 5)
+    def begin(self, attachment: AsyncAttachment) -> None:
+        self._attachment = attachment
+        self.disk.space.name = attachment.name
+        self._patience_s = max(3 * attachment.timeout_s, 5)
         self.disk.replica.files_changed = True
         self.core.after_disk_work()
         self._spawn(self._scrub.slowly())
+
+    def report(self) -> group.StorageReport:
+        """Runs in a thread, so it reads only counters."""
+        report, total, recovered = self.disk.report(), self.disk.shelf.total, self.router.recovery_totals
+        report.metrics.objects = max(total.rows - total.tombstones - total.hollow, 0)
+        report.metrics.operations.extend(self.requests.operations())
+        report.metrics.recovered_objects, report.metrics.recovered_bytes = recovered.objects, recovered.size
+        return report
+
+    async def forecast(self, request: group.ForecastRequest) -> group.Forecast:
+        return await answer_forecast(request, self._daemon.credentials, self._read_terms)
 
     async def close(self) -> None:
         self.core.stop()
@@ -152,6 +169,10 @@ class StorageNode:
             fence=term.fence, cluster_id=epoch.cluster_id, nodes=self._members.values(), primaries=primaries
         )
 
+    def report_data(self, report: group.DataReport) -> None:
+        assert self._attachment
+        self._attachment.report_data(report)
+
     def disk_changed(self, damaged_keys: list[str]) -> None:
         for key in damaged_keys:
             log.warning("This node's copy of %r is damaged; it will be replaced with a good one.", key)
@@ -181,6 +202,8 @@ class StorageNode:
                 self.transfers.discard(file)
             case ScrubNow():
                 await self._scrub.now()
+            case Preview(term):
+                answer = self.core.preview(term)
             case ReadTerms(first, last):
                 answer = await self._read_terms(first, last)
         call.respond(answer)

@@ -18,6 +18,11 @@ class Seat(NamedTuple):
     zone: str
     weight: float
 
+    @property
+    def failure_domain(self) -> tuple[str, str]:
+        """A node without a zone is its own."""
+        return self.zone, "" if self.zone else self.id
+
 
 @functools.lru_cache(maxsize=1024)  # More than any driver has members, or each term would miss every time.
 def _scores(seat: Seat, shards: int) -> tuple[float, ...]:
@@ -49,7 +54,7 @@ class Layout:
         by_zone: dict[tuple[str, str], str] = {}
         for place in sorted(range(len(bids)), key=bids.__getitem__, reverse=True):
             seat = self._bidders[place]
-            by_zone.setdefault((seat.zone, "" if seat.zone else seat.id), seat.id)
+            by_zone.setdefault(seat.failure_domain, seat.id)
             if len(by_zone) == self.copies:
                 break
         chosen = self._replicas[shard] = tuple(by_zone.values())

@@ -8,7 +8,7 @@ from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.store import messages as m
 from sheepgroup.store.messages import Done, Failure, Found, Lineage, Refusal, Row
-from sheepgroup.store.shelf import ELSEWHERE, HOLLOW, Entry, Shelf
+from sheepgroup.store.shelf import ELSEWHERE, HOLLOW, Entry, Label, Shelf
 from sheepgroup.store_protocol import SHARDS, shard_of
 
 _RELEASED_AT_ONCE = 500
@@ -22,8 +22,7 @@ class Space(Protocol):
     def take(self, size: int) -> bool:
         """Accounts for a write that was let in before the reserve was reached; False if it cannot be had."""
 
-    @property
-    def refusal(self) -> Refusal: ...
+    def refuse(self) -> Refusal: ...
 
 
 class Replica:
@@ -33,6 +32,8 @@ class Replica:
         """The size and checksum of each file that is verified and synced, and waits for its row."""
         self.damaged: list[tuple[int, str]] = []
         """The shard and key of each copy that was found bad, for the node to pass on."""
+        self.restored: list[int] = []
+        """The shard of each copy that was thought bad and has proved good, for the node to pass on."""
         self.files_changed = False
         self._barred: dict[int, bytes] = {}
         self._space = space
@@ -55,31 +56,31 @@ class Replica:
 
     def enter(self, fence: int, term: int, lost_term: int) -> None:
         """Commit this before acting in the term: a second life in it could use a stamp twice."""
-        label = self.shelf.label
-        label.fence, label.lost_through = fence, min(max(label.lost_through, lost_term), term - 1)
-        # This ends the doubt of a start. Also, a start that was forced from an older log uses terms again.
-        label.copied, label.interrupted = _before(term, label.copied), _before(term, label.interrupted)
-        label.missed = _before(term, label.missed)
+        self.shelf.label = replace(_label_on_entering(term, self.shelf.label, lost_term), fence=fence)
         self.shelf.save_label()
         # No sooner, so that a node which its group refuses can go back to the release that it came from.
         self.shelf.migrate()
         for shard, old in self.shelf.lineages.items():
-            if old.at >= term:
-                sets = tuple(replace(each, term=min(each.term, term - 1), until=0) for each in old.sets)
-                self.shelf.save_lineage(
-                    shard, replace(old, at=term - 1, whole=min(old.whole, term - 1), sets=sets)
-                )
+            if (new := _lineage_on_entering(term, old)) is not old:
+                self.shelf.save_lineage(shard, new)
+
+    def preview(self, term: int, label: Label, lost_term: int) -> m.Report:
+        """What a store with this label would answer for all shards, had it entered the term."""
+        lineages = {shard: _lineage_on_entering(term, each) for shard, each in self.shelf.lineages.items()}
+        return self._report(_label_on_entering(term, label, lost_term), lineages, {})
 
     def _query(self, query: m.Query) -> m.Report:
         shelf = self.shelf
-        return m.Report(
-            shelf.label.lost_through,
+        return self._report(
+            shelf.label,
             {shard: shelf.lineages[shard] for shard in query.shards if shard in shelf.lineages},
             {shard: replace(shelf.tallies[shard]) for shard in query.shards if shard in shelf.tallies},
-            not self._space.fits(0),
-            shelf.label.copied,
-            shelf.label.interrupted,
-            shelf.label.missed,
+        )
+
+    def _report(self, label: Label, lineages: dict[int, Lineage], tallies: dict[int, m.Tally]) -> m.Report:
+        full = not self._space.fits(0)
+        return m.Report(
+            label.lost_through, lineages, tallies, full, label.copied, label.interrupted, label.missed
         )
 
     def _record(self, record: m.Record) -> Done:
@@ -138,7 +139,9 @@ class Replica:
             and entry.body == HOLLOW
             and self.shelf.owner(row.file) == row.key
         ):
-            self.shelf.replace(shard_of(row.key, self._shards), entry, Entry(entry.row, ELSEWHERE))
+            shard = shard_of(row.key, self._shards)
+            self.shelf.replace(shard, entry, Entry(entry.row, ELSEWHERE))
+            self.restored.append(shard)
 
     def holder_of(self, file: bytes) -> Row | None:
         """The row that has this file, if the file is not known to be bad."""
@@ -180,11 +183,11 @@ class Replica:
         if save.data is None or crc32(save.data) != row.crc32:
             return Refusal(Failure.DAMAGED, "The bytes were damaged on their way to a replica.")
         if (save.may_be_hollow and not self._space.fits(row.size)) or not self._space.take(row.size):
-            return self._space.refusal
+            return self._space.refuse()
         return self.shelf.add_data(save.data)
 
     def _room(self, room: m.Room) -> Done | Refusal:
-        return _DONE if room.size is None or self._space.fits(room.size) else self._space.refusal
+        return _DONE if room.size is None or self._space.fits(room.size) else self._space.refuse()
 
     def _collect(self, collect: m.Collect) -> Done:
         entry, shard = self.shelf.find(collect.key), shard_of(collect.key, self._shards)
@@ -209,6 +212,25 @@ class Replica:
             if shard in shards
         ]
         return m.Rows(rows, found[-1][0] if len(found) == scan.limit else None)
+
+
+def _label_on_entering(term: int, label: Label, lost_term: int) -> Label:
+    """No doubt reaches into the term that is entered, though a forced start may use its number again."""
+    return replace(
+        label,
+        lost_through=min(max(label.lost_through, lost_term), term - 1),
+        copied=_before(term, label.copied),
+        interrupted=_before(term, label.interrupted),
+        missed=_before(term, label.missed),
+    )
+
+
+def _lineage_on_entering(term: int, old: Lineage) -> Lineage:
+    """A start that was forced from an older log uses term numbers again. Stored ones must stay older."""
+    if old.at < term:
+        return old
+    sets = tuple(replace(each, term=min(each.term, term - 1), until=0) for each in old.sets)
+    return replace(old, at=term - 1, whole=min(old.whole, term - 1), sets=sets)
 
 
 def _before(term: int, spans: m.Spans) -> m.Spans:

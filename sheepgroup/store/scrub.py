@@ -152,3 +152,4 @@ class Scrub:
                     await throttle.admit(len(data))
         if retrial:
             self._disk.change(lambda: self._disk.replica.acquit(row))
+            self._disk_changed()

@@ -4,8 +4,9 @@ import asyncio
 import functools
 import os
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Any
 
 from sheepgroup import errors
@@ -19,8 +20,9 @@ from sheepgroup.store import translate
 from sheepgroup.store.core import health, listing
 from sheepgroup.store.core.router import Duties
 from sheepgroup.store.messages import ANSWERS, REQUESTS, STAMP_BYTES, Failure, Found, Lookup, Message, Refusal
+from sheepgroup.store.metrics import cause_of_refusal, measured
 from sheepgroup.store.node import StorageNode
-from sheepgroup.store.transfers import Tee, uploaded_blocks
+from sheepgroup.store.transfers import FROM_PEER, Tee, uploaded_blocks
 
 _STREAM_IN_FLIGHT = 256
 _NODE_IN_FLIGHT = 768
@@ -88,6 +90,12 @@ async def _first_part(parts: AsyncIterator[wire.UploadPart]) -> wire.UploadPart:
     return first
 
 
+def _operation(request: wire.Request) -> str:
+    if not request.HasField("write"):
+        return "get"
+    return "delete" if request.write.delete else "put"
+
+
 class StoreService:
     def __init__(self, node: StorageNode) -> None:
         self._node = node
@@ -140,7 +148,8 @@ class StoreService:
         node, may_write = self._node, caller_role(context) >= Role.WRITER
         replies, window = Batches[wire.Reply](), _Window(_STREAM_IN_FLIGHT)
 
-        def respond(tag: int, result: object) -> None:
+        def respond(tag: int, operation: str, began: float, result: object) -> None:
+            node.requests.observe(operation, time.monotonic() - began, cause_of_refusal(result))
             reply = translate.reply(tag, result, node.address_of)
             replies.put(reply, reply.ByteSize())
             self._window.free(1)
@@ -151,12 +160,14 @@ class StoreService:
                     raise errors.InvalidInput(
                         f"A batch may have {rules.MAX_BATCH_REQUESTS} requests at most."
                     )
+                began = time.monotonic()
                 await self._window.until_below()
                 window.used += len(batch.requests)
                 self._window.used += len(batch.requests)
                 foreign = self._is_foreign(batch.cluster_id)
                 for request in batch.requests:
-                    self._start(request, may_write, foreign, functools.partial(respond, request.tag))
+                    answer = functools.partial(respond, request.tag, _operation(request), began)
+                    self._start(request, may_write, foreign, answer)
                 node.turn()
                 await window.until_below()
             await window.until_below(1)
@@ -193,8 +204,9 @@ class StoreService:
 
     @requires(Role.WRITER)
     async def Upload(self, parts: AsyncIterator[wire.UploadPart], context: Context) -> wire.File:
-        async with self._uploads:
-            return await self._upload(aiter(parts))
+        with measured(self._node.requests, "upload"):
+            async with self._uploads:
+                return await self._upload(aiter(parts))
 
     async def _upload(self, parts: AsyncIterator[wire.UploadPart]) -> wire.File:
         first = await _first_part(parts)
@@ -215,12 +227,18 @@ class StoreService:
 
     @requires(Role.READER)
     async def Download(self, request: wire.DownloadRequest, context: Context) -> None:
-        async with self._downloads, aclosing(self._node.transfers.chunks(request)) as chunks:
-            async for chunk in chunks:
-                await context.write(chunk)
+        from_peer = FROM_PEER in tuple(context.invocation_metadata() or ())
+        with nullcontext() if from_peer else measured(self._node.requests, "download"):
+            async with self._downloads, aclosing(self._node.transfers.chunks(request)) as chunks:
+                async for chunk in chunks:
+                    await context.write(chunk)
 
     @requires(Role.READER)
     async def List(self, request: wire.ListRequest, context: Context) -> wire.Page:
+        with measured(self._node.requests, "list"):
+            return await self._list(request)
+
+    async def _list(self, request: wire.ListRequest) -> wire.Page:
         prefix = rules.check_key(request.prefix, kind="prefix", may_be_empty=True)
         after = rules.check_key(request.after, may_be_empty=True)
         limit = min(request.limit or rules.MAX_PAGE_OBJECTS, rules.MAX_PAGE_OBJECTS)

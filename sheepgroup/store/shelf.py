@@ -111,12 +111,23 @@ class Shelf:
             for shard, fields in enumerate(_TALLY.iter_unpack(self._packed)):
                 if any(fields[:-1]) or any(fields[-1]):
                     self.tallies[shard] = Tally(*fields)
+            self._sum_tallies()
             records = self._execute("SELECT shard, record FROM lineages")
             self.lineages = {shard: _LINEAGE.decode(_unseal(record)) for shard, record in records}
             label = self._execute("SELECT record FROM label").fetchone()
             self.label = _LABEL.decode(_unseal(label[0])) if label else Label()
         except DecodeError as error:
             raise Damaged(f"a record in its database cannot be read: {error}") from None
+
+    def _sum_tallies(self) -> None:
+        parts = self.tallies.values()
+        self.total = Tally(
+            rows=sum(part.rows for part in parts),
+            tombstones=sum(part.tombstones for part in parts),
+            hollow=sum(part.hollow for part in parts),
+            size=sum(part.size for part in parts),
+        )
+        """The counts and the size of all shards together."""
 
     def commit(self) -> None:
         if self._changed:
@@ -186,21 +197,22 @@ class Shelf:
                 self._execute("REPLACE INTO files VALUES (?, ?)", (new_file, row.key))
 
     def _count(self, shard: int, entry: Entry, sign: int) -> None:
-        tally = self.tallies[shard]
-        tally.rows += sign
-        tally.digest ^= _fingerprint(entry.row.stamp)
-        if entry.row.deleted:
-            tally.tombstones += sign
-        elif entry.body == HOLLOW:
-            tally.hollow += sign
-        else:
-            tally.size += sign * entry.row.size
+        self.tallies[shard].digest ^= _fingerprint(entry.row.stamp)
+        for tally in (self.tallies[shard], self.total):
+            tally.rows += sign
+            if entry.row.deleted:
+                tally.tombstones += sign
+            elif entry.body == HOLLOW:
+                tally.hollow += sign
+            else:
+                tally.size += sign * entry.row.size
 
     def recount(self) -> None:
         """Makes the tallies anew from the rows."""
         self._changed.update(self.tallies)
         for shard, tally in self.tallies.items():
             self.tallies[shard] = Tally(collected=tally.collected)
+        self._sum_tallies()
         for shard, record, body in self._execute("SELECT shard, record, body FROM objects"):
             self._changed.add(shard)
             self._count(shard, Entry(self.open_record(record), body), 1)

@@ -14,12 +14,16 @@ from sheepgroup.client.store.streams import Errand
 from sheepgroup.errors import Damaged, InvalidInput, LimitReached, SheepgroupError, Unavailable
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.store_pb2 import Chunk, DownloadRequest, File, UploadPart
-from sheepgroup.store.disk import Disk, is_full
+from sheepgroup.store.disk import Disk
 from sheepgroup.store.files import Block, Reader, Writer, is_shortage
 from sheepgroup.store.links import Link
 from sheepgroup.store.messages import Done, Failure, Pull, Refusal, Refused
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.space import is_full
 from sheepgroup.store_protocol import BLOCK_BYTES
+
+FROM_PEER = ("sheepgroup-peer", "1")
+"""Marks a download as one between storage nodes, which the metrics of clients' requests leave out."""
 
 _BLOCKS_AT_ONCE = 4
 _PULLS_AT_ONCE = 8
@@ -82,13 +86,14 @@ class Transfers:
                 raise Shortage(f"{self._disk.space.name} cannot write the file: {error.strerror}.") from None
             if isinstance(error, OSError) and not is_full(error):
                 raise
-            raise LimitReached(self._disk.space.refusal.reason) from None
+            self._disk.space.note_error()
+            raise LimitReached(self._disk.space.refuse().reason) from None
         return File(name=name, size=writer.size, crc32=writer.crc32)
 
     def _need_room(self, size: int) -> None:
         self._disk.space.measure()
         if not self._disk.space.fits(size):
-            raise LimitReached(self._disk.space.refusal.reason)
+            raise LimitReached(self._disk.space.refuse().reason)
 
     async def _fill(self, writer: Writer, blocks: AsyncIterator[Block]) -> None:
         """Receives, writes and syncs side by side."""
@@ -202,7 +207,8 @@ class Transfers:
         if link.closed.is_set():
             raise Unavailable("It has left the cluster.")
         call = link.store.Download(
-            DownloadRequest(file=File(name=pull.file, size=pull.size, crc32=pull.crc32))
+            DownloadRequest(file=File(name=pull.file, size=pull.size, crc32=pull.crc32)),
+            metadata=(FROM_PEER,),
         )
         size = checksum = 0
         try:

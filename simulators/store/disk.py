@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
+from sheepgroup.rpc.group_pb2 import SPACE_ENOUGH, SPACE_FULL
 from sheepgroup.store.core import vouching
+from sheepgroup.store.core.data_report import DiskStatus
 from sheepgroup.store.messages import Failure, Message, Refusal, Request
 from sheepgroup.store.replica import Replica
 from sheepgroup.store.shelf import Label, Shelf
@@ -18,13 +20,15 @@ class SyncFailed(OSError):
 
 
 class Space:
-    refusal = Refusal(Failure.FULL, "The disk is full.")
     full = False
 
     def fits(self, size: int) -> bool:
         return not self.full
 
     take = fits
+
+    def refuse(self) -> Refusal:
+        return Refusal(Failure.FULL, "The disk is full.")
 
 
 @functools.cache
@@ -113,6 +117,9 @@ class Disk:
         for request, answer in zip(requests, answers, strict=True):
             self._handled(request, answer)
         return answers
+
+    def status(self) -> DiskStatus:
+        return DiskStatus(self.shelf.total.hollow, SPACE_FULL if self.space.full else SPACE_ENOUGH, 0)
 
     def holds(self) -> bool:
         return not self.copied

@@ -224,6 +224,9 @@ class Host:
         self.router.duties.writes.remembered_writes = 3
         self.router.duties.recovery.page_rows = 2
 
+    def report_data(self, report: group.DataReport) -> None:
+        self._world.note("%s reports %s", self.id, report)
+
     def disk_changed(self, damaged_keys: list[str]) -> None:
         for key in damaged_keys:
             self._world.note("%s finds %r damaged", self.id, key)
@@ -249,7 +252,7 @@ class Host:
             case Pull(file, size, checksum, holders) if not replica.has_file(file, size, checksum):
                 hosts = (self.site.hosts[holder] for holder in holders)
                 if space.full:
-                    answer = space.refusal
+                    answer = space.refuse()
                 elif any(host.up and host.disk.replica.has_file(file, size, checksum) for host in hosts):
                     replica.staged[file] = size, checksum
                 else:

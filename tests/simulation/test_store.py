@@ -131,7 +131,7 @@ def keep_data_when_removed(patch):
 
 
 def promise_that_nothing_is_lost(patch):
-    patch.setattr(health, "_alone", lambda *_: False)
+    patch.setattr(health, "sole_holders", lambda *_: (set(), set()))
 
 
 def ignore_zones(patch):

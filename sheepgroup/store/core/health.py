@@ -16,7 +16,6 @@ from sheepgroup.store.messages import (
     Inspect,
     Query,
     Refusal,
-    ReplicaSet,
     Report,
     Row,
     ScrubNow,
@@ -58,8 +57,8 @@ def _fullest(shard: Shard, reports: Iterable[Report]) -> Tally:
     return max((r.tallies.get(shard.number, NOTHING) for r in reports), key=lambda t: t.rows, default=NOTHING)
 
 
-def _troubles(primary: Primary) -> list[str]:
-    troubles = {
+def troubles(primary: Primary) -> list[str]:
+    found = {
         shard.blocked.reason
         if shard.blocked
         else shard.findings.trouble
@@ -68,8 +67,8 @@ def _troubles(primary: Primary) -> list[str]:
         for shard in primary.shards.values()
     }
     if any(shard.findings.unreadable for shard in primary.shards.values()):
-        troubles.add("Some objects have no good copy at hand.")
-    return sorted(troubles - {""})[:_MAX_TROUBLES]
+        found.add("Some objects have no good copy at hand.")
+    return sorted(found - {""})[:_MAX_TROUBLES]
 
 
 async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures:
@@ -77,7 +76,8 @@ async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures
     answers = await primary.tasks.poll(dict.fromkeys(_worth_asking(primary), Query(tuple(primary.shards))))
     reports = [answer for answer in answers.values() if not isinstance(answer, Refusal)]
     counts = Counter(repaired=recovery.repaired)
-    waits_for, grace_left_s = {}, 0.0
+    waits_for: dict[str, str] = {}
+    grace_left_s = 0.0
     for shard in shards:
         counts.update(("shards", *_states(primary, shard, without)))
         if shard.view:
@@ -87,12 +87,9 @@ async def inspect(primary: Primary, recovery: Recovery, without: str) -> Figures
             )
         if shard.deferred and shard.due:
             grace_left_s = max(grace_left_s, shard.due - primary.tasks.now)
-        if shard.blocked and shard.past:
-            unheard = [node for nodes in shard.past.awaited for node in nodes]
-            away = peering.absent(shard.past.lineage, primary.layout)
-            waits_for.update({node: primary.name(node) for node in unheard or away})
+        waits_for.update({node: primary.name(node) for node in awaited_nodes(primary, shard)})
     seconds_left = recovery.seconds_for(sum(shard.bytes_left for shard in shards if not shard.deferred))
-    return Figures(dict(counts), _troubles(primary), waits_for, grace_left_s, seconds_left)
+    return Figures(dict(counts), troubles(primary), waits_for, grace_left_s, seconds_left)
 
 
 def _worth_asking(primary: Primary) -> list[str]:
@@ -104,29 +101,48 @@ def _worth_asking(primary: Primary) -> list[str]:
     return [node for node in primary.reports if node in nodes]
 
 
-def _states(primary: Primary, shard: Shard, without: str) -> Iterable[str]:
+def state_of(shard: Shard) -> str:
     if not shard.view:
-        yield "unavailable" if shard.blocked else "peering"
-    elif shard.deferred:
-        yield "deferred"
-    elif shard.busy or shard.due is not None:
-        yield "recovering"
+        return "unavailable" if shard.blocked else "peering"
+    if shard.deferred:
+        return "deferred"
+    unfinished = not shard.view.level or shard.suspect or shard.busy or shard.due is not None
+    return "recovering" if unfinished else "recovered"
+
+
+def _states(primary: Primary, shard: Shard, without: str) -> Iterable[str]:
+    if (state := state_of(shard)) != "recovered":
+        yield state
     if shard.view and len(shard.replicas) < primary.layout.copies:
         yield "undersized"
+    if shard.view and any(without in each.nodes for each in shard.lineage.sets):
+        yield "held"
+    if without and without in sole_holders(primary, shard)[0]:
+        yield "lost"
+
+
+def awaited_nodes(primary: Primary, shard: Shard) -> list[str]:
+    """Those for which an unavailable shard waits."""
+    if not (shard.blocked and shard.past):
+        return []
+    unheard = [node for nodes in shard.past.awaited for node in nodes]
+    return unheard or peering.absent(shard.past.lineage, primary.layout)
+
+
+def sole_holders(primary: Primary, shard: Shard) -> tuple[set[str], set[str]]:
+    """The nodes whose loss would lose data, and those whose loss would unless an absent node returns."""
     sets = (shard.lineage if shard.view or not shard.past else shard.past.lineage).sets
-    if any(without in each.nodes for each in sets):
-        if shard.view:
-            yield "held"
-        level = shard.view and shard.view.level and shard.replicas != (without,)
-        if (not level and any(_alone(without, each, primary) for each in sets)) or shard.findings.unreadable:
-            yield "lost"
-
-
-def _alone(node: str, replica_set: ReplicaSet, primary: Primary) -> bool:
-    """Whether no other node of the set, here or away, may still have its data."""
-    witnesses = peering.witnesses(replica_set, primary.reports)
-    others = (each for each in replica_set.nodes if each != node)
-    return node in replica_set.nodes and not any(n in witnesses or n not in primary.reports for n in others)
+    if shard.findings.unreadable:
+        return {node for each in sets for node in each.nodes}, set()
+    level = shard.view and shard.view.level
+    lost, at_risk = set[str](), set[str]()
+    for replica_set in () if level and len(shard.replicas) > 1 else sets:
+        witnesses = set(peering.witnesses(replica_set, primary.reports))
+        away = {node for node in replica_set.nodes if node not in primary.reports}
+        for node in replica_set.nodes:
+            if witnesses <= {node} and not (level and node not in shard.replicas):
+                (lost if away <= {node} else at_risk).add(node)
+    return lost, at_risk - lost
 
 
 async def audit(primary: Primary, recovery: Recovery) -> Figures:
@@ -155,7 +171,7 @@ async def audit(primary: Primary, recovery: Recovery) -> Figures:
             known = tally.rows - tally.tombstones
             counts.update(objects=known, unavailable=max(known, 1), unavailable_shards=1)
     counts["repaired"] = recovery.repaired
-    return Figures(dict(counts), _troubles(primary))
+    return Figures(dict(counts), troubles(primary))
 
 
 @dataclass

@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import vouching
+from sheepgroup.store.core.data_report import DiskStatus, keep_reporting
 from sheepgroup.store.core.peering import Term
+from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.router import Call, Router
-from sheepgroup.store.messages import COUNT_BITS, Message, Request, make_fence
+from sheepgroup.store.messages import COUNT_BITS, Message, Report, Request, make_fence
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.placement import Layout, Seat, seats_of
 from sheepgroup.store.replica import Replica
@@ -34,6 +36,7 @@ class Storage(Protocol):
     def enter(self, fence: int, term: int, lost_term: int) -> None: ...
     def give_up(self, term: int) -> None: ...
     def handle(self, requests: Sequence[Request[Any]]) -> list[Message]: ...
+    def status(self) -> DiskStatus: ...
 
 
 class CopyDetector(Protocol):
@@ -60,6 +63,8 @@ class Shell(Protocol):
 
     def entered(self, epoch: group.Epoch, term: Term) -> None: ...
 
+    def report_data(self, report: group.DataReport) -> None: ...
+
     def disk_changed(self, damaged_keys: list[str]) -> None: ...
 
     def failed(self, error: BaseException) -> None: ...
@@ -82,7 +87,7 @@ class NodeCore:
         self._random, self._shards = random, shards
         self._epoch = group.Epoch()
         self._wake_at: float | None = None
-        self._syncing = self._ended = False
+        self._syncing = self._ended = self._lacks_bytes = False
         self._member_since = 0
         """The last term that it entered, or else the first of this membership; 0 if it is no member."""
         self._may_be_dropped = False
@@ -178,8 +183,23 @@ class NodeCore:
             # A cluster that is restored whole goes through its terms again, and must repeat no version.
             self.router.enter(term, self._shell.now(), self._random.getrandbits(COUNT_BITS - 1))
             self._shell.entered(epoch, term)
+            self._start_reporting()
             self._turn()
         self.serving = running and fence == self.router.fence
+
+    def _start_reporting(self) -> None:
+        assert self.router.duties
+        primary = self.router.duties.primary
+        probes = Probes(primary)
+        primary.tasks.spawn(probes.run())
+        primary.tasks.spawn(keep_reporting(primary, probes, self._disk.status, self._shell.report_data))
+
+    def preview(self, term: int) -> Report:
+        """The answer to `Preview`. A forced start ends any membership, which is then doubted."""
+        label = self._disk.shelf.label
+        if self._member_since:
+            label = vouching.interrupted(label, self._member_since)
+        return self._disk.replica.preview(term, label, self.state.lost_term)
 
     def turn(self) -> None:
         """Runs the router, and hands what it wants done to the shell."""
@@ -218,8 +238,12 @@ class NodeCore:
         """Tells the primaries of any bad copies that the work has found."""
         replica = self._disk.replica
         damaged, replica.damaged = replica.damaged, []
-        for shard, _ in damaged:
+        restored, replica.restored = replica.restored, []
+        for shard in (*(shard for shard, _ in damaged), *restored):
             self.router.report_damage(shard)
+        lacked_bytes, self._lacks_bytes = self._lacks_bytes, bool(self._disk.shelf.total.hollow)
+        if self.router.duties and lacked_bytes != self._lacks_bytes:
+            self.router.duties.primary.note_change()
         self._shell.disk_changed([key for _, key in damaged])
         self.turn()
 

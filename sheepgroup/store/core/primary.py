@@ -45,6 +45,8 @@ class Primary:
         """A shard is now served, or known to be unavailable."""
         self.work = Signal(tasks)
         """A shard has become due for recovery."""
+        self.changed = Signal(tasks)
+        self.report_is_stale = False
         self._count = first_count
         self.names = dict(term.names)
         self._history: list[Term] = []
@@ -56,6 +58,11 @@ class Primary:
         self.names = earlier.names | self.names
         if earlier.term.number == self.term.number - 1 and not all(s.view for s in earlier.shards.values()):
             self._history = [*earlier._history, earlier.term]
+
+    def note_change(self) -> None:
+        """Has the next data report made soon, and not only at its regular time."""
+        self.report_is_stale = True
+        self.changed.fire()
 
     def next_stamp(self) -> bytes:
         self._count += 1
@@ -100,6 +107,7 @@ class Primary:
     def suspect(self, shard: Shard, *, damaged: bool = False) -> None:
         """Damage ends the grace time, since the data may be down to one copy."""
         shard.suspect = True
+        self.note_change()
         if shard.view and (shard.due is None or (damaged and shard.deferred)):
             shard.due = self.tasks.now
             self.work.fire()
@@ -176,6 +184,7 @@ class Primary:
             else:
                 ready.append((shard, self._plan(shard, past, reports)))
         self.opened.fire()
+        self.note_change()
         for part in _by_record(ready):
             self._activate(part)
 
@@ -261,6 +270,7 @@ class Primary:
 
     def _open(self, shard: Shard, view: View) -> None:
         shard.view, lineage, now = view, shard.lineage, self.tasks.now
+        self.note_change()
         if shard.suspect or (shard.strays and lineage.whole == self.term.number):
             shard.due = now
         stand_in = not set(lineage.sets[0].nodes).issuperset(shard.replicas)

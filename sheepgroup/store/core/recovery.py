@@ -1,6 +1,7 @@
 """Background work on served shards: level the replicas, release other copies, collect tombstones."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -31,10 +32,19 @@ _LEAST_COST_BYTES = 32 << 10
 _MAX_BACKOFF_S = 30.0
 
 
+@dataclass(slots=True)
+class RecoveryTotals:
+    """What recovery has copied in all terms since the process started."""
+
+    objects: int = 0
+    size: int = 0
+
+
 class Recovery:
     page_rows = 1000
 
-    def __init__(self, primary: Primary, keys: Keys) -> None:
+    def __init__(self, primary: Primary, keys: Keys, totals: RecoveryTotals) -> None:
+        self._totals = totals
         self._primary, self._keys, self._tasks = primary, keys, primary.tasks
         self.passed = Signal(self._tasks)
         self.repaired = 0
@@ -61,6 +71,7 @@ class Recovery:
                 self._workers += 1
                 shard.busy, shard.deferred, shard.due = True, False, None
                 self._tasks.spawn(self._recover(shard))
+                self._primary.note_change()
             await self._primary.work.wait(min((t for t, _ in waiting if t > self._tasks.now), default=None))
 
     async def _recover(self, shard: Shard) -> None:
@@ -82,6 +93,7 @@ class Recovery:
         shard.busy, shard.findings, shard.passes = False, findings, shard.passes + 1
         self._workers -= 1
         self.passed.fire()
+        self._primary.note_change()
         self._primary.work.fire()
 
     async def _compare(self, shard: Shard, findings: Findings) -> None:
@@ -113,13 +125,17 @@ class Recovery:
         after = await self._tasks.holding(key, lambda: self._keys.settle(shard, key, repair=True))
         if after.live:
             self._count(shard, after, after.live.size * max(copying - len(after.lacking), 0), findings)
-            self.repaired += copying > len(after.lacking)
+            if copying > len(after.lacking):
+                self.repaired += 1
+                self._totals.objects += 1
 
     def _count(self, shard: Shard, survey: Survey, moved_bytes: int, findings: Findings) -> None:
         findings.objects += 1
         self._moved_bytes += moved_bytes
+        self._totals.size += moved_bytes
         shard.bytes_left = max(shard.bytes_left - moved_bytes, 0)
-        if not survey.holders:
+        if survey.live and not survey.holders:
+            shard.unreadable_keys.add(survey.live.key)
             findings.unreadable += 1
         elif survey.lacking:
             findings.degraded += 1

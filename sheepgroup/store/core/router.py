@@ -9,7 +9,7 @@ from sheepgroup.store.core import health, listing
 from sheepgroup.store.core.keys import Keys
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.primary import PATIENCE_S, Primary
-from sheepgroup.store.core.recovery import Recovery
+from sheepgroup.store.core.recovery import Recovery, RecoveryTotals
 from sheepgroup.store.core.tasks import TERM_ENDED, Respond, Task, Tasks
 from sheepgroup.store.core.writes import Write, Writes
 from sheepgroup.store.messages import (
@@ -19,6 +19,7 @@ from sheepgroup.store.messages import (
     Failure,
     Inspect,
     ListShards,
+    Preview,
     PrimaryRequest,
     Refusal,
     Request,
@@ -58,6 +59,7 @@ class Router:
         self.disk: list[Call] = []
         """For this node's replica, in this order. Answer them only after a sync."""
         self.chores: list[Call] = []
+        self.recovery_totals = RecoveryTotals()
         self._options = options
         self._early: list[tuple[float, int, Call]] = []
         self._now = 0.0
@@ -77,7 +79,9 @@ class Router:
         if self.duties:
             primary.inherit(self.duties.primary)
         keys = Keys(primary)
-        self.duties = Duties(primary, keys, Writes(primary, keys), Recovery(primary, keys))
+        self.duties = Duties(
+            primary, keys, Writes(primary, keys), Recovery(primary, keys, self.recovery_totals)
+        )
         tasks.spawn(primary.peer())
         tasks.spawn(self.duties.recovery.run())
         early, self._early = self._early, []
@@ -118,7 +122,9 @@ class Router:
         self.start(fence, lambda duties: duties.keys.get(key, with_data), respond)
 
     def receive(self, fence: int, request: Request[Any], respond: Respond) -> None:
-        if fence > self.fence:
+        if type(request) is Preview:
+            self.chores.append(Call(request, respond))
+        elif fence > self.fence:
             self._early.append((0, fence, Call(request, respond)))
         elif fence < self.fence:
             respond(TERM_ENDED)

@@ -103,5 +103,7 @@ class Shard:
     passes: int = 0
     """How many rounds of recovery have ended."""
     findings: Findings = field(default_factory=Findings)
+    unreadable_keys: set[str] = field(default_factory=set)
+    """Those that recovery found no good copy of. A write to one calls for a new count."""
     bytes_left: int = 0
     has_tombstones: bool = False

@@ -107,6 +107,9 @@ class Writes:
         new = self._successor(shard, write, row)
         write.begun = True
         await self._keys.save(shard, write.key, dict.fromkeys(shard.replicas, Save(new, write.data)))
+        if write.key in shard.unreadable_keys:
+            shard.unreadable_keys.remove(write.key)
+            self._primary.suspect(shard)
         if row and len(row.writes) == len(new.writes):
             self._remember(row, new)
         return new
