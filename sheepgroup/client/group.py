@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
 
@@ -29,6 +29,7 @@ BLOCK_LOCK = "sheepgroup.block"
 
 _RETRY_S = 0.05
 _HEALTH_EVERY_S = 0.1
+_LAST_LOOK_S = 3.0
 _ORDER_TIMEOUTS = 6
 """An order may have to outwait a silent member, and so gets this many of the client's timeouts."""
 _REPORTS_S = 20.0
@@ -108,25 +109,29 @@ class AsyncClient:
         request = admin.CheckHealthRequest(confirm=confirm)
         return await self._connection.answer(self._admin.CheckHealth(request), self._health_s)
 
-    async def wait_recovered(self, timeout: float = 60) -> admin.ClusterHealth:
+    async def wait_recovered(
+        self, timeout: float = 60, on_progress: Callable[[admin.ClusterHealth], object] | None = None
+    ) -> admin.ClusterHealth:
         """Returns once every object is served and has all its copies. It outwaits a node that is down."""
-        why = f"The node at {self.address} did not answer."
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while True:
-                    try:
-                        health = await self.health(confirm=True)
-                    except Unavailable as error:
-                        why = str(error)
-                    else:
-                        if health.recovered:
-                            return health
-                        for trouble in health.troubles:
-                            if trouble.code == "storage-unreported":
-                                raise WrongState(f"There is no telling when recovery ends. {trouble.text}")
-                        why = " ".join(trouble.text for trouble in health.troubles[:3])
-                    await asyncio.sleep(_HEALTH_EVERY_S)
-        raise TimedOut(f"The cluster has not recovered after {timeout:g} s. {why}")
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                patience_s = max(deadline - time.monotonic(), _LAST_LOOK_S)
+                health = await self._connection.answer(self.health(confirm=True), patience_s)
+            except Unavailable as error:
+                why = str(error)
+            else:
+                if health.recovered:
+                    return health
+                for trouble in health.troubles:
+                    if trouble.code == "storage-unreported":
+                        raise WrongState(f"There is no telling when recovery ends. {trouble.text}")
+                if on_progress:
+                    on_progress(health)
+                why = " ".join(trouble.text for trouble in health.troubles[:3])
+            if time.monotonic() >= deadline:
+                raise TimedOut(f"The cluster has not recovered after {timeout:g} s. {why}")
+            await asyncio.sleep(_HEALTH_EVERY_S)
 
     async def can_stop(self, node: str) -> admin.CanStopReply:
         """Whether all data stays available if the member with this name or id stops. It reserves nothing."""

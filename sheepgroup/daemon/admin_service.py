@@ -3,39 +3,50 @@
 from dataclasses import asdict
 
 from sheepgroup import __version__
-from sheepgroup.daemon import requests
+from sheepgroup.daemon import forced_start, requests
 from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.group_service import served_batches
-from sheepgroup.daemon.known_nodes import KnownNodes
+from sheepgroup.daemon.health_monitor import HealthMonitor
+from sheepgroup.daemon.retirement import Retirement
 from sheepgroup.daemon.runner import Runner
-from sheepgroup.daemon.translate import epoch_message, node_message, status_value
+from sheepgroup.daemon.translate import epoch_message, health_message, node_message, status_value
 from sheepgroup.errors import InvalidInput, LimitReached, TimedOut, WrongState
 from sheepgroup.group import messages
+from sheepgroup.group.health import Assessment, stop_refusal
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Claim, LockTable
 from sheepgroup.group.records import Entry, Member, Start
 from sheepgroup.group.status import Status, StatusReport
 from sheepgroup.limits import MAX_COPIES, check_name
 from sheepgroup.rpc import admin_pb2 as pb
 from sheepgroup.rpc.admin_pb2_grpc import AdminServicer
-from sheepgroup.rpc.credentials import Role
-from sheepgroup.rpc.group_pb2 import Epoch, ReadEpochsRequest
+from sheepgroup.rpc.credentials import Credentials, Role
+from sheepgroup.rpc.group_pb2 import Epoch, Forecast, ReadEpochsRequest, StorageReport
 from sheepgroup.rpc.server import Context, requires
 
 _CLAIMS_PER_PART = 500
 
 
 class AdminService(AdminServicer):
-    def __init__(self, runner: Runner, attachment: StorageAttachment, driver_spec: str) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        attachment: StorageAttachment,
+        monitor: HealthMonitor,
+        credentials: Credentials,
+        driver_spec: str,
+    ) -> None:
         self._runner = runner
         self._attachment = attachment
         self._driver_spec = driver_spec
-        self._known_nodes = KnownNodes(runner.log)
+        self._monitor = monitor
+        self._credentials = credentials
+        self._known_nodes = monitor.known_nodes
 
     @requires(Role.READER)
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.ClusterInfo:
         runner = self._runner
         runner.step()
-        report = runner.status_report()
+        report, storage = runner.status_report(), self._attachment.report
         return pb.ClusterInfo(
             status=status_value(report.status),
             reason=report.reason,
@@ -49,8 +60,38 @@ class AdminService(AdminServicer):
             node=node_message(runner.node.context.member),
             version=__version__,
             driver=self._driver_spec,
-            storage=self._attachment.report,
+            storage=storage
+            and StorageReport(
+                store_address=storage.store_address,
+                used_bytes=storage.used_bytes,
+                free_bytes=storage.free_bytes,
+                failure=storage.failure,
+            ),
+            health=self._health_message(self._monitor.assess()),
         )
+
+    @requires(Role.READER)
+    async def CheckHealth(self, request: pb.CheckHealthRequest, context: Context) -> pb.ClusterHealth:
+        assessment = await self._monitor.settled()
+        if request.confirm and assessment.recovered:
+            doubts = await self._monitor.confirm()
+            assessment = self._monitor.assess()
+            if doubts:
+                assessment = Assessment.of([*assessment.troubles, *doubts], assessment.shards)
+        return self._health_message(assessment)
+
+    @requires(Role.READER)
+    async def CanStop(self, request: pb.CanStopRequest, context: Context) -> pb.CanStopReply:
+        wanted, monitor = check_name("node name", request.node), self._monitor
+        await monitor.settled()
+        if not (facts := monitor.facts()).record:
+            return pb.CanStopReply(reason=facts.reason)
+        member = requests.find_member(facts.record.members, wanted)
+        if not (refusal := stop_refusal(facts, member.id)):
+            doubts = await monitor.confirm()
+            refusal = doubts[0].text if doubts else stop_refusal(monitor.facts(), member.id)
+        reason = refusal or f"All data stays available without {member.name}."
+        return pb.CanStopReply(can_stop=not refusal, reason=reason, node=node_message(member))
 
     @requires(Role.ADMIN)
     async def Format(self, request: pb.FormatRequest, context: Context) -> Epoch:
@@ -73,9 +114,14 @@ class AdminService(AdminServicer):
     @requires(Role.ADMIN)
     async def Recover(self, request: pb.RecoverRequest, context: Context) -> pb.Recovery:
         ordered_by, report = _who(request.ordered_by), await self._settled()
+        probe = forced_start.Probe(self._credentials)
         if report.status is Status.ISOLATED and report.last:
+            kept = [self._runner.node.context.member]
+            recovery = await probe.recovery(report.last, kept)
             if not request.force:
-                return _recovery(report.last, [self._runner.node.context.member])
+                recovery.forecast.CopyFrom(await self._forecast(report.last, kept))
+                return recovery
+            forced_start.refuse_if_running(recovery)  # First, since giving up a stall cannot be undone.
             report = await self._end_stall()
         proposer = self._runner.node.proposer
         history = proposer and proposer.summary and proposer.summary.history
@@ -83,13 +129,15 @@ class AdminService(AdminServicer):
             raise WrongState(
                 f"The node is {report.status}, with no history to force a start from. {report.reason}"
             )
-        recovery = _recovery(history.last, report.present)
-        if request.force:
-            if history.last.record.forced_starts >= MAX_FORCED_STARTS:
-                raise LimitReached(
-                    f"This history has had {MAX_FORCED_STARTS} forced starts, which is the limit."
-                )
-            recovery.started.CopyFrom(epoch_message(await self._order(ordered_by, 0, history.last)))
+        later = history.later.members if history.later else ()
+        recovery = await probe.recovery(history.last, report.present, later)
+        if not request.force:
+            recovery.forecast.CopyFrom(await self._forecast(history.last, report.present))
+            return recovery
+        forced_start.refuse_if_running(recovery)
+        if history.last.record.forced_starts >= MAX_FORCED_STARTS:
+            raise LimitReached(f"This history has had {MAX_FORCED_STARTS} forced starts, which is the limit.")
+        recovery.started.CopyFrom(epoch_message(await self._order(ordered_by, 0, history.last)))
         return recovery
 
     @requires(Role.READER)
@@ -113,13 +161,16 @@ class AdminService(AdminServicer):
         await requests.answered(
             runner, requests.submit(runner, messages.Remove(member.id, member.name, ordered_by))
         )
-        return epoch_message(
-            await requests.epoch_where(
-                runner,
-                first_term,
-                lambda record: any((c.id, c.kind) == (member.id, "removed") for c in record.changes),
-            )
-        )
+        return epoch_message(await requests.epoch_where(runner, first_term, lambda r: r.removes(member.id)))
+
+    @requires(Role.ADMIN)
+    async def RetireNode(self, request: pb.RetireNodeRequest, context: Context) -> None:
+        name, ordered_by = check_name("node name", request.node), _who(request.ordered_by)
+        if (report := await self._settled()).status is not Status.RUNNING:
+            raise WrongState(f"A node can be removed only from a running cluster. {report.reason}")
+        known = await self._known_nodes.find(name)
+        retirement = Retirement(self._runner, self._monitor, known, ordered_by, context.write)
+        await retirement.run(force=request.force, dry_run=request.dry_run)
 
     @requires(Role.READER)
     async def ListLocks(self, request: pb.ListLocksRequest, context: Context) -> None:
@@ -163,6 +214,16 @@ class AdminService(AdminServicer):
         for batch in served_batches(self._runner.log, request):
             await context.write(pb.StoredRecords(records=[entry.raw for entry in batch]))
 
+    def _health_message(self, assessment: Assessment) -> pb.ClusterHealth:
+        running = self._runner.status() is Status.RUNNING
+        return health_message(assessment, self._runner.log.served_term if running else 0)
+
+    async def _forecast(self, last: Entry, kept: list[Member]) -> Forecast:
+        stored_data = any(member.stores_data for member in last.record.members) or any(
+            node.stored_data and not node.removed for node in await self._known_nodes.all()
+        )
+        return await forced_start.forecast(last, kept, self._attachment, stored_data=stored_data)
+
     async def _settled(self) -> StatusReport:
         await requests.settle(self._runner)
         return self._runner.status_report()
@@ -201,12 +262,3 @@ class AdminService(AdminServicer):
 
 def _who(ordered_by: str) -> str:
     return check_name("name of who gives an order", ordered_by, may_be_empty=True)
-
-
-def _recovery(last: Entry, kept: list[Member]) -> pb.Recovery:
-    kept_ids = {member.id for member in kept}
-    return pb.Recovery(
-        last=epoch_message(last),
-        kept=map(node_message, kept),
-        left_out=[node_message(member) for member in last.record.members if member.id not in kept_ids],
-    )

@@ -1,25 +1,46 @@
 """Keeps the node in its group only while its storage node is attached and reporting."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from sheepgroup.daemon.runner import Runner
+from sheepgroup.daemon.translate import data_report, sentence
 from sheepgroup.errors import WrongState
+from sheepgroup.group.records import StorageKind
 from sheepgroup.limits import fit_text
 from sheepgroup.rpc.address import split_address
-from sheepgroup.rpc.group_pb2 import Attachment, StorageReport
+from sheepgroup.rpc.group_pb2 import (
+    Attachment,
+    DataReport,
+    Epoch,
+    Forecast,
+    ForecastRequest,
+    Node,
+    StorageReport,
+)
+
+logger = logging.getLogger(__name__)
 
 REPORTS_PER_TIMEOUT = 4
+FORECAST_S = 6.0
 
 
 class StorageAttachment:
     def __init__(self, runner: Runner, *, wanted: bool) -> None:
         self.report: StorageReport | None = None
         """The latest, while a storage node is attached."""
+        self.data: DataReport | None = None
         self.failure = ""
         self._runner = runner
         self._wanted = wanted
         self._missed_reports = 0
+        self._first = StorageReport()
+        self._warned = False
+        self._forecast_ids = itertools.count(1)
+        self._forecast_requests: asyncio.Queue[ForecastRequest] = asyncio.Queue()
+        self._forecasts: dict[int, asyncio.Future[Forecast]] = {}
 
     async def serve(
         self, reports: AsyncIterator[StorageReport], write: Callable[[Attachment], Awaitable[None]]
@@ -34,8 +55,10 @@ class StorageAttachment:
             split_address(first.store_address)
         context, finished = self._runner.node.context, self._runner.finished
         interval_s = context.timeout_s / REPORTS_PER_TIMEOUT
-        self._take(first, first.store_address)
-        reading = asyncio.create_task(self._read(reports, first.store_address))
+        self._first, self._forecast_requests = first, asyncio.Queue()
+        self._take_data(first)
+        self._take(first)
+        reading, asking = asyncio.create_task(self._read(reports)), None
         try:
             member = context.member
             await write(
@@ -46,6 +69,7 @@ class StorageAttachment:
                     timeout_s=context.timeout_s,
                 )
             )
+            asking = asyncio.create_task(self._ask_for_forecasts(write))
             while not (reading.done() or finished.done()):
                 await asyncio.wait(
                     (reading, finished), timeout=interval_s, return_when=asyncio.FIRST_COMPLETED
@@ -57,20 +81,56 @@ class StorageAttachment:
                     self._withdraw(f"its storage node was silent for {context.timeout_s:.1f} s")
         finally:
             reading.cancel()
-            self.report = None
+            if asking:
+                asking.cancel()
+            self.report = self.data = None
             self._withdraw("its storage node is gone")
+            self._runner.step(lambda now: self._runner.node.report_data(now, None))
 
-    async def _read(self, reports: AsyncIterator[StorageReport], store_address: str) -> None:
+    async def forecast(self, last: Epoch, kept: Iterable[Node]) -> Forecast:
+        """What the storage node says would be unavailable after a forced start."""
+        if not self._first.answers_forecasts:
+            return Forecast(reason="This kind of storage node cannot say.")
+        number = next(self._forecast_ids)
+        answer = self._forecasts[number] = asyncio.Future[Forecast]()
+        self._forecast_requests.put_nowait(ForecastRequest(id=number, last=last, kept=kept))
+        try:
+            return await asyncio.wait_for(answer, FORECAST_S)
+        except TimeoutError:
+            return Forecast(reason=f"The storage node did not answer within {FORECAST_S:g} s.")
+        finally:
+            del self._forecasts[number]
+
+    async def _ask_for_forecasts(self, write: Callable[[Attachment], Awaitable[None]]) -> None:
+        while True:
+            await write(Attachment(forecast_request=await self._forecast_requests.get()))
+
+    async def _read(self, reports: AsyncIterator[StorageReport]) -> None:
         async for report in reports:
-            self._take(report, store_address)
+            self._take_data(report)
+            # What is sent between the regular reports is no sign that the disk works.
+            if not report.data_only:
+                self._take(report)
 
-    def _take(self, report: StorageReport, store_address: str) -> None:
+    def _take_data(self, report: StorageReport) -> None:
+        if self._first.reports_data and report.HasField("data"):
+            self.data = report.data
+            self._runner.step(lambda now: self._runner.node.report_data(now, data_report(report.data)))
+        elif report.HasField("data") and not self._warned:
+            self._warned = True
+            logger.warning("The storage node's data reports are ignored: it attached without `reports_data`.")
+        if (answer := self._forecasts.get(report.forecast.id)) and not answer.done():
+            report.forecast.reason = sentence(report.forecast.reason)
+            answer.set_result(report.forecast)
+
+    def _take(self, report: StorageReport) -> None:
         self.report, self._missed_reports = report, 0
         self.failure = fit_text(report.failure).rstrip(".")
         if self.failure:
             self._withdraw(f"its storage failed: {self.failure}")
         elif not self._runner.node.ready:
-            self._runner.enter(store_address)
+            storage = StorageKind.REPORTING if self._first.reports_data else StorageKind.UNREPORTED
+            self._runner.enter(self._first.store_address, storage)
 
     def _withdraw(self, reason: str) -> None:
         node = self._runner.node

@@ -7,7 +7,7 @@ from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.errors import InvalidInput, WrongState
 from sheepgroup.group.records import Member, NodeId, Record
 
-_RECORDS_AT_ONCE = 200
+_BYTES_AT_ONCE = 128 << 10
 
 
 @dataclass(slots=True)
@@ -22,20 +22,30 @@ class KnownNode:
 
 
 class KnownNodes:
-    """Reads the log only when asked, and each record once."""
+    """Reads each record once, and a long log in parts."""
 
     def __init__(self, log: EpochLog) -> None:
         self._log = log
         self._nodes: dict[NodeId, KnownNode] = {}
         self._read_through = 0
+        self._former: list[Member] | None = None
 
     async def all(self) -> list[KnownNode]:
-        while self._read_through < self._log.served_term:
-            self._read_through += 1
-            self._take(self._log.entry(self._read_through).record)
-            if self._read_through % _RECORDS_AT_ONCE == 0:
-                await asyncio.sleep(0)
+        while not self._read_on():
+            await asyncio.sleep(0)
         return list(self._nodes.values())
+
+    def former(self) -> list[Member] | None:
+        """Those that stored data, are no storage members now and were not removed. None if much is unread."""
+        if not self._read_on():
+            return None
+        if self._former is None:
+            self._former = [
+                node.member
+                for node in self._nodes.values()
+                if node.stored_data and not node.removed and (node.departure or not node.member.stores_data)
+            ]
+        return self._former
 
     async def find(self, name_or_id: str) -> KnownNode:
         named = [node for node in await self.all() if name_or_id in (node.member.id, node.member.name)]
@@ -53,10 +63,21 @@ class KnownNodes:
             )
         return found[0]
 
+    def _read_on(self) -> bool:
+        """Says whether it has reached the end."""
+        room = _BYTES_AT_ONCE
+        while self._read_through < self._log.served_term and room > 0:
+            self._read_through += 1
+            entry = self._log.entry(self._read_through)
+            self._take(entry.record)
+            room -= len(entry.raw)
+        return self._read_through >= self._log.served_term
+
     def _take(self, record: Record) -> None:
+        self._former = None
         for member in record.members:
             known = self._nodes.get(member.id)
-            stored_data = bool(member.store_address or (known and known.stored_data and not known.removed))
+            stored_data = bool(member.stores_data or (known and known.stored_data and not known.removed))
             self._nodes[member.id] = KnownNode(member, stored_data)
         for change in record.changes:
             if (known := self._nodes.get(change.id)) and not record.member(change.id):

@@ -15,7 +15,10 @@ from typing import Any
 
 from sheepgroup import __version__
 from sheepgroup.daemon import systemd
+from sheepgroup.daemon.admin_service import AdminService
 from sheepgroup.daemon.attachment import StorageAttachment
+from sheepgroup.daemon.group_service import GroupService
+from sheepgroup.daemon.health_monitor import HealthMonitor
 from sheepgroup.daemon.reload import Reloader
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.services import add_services
@@ -27,7 +30,7 @@ from sheepgroup.driver import Driver, DriverSettings
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.group.context import Context
 from sheepgroup.group.node import Node
-from sheepgroup.group.records import Member
+from sheepgroup.group.records import Member, StorageKind
 from sheepgroup.logs import log_as, set_log_style
 from sheepgroup.rpc import keys
 from sheepgroup.rpc.address import join_address, split_address
@@ -64,9 +67,11 @@ async def run_daemon(
             servers.append(inner_server)
         runner = _make_runner(configuration, identity, log, port, cluster_keys)
         attachment = StorageAttachment(runner, wanted=not settings.no_store)
+        monitor = HealthMonitor(runner)
         if settings.metrics:
             serve_metrics(settings.metrics, runner, attachment)
-        await add_services(servers, runner, attachment, settings.driver)
+        admin = AdminService(runner, attachment, monitor, credentials, settings.driver)
+        await add_services(servers, runner, GroupService(runner, attachment), admin)
         log_as(runner.node.context.member.name)
         await runner.driver.open()
         _log_start(runner, settings, key_file if made_key else None)
@@ -80,7 +85,7 @@ async def run_daemon(
             await each.start()
         reloader = Reloader(runner, configuration, read_again)
         if settings.no_store:
-            runner.enter("")
+            runner.enter("", StorageKind.NONE)
         elif store:
             runner.starting_until = time.monotonic() + STORE_START_S
             address = join_address(LOOPBACK, inner_port)
@@ -88,10 +93,10 @@ async def run_daemon(
                 store.running(configuration, address, credentials, runner, attachment)
             )
             reloader.log_stylers.append(store.set_log_style)
-        await _run(runner, reloader)
+        await _run(runner, reloader, monitor)
 
 
-async def _run(runner: Runner, reloader: Reloader) -> None:
+async def _run(runner: Runner, reloader: Reloader, monitor: HealthMonitor) -> None:
     loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
 
     def begin(job: Coroutine[Any, Any, None]) -> None:
@@ -109,13 +114,13 @@ async def _run(runner: Runner, reloader: Reloader) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, runner.step, lambda now: runner.node.stop(now, "It was told to."))
     loop.add_signal_handler(signal.SIGHUP, lambda: begin(reloader.reload()))
-    runner.status_listeners.append(lambda report: systemd.notify(STATUS=f"{report.status}: {report.reason}"))
     # Exempt the objects made at start-up from garbage collection, whose scan of them would pause the node.
     gc.freeze()
     gc.enable()
     runner.step()
     systemd.notify(READY="1")
     begin(systemd.feed_watchdog())
+    begin(monitor.watch())
     try:
         await runner.finished
     finally:
@@ -168,7 +173,7 @@ def _member(settings: Settings, identity: Identity, log: EpochLog, address: str)
     was = log.entry(log.served_term).record.member(identity.id) if log.served_term else None
     was = was or Member(identity.id, identity.first_name, "", 1.0, address, "")
     # A witness has weight 0 only because it has no store. Given one, it gets the default weight.
-    weight = was.weight if was.weight or was.store_address else 1.0
+    weight = was.weight if was.stores_data else 1.0
     return Member(
         identity.id,
         settings.name or was.name,

@@ -1,13 +1,13 @@
 """How a call waits for the group: for its message to be delivered, and for the epoch that shows it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import InvalidInput, TimedOut, Unavailable, WrongState
 from sheepgroup.group.messages import SetPlacement
 from sheepgroup.group.participant import Request
-from sheepgroup.group.records import Entry, Record, names_of
+from sheepgroup.group.records import Entry, Member, Record, names_of
 from sheepgroup.group.state import GroupState, placed
 from sheepgroup.group.status import Status
 
@@ -78,21 +78,28 @@ async def epoch_where(runner: Runner, first_term: int, shows: Callable[[Record],
     return entry
 
 
+def find_member(members: Sequence[Member], name_or_id: str) -> Member:
+    member = next((m for m in members if m.id == name_or_id), None) or next(
+        (m for m in members if m.name == name_or_id), None
+    )
+    if not member:
+        raise WrongState(f"No member is called {name_or_id!r}; the members are {names_of(members)}.")
+    return member
+
+
 async def place(runner: Runner, node: str, zone: str | None, weight: float | None) -> Entry:
     """Changes the zone or weight of a member, by name or id, or else of this node."""
     state = await membership(runner)
-    members, wanted = state.members(state.active_members), node or runner.node.context.member.id
-    member = next((m for m in members if m.id == wanted), None) or next(
-        (m for m in members if m.name == wanted), None
-    )
-    if not member:
-        raise WrongState(f"No member is called {node!r}; the members are {names_of(members)}.")
-    if weight and not member.weight and not member.store_address:
+    member = find_member(state.members(state.active_members), node or runner.node.context.member.id)
+    if member.id in state.removals:
+        raise WrongState(f"{member.name} is being removed already.")
+    if weight and not member.stores_data:
         raise InvalidInput(f"{member.name} has no storage node, so it cannot have a weight.")
     change, first_term = SetPlacement(member.id, zone, weight), runner.log.served_term
     await answered(runner, submit(runner, change))
-    return await epoch_where(
-        runner,
-        first_term,
-        lambda record: (it := record.member(member.id)) is not None and placed(it, change) == it,
-    )
+
+    def shows_change(record: Record) -> bool:
+        it, marked = record.member(member.id), any(mark.id == member.id for mark in record.draining)
+        return it is not None and placed(it, change) == it and (weight is None or not marked)
+
+    return await epoch_where(runner, first_term, shows_change)

@@ -17,6 +17,7 @@ from sheepgroup.driver import Driver, Event
 from sheepgroup.errors import JoinRefused, SheepgroupError
 from sheepgroup.group import effects
 from sheepgroup.group.node import Node
+from sheepgroup.group.records import StorageKind
 from sheepgroup.group.status import Status, StatusReport, status_of, status_report_of
 from sheepgroup.rpc import group_pb2
 
@@ -77,10 +78,10 @@ class Runner:
     def deliver(self, events: Sequence[Event]) -> None:
         self.step(lambda now: self.node.deliver(now, events))
 
-    def enter(self, store_address: str) -> None:
+    def enter(self, store_address: str, storage: StorageKind) -> None:
         if not self.node.left_because:
             self.starting_until = time.monotonic() + min(FIRST_JOIN_S, self.node.context.timeout_s / 2)
-        self.step(lambda now: self.node.enter(now, store_address))
+        self.step(lambda now: self.node.enter(now, store_address, storage))
 
     def fail(self, error: BaseException) -> None:
         if not self.finished.done():

@@ -10,7 +10,6 @@ from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from sheepgroup.daemon.admin_service import AdminService
-from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.group_service import GroupService
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.group.status import Status, StatusReport
@@ -36,9 +35,8 @@ class _Reflection(reflection.aio.ReflectionServicer):
 
 
 async def add_services(
-    servers: Sequence[grpc.aio.Server], runner: Runner, attachment: StorageAttachment, driver_spec: str
+    servers: Sequence[grpc.aio.Server], runner: Runner, group: GroupService, admin: AdminService
 ) -> None:
-    group, admin = GroupService(runner, attachment), AdminService(runner, attachment, driver_spec)  # type: ignore[abstract]
     health = _Health()
     described = _Reflection((GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME))
     for server in servers:

@@ -2,13 +2,18 @@
 
 from enum import StrEnum
 from functools import lru_cache
+from typing import Any
+
+from msgspec.structs import asdict
 
 from sheepgroup import limits
 from sheepgroup.group import reports
+from sheepgroup.group.health import Assessment, Health
 from sheepgroup.group.records import Entry, Member, Start, StorageKind
-from sheepgroup.rpc import group_pb2
+from sheepgroup.rpc import admin_pb2, group_pb2
 
 _STARTS = {start: group_pb2.Start.Value(f"START_{start.name}") for start in Start}
+_HEALTHS = {health: admin_pb2.Health.Value(f"HEALTH_{health.name}") for health in Health}
 SLOW_SYNC_S = 1.0
 _MAX_ID_BYTES = 32
 
@@ -57,6 +62,25 @@ def epoch_message(entry: Entry) -> group_pb2.Epoch:
 def _member_field(member: Member) -> bytes:
     """A member is in record after record, and parsing it is much quicker than building it."""
     return group_pb2.Epoch(members=[node_message(member)]).SerializeToString()
+
+
+def health_message(assessment: Assessment, term: int) -> admin_pb2.ClusterHealth:
+    message = admin_pb2.ClusterHealth(
+        health=_HEALTHS[assessment.health], recovered=assessment.recovered, term=term
+    )
+    for each in assessment.troubles:
+        name, node_id = (each.node.name, each.node.id) if each.node else ("", "")
+        message.troubles.add(
+            code=each.code, node=name, node_id=node_id, text=each.text, health=_HEALTHS[each.health]
+        )
+    if assessment.shards:
+        counts = asdict(assessment.shards)
+        del counts["dependencies"], counts["truncated"]
+        # A sum of what strangers' nodes report may not fit its field.
+        limit = {"unreadable_objects": 2**64 - 1, "bytes_left": 2**64 - 1}
+        fitted: dict[str, Any] = {name: min(n, limit.get(name, 2**32 - 1)) for name, n in counts.items()}
+        message.shards.CopyFrom(group_pb2.ShardReport(**fitted))
+    return message
 
 
 def data_report(message: group_pb2.DataReport) -> reports.DataReport:

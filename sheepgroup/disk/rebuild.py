@@ -102,7 +102,9 @@ def _with_placeholders(identity: Identity, salvaged: SalvagedLog, last_term: int
             record = salvaged.entries[term].record
         else:
             change = Change(identity.id, _own_member(identity, record).name, "changed", _LOST)
-            record = replace(record, term=term, start=Start.NONE, ordered_by="", changes=(change,))
+            record = replace(
+                record, term=term, start=Start.NONE, ordered_by="", changes=(change,), failed_joins=()
+            )
         yield record
 
 
@@ -118,6 +120,7 @@ def _forced_start(identity: Identity, before: Record, ordered_by: str) -> Record
         start=Start.FORCED,
         ordered_by=ordered_by,
         changes=(Change(me.id, me.name, "changed", "its log was rebuilt"), *left_out),
+        failed_joins=(),
     )
 
 

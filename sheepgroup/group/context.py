@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sheepgroup.group.effects import Effect
 from sheepgroup.group.log import Log
 from sheepgroup.group.records import Entry, Member
+from sheepgroup.group.reports import DataReport
 from sheepgroup.group.sync_barrier import SyncBarrier
 
 
@@ -27,6 +28,8 @@ class Context:
     """The last epoch that this node has heard of. Once it is set, the node refuses to be formatted."""
     absence_reason: str = ""
     """Why the node dropped out of its group. It is kept until the next epoch has recorded it."""
+    data_report: DataReport | None = None
+    """The storage node's latest."""
     effects: list[Effect] = field(default_factory=list)
 
     def __post_init__(self) -> None:

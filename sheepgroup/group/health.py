@@ -3,6 +3,7 @@
 A missing report is never good news: it makes health unavailable, and every other answer no.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -129,7 +130,7 @@ def stop_refusal(facts: Facts, node: NodeId) -> str:
         return "It is the only member. To stop the cluster, use `sheepgroup cluster shutdown`."
     if not member.stores_data:
         return ""
-    if refusal := _unreported(members):
+    if refusal := unreported(members):
         return refusal
     zones = count_zones(members)
     if member.weight and copies == 1:
@@ -158,7 +159,7 @@ def drain_refusal(members: Sequence[Member], copies: int, node: NodeId) -> str:
             f"The cluster keeps {copies} of each object, and only {_count(zones, 'zone')} would be left. "
             "Add a node first; or stop this one, and remove it with --force."
         )
-    return _unreported(members)
+    return unreported(members)
 
 
 def is_drained(record: Record, reports: Mapping[NodeId, DataReport], node: NodeId) -> bool:
@@ -174,15 +175,13 @@ def drain_wait(record: Record, reports: Mapping[NodeId, DataReport], node: NodeI
         return "It still has a weight."
     if survey.zones < record.copies:
         return f"Only {survey.zones} of the {record.copies} zones that it needs are here; add a node."
-    if unreported := _unreported(record.members):
-        return unreported
+    if refusal := unreported(record.members):
+        return refusal
     if survey.silent:
         return f"It waits for the report of {names_of(survey.silent)}."
     if survey.shards.peering:
         return "It waits for the replicas to compare their data."
-    if survey.shards.unavailable or any(
-        report.state is DataState.UNAVAILABLE and not report.shards for _, report in survey.reports
-    ):
+    if any(report.is_unserved for _, report in survey.reports):
         return "It waits while some data is unavailable."
     if not any(_counts_on(report, node) for _, report in survey.reports):
         return ""
@@ -217,7 +216,8 @@ def _counts_on(report: DataReport, node: NodeId) -> bool:
     return report.shards.truncated or dependency.needed or dependency.held_shards > 0
 
 
-def _unreported(members: Iterable[Member]) -> str:
+def unreported(members: Iterable[Member]) -> str:
+    """Names the storage nodes that make no reports; empty if there are none."""
     names = names_of(member for member in members if member.stores_data and not member.reports_data)
     return names and f"The storage node of {names} makes no reports, so nobody can say where the copies are."
 
@@ -339,14 +339,19 @@ class _Survey:
                     yield Trouble.of("recovery-stuck", None, report.problem)
         if moving:
             what = f"Copies of {self._share(shards.recovering)}" if shards.recovering else "Copies"
-            text = f"{what} are being made or compared. `sheepgroup cluster wait --recovered` waits for that."
+            left = (
+                f", with about {math.ceil(shards.bytes_left / 2**20):,} MiB to copy"
+                if shards.bytes_left
+                else ""
+            )
+            text = f"{what} are being made or compared{left}. That needs only time."
             yield Trouble.of("recovering", None, text)
 
     def of_nodes(self) -> Iterator[Trouble]:
         for member in self._storage:
             if not member.reports_data:
                 remedy = "Have it attach with `reports_data`."
-                yield Trouble.of("storage-unreported", member, f"{_unreported([member])} {remedy}")
+                yield Trouble.of("storage-unreported", member, f"{unreported([member])} {remedy}")
         for member, report in self.reports:
             name, make_room = member.name, "Free some space, add a node, or lower its weight."
             if report.space is Space.FULL and member.weight:

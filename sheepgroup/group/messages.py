@@ -7,6 +7,7 @@ from sheepgroup.driver import Incarnation
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Member, NodeId
+from sheepgroup.group.reports import DataReport
 
 PROTOCOLS = (2, 2)
 """The oldest and the newest protocol that this version speaks."""
@@ -111,6 +112,32 @@ class Remove(_Message):
     ordered_by: str
 
 
+class Drain(_Message):
+    """Marks a member to be emptied, and then removed."""
+
+    node: NodeId
+    ordered_by: str
+
+
+class Drained(_Message):
+    """The leader's word that no report on this term counts on the node."""
+
+    node: NodeId
+    term: int
+
+
+class Poll(_Message):
+    """Asks every member for a Report."""
+
+    id: bytes
+
+
+class Report(_Message):
+    data: DataReport | None
+    """None if the sender has no report that holds for the active record."""
+    poll: bytes = b""
+
+
 class LeaveReason(_Message):
     reason: str
 
@@ -146,7 +173,7 @@ class LeaseOver(_Message):
     owner: bytes
 
 
-ProposerMessage = Hello | Refuse | ShareRecord | CatchUp | Proposal | StartOrder | LeaseOver
+ProposerMessage = Hello | Refuse | ShareRecord | CatchUp | Proposal | StartOrder | LeaseOver | Drained
 """What the proposer sends. It waits for these to come back in the stream, so as to send none twice."""
 
 GroupMessage = (
@@ -156,6 +183,9 @@ GroupMessage = (
     | Overdue
     | SetPlacement
     | Remove
+    | Drain
+    | Poll
+    | Report
     | LeaveReason
     | Shutdown
     | Notes

@@ -16,6 +16,9 @@ from sheepgroup.group.effects import Effect, Exit, Join, Leave, LockOutcome, Log
 from sheepgroup.group.messages import Acquire, LeaveReason, Release, Shutdown
 from sheepgroup.group.participant import Participant, Request, StopCause
 from sheepgroup.group.proposer import PendingOrder, Proposer
+from sheepgroup.group.records import StorageKind
+from sheepgroup.group.reporter import Reporter
+from sheepgroup.group.reports import DataReport
 from sheepgroup.group.sessions import Sessions
 
 
@@ -30,6 +33,7 @@ class Node:
         self.stopping: StopCause | None = None
         self.left_because = ""
         """Why the node last left its group; empty if it never has."""
+        self._reporter: Reporter | None = None
         self._emit = context.effects.append
         self._tickets = itertools.count()
         self._leaving = False
@@ -43,14 +47,21 @@ class Node:
     def wake_at(self) -> float:
         if not self.proposer:
             return math.inf
-        return min(self.proposer.wake_at(), self.sessions.wake_at(), self._disk_deadline())
+        report_at = self._reporter.wake_at if self._reporter else math.inf
+        return min(self.proposer.wake_at(), report_at, self.sessions.wake_at(), self._disk_deadline())
 
     # What happens to the node
 
-    def enter(self, now: float, store_address: str = "") -> None:
+    def enter(self, now: float, store_address: str = "", storage: StorageKind = StorageKind.NONE) -> None:
         """From now on the node joins, and joins again whenever it is dropped."""
         self.ready = True
-        self.context.member = structs.replace(self.context.member, store_address=store_address)
+        self.context.member = structs.replace(
+            self.context.member, store_address=store_address, storage=storage
+        )
+        self.tick(now)
+
+    def report_data(self, now: float, report: DataReport | None) -> None:
+        self.context.data_report = report
         self.tick(now)
 
     def withdraw(self, now: float, reason: str) -> None:
@@ -98,6 +109,8 @@ class Node:
             self._leave("")
         if self.proposer:
             self.proposer.act(now)
+            if self._reporter:
+                self._reporter.act(now)
         elif not self._leaving and self.context.barrier.idle:
             self._join_or_exit()
 
@@ -163,6 +176,7 @@ class Node:
     def _begin_stopping(self, stop_cause: StopCause) -> None:
         if not self.stopping:
             self.stopping = stop_cause
+            self._reporter = None  # A node on its way out must not confirm that all is well.
             self.sessions.revoke_all(f"Its node is stopping. {stop_cause.reason}")
 
     def _join_or_exit(self) -> None:
@@ -173,6 +187,7 @@ class Node:
         elif self.ready:
             self.participant = Participant(self.context, self.sessions)
             self.proposer = Proposer(self.context, self.participant)
+            self._reporter = Reporter(self.context, self.participant)
             self._emit(Join(self.participant.me))
 
     def _leave(self, reason: str) -> None:
@@ -194,4 +209,5 @@ class Node:
             Unavailable(f"{reason} See `cluster info` for what became of the order.")
         )
         self.participant, self.proposer, self.left_because = None, None, reason
+        self._reporter = None
         self.sessions.forget_all(reason)

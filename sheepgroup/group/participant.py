@@ -1,7 +1,7 @@
 """One incarnation's part in the protocol: it learns the state, applies the stream, and stores records."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -19,17 +19,21 @@ from sheepgroup.group.messages import (
     Acquire,
     Break,
     CatchUp,
+    Drain,
+    Drained,
     GroupMessage,
     Hello,
     LeaseOver,
     LeaveReason,
     Notes,
     Overdue,
+    Poll,
     Proposal,
     ProposerMessage,
     Refuse,
     Release,
     Remove,
+    Report,
     SetPlacement,
     ShareRecord,
     Shutdown,
@@ -37,13 +41,14 @@ from sheepgroup.group.messages import (
     Welcome,
 )
 from sheepgroup.group.proposals import leader
-from sheepgroup.group.records import Entry, list_names
+from sheepgroup.group.records import Entry, Member, NodeId, list_names
+from sheepgroup.group.reports import ReportTable
 from sheepgroup.group.sessions import Sessions
 from sheepgroup.group.state import STATES, GroupState, overlap, placed
 
 WELCOME_PART_BYTES = 512 << 10
 
-Request = Notes | SetPlacement | Remove | Break | Shutdown
+Request = Notes | SetPlacement | Remove | Drain | Break | Shutdown
 """What a client asks for. It is answered when the message comes back in the ordered stream."""
 
 
@@ -52,6 +57,7 @@ class StopCause(Struct, frozen=True):
 
     reason: str
     refused: bool = False
+    removed: bool = False
 
 
 class Participant:
@@ -65,6 +71,12 @@ class Participant:
         """Counts the parts of long `Welcome`s. Each restarts the timeout, as joiners cannot answer yet."""
         self.changed = True
         """Whether the proposer must look at the state again. Notes and most lock messages leave it unset."""
+        self.reports = ReportTable()
+        self.reports_in_flight = 0
+        self.polls_to_answer: list[bytes] = []
+        self._polls = 0
+        self._poll_id = b""
+        self._unanswered: dict[NodeId, Member] = {}
         self._context = context
         self._sessions = sessions
         self._emit = context.effects.append
@@ -81,11 +93,21 @@ class Participant:
     def send(self, message: GroupMessage) -> None:
         if not self._ended:
             self.proposer_in_flight += isinstance(message, ProposerMessage)
+            self.reports_in_flight += isinstance(message, Report)
             self._emit(Send(MESSAGES.encode(message)))
 
     def request(self, message: Request, ticket: int) -> None:
         self._tickets.append(ticket)
         self.send(message)
+
+    def poll(self) -> Mapping[NodeId, Member]:
+        """Asks every member for its report. Each leaves the result as it answers, until the next poll."""
+        assert self.state
+        self._polls += 1
+        self._poll_id = self.me + self._polls.to_bytes(8)
+        self._unanswered = {member.id: member for member in self.state.members(self.state.active_members)}
+        self.send(Poll(self._poll_id))
+        return self._unanswered
 
     def end(self, reason: str) -> None:
         self._ended = True
@@ -150,6 +172,8 @@ class Participant:
                 self._context.barrier.then(now, lambda: self._emit(delivery))
         elif isinstance(message, Acquire | Release | Break | LeaseOver):
             self._apply_to_locks(state, sender, message)
+        elif isinstance(message, Report | Poll):
+            self._apply_to_reports(state, sender, message)
         else:
             self.changed = True
             self._apply_to_members(state, sender, message, now)
@@ -159,6 +183,8 @@ class Participant:
         if isinstance(message, ProposerMessage):
             self.proposer_in_flight -= 1
             self.changed = True
+        elif isinstance(message, Report):
+            self.reports_in_flight -= 1
         elif isinstance(message, Request):
             # A live sender stops being an active member only by a shutdown, which voids its request.
             lost = not isinstance(message, Shutdown) and not self.is_active
@@ -178,6 +204,7 @@ class Participant:
                 ):
                     if leader(state) == self.me:
                         self._emit(Remember(hint_for(state.active)))
+                    self.reports.begin_term(state.active.record)
                     self._serve(state.active, now)
             case Hello():
                 state.hello(sender, message)
@@ -205,15 +232,36 @@ class Participant:
             case Overdue() if sender == self.me and message.progress == state.progress:
                 self._expel_awaited(state)
             case SetPlacement():
-                state.place(message)
-                if self.is_active and message.node == self._context.member.id:
+                if state.place(message) and self.is_active and message.node == self._context.member.id:
                     self._context.member = placed(self._context.member, message)
             case Remove():
                 state.remove(message)
+            case Drain():
+                state.drain(message)
+            case Drained() if sender in state.active_members:
+                state.end_drain(message)
             case LeaveReason():
                 state.leave_reasons[sender] = message.reason
         if self._context.member.id in state.removals and self.me in state.announced:
-            self.stop_cause = self.stop_cause or StopCause("This node was removed from the cluster.")
+            self.stop_cause = self.stop_cause or StopCause(
+                "This node was removed from the cluster.", removed=True
+            )
+
+    def _apply_to_reports(self, state: GroupState, sender: Incarnation, message: Report | Poll) -> None:
+        """These are no progress, or steady ones would keep a member that never acks from being expelled."""
+        if sender not in state.active_members or not self.is_active:
+            return
+        if isinstance(message, Poll):
+            self.polls_to_answer.append(message.id)
+            return
+        node = state.announced[sender].member.id
+        if message.data:
+            self.reports.put(node, message.data)
+        else:
+            self.reports.forget(node)
+        if message.poll == self._poll_id:
+            self._unanswered.pop(node, None)
+        self.changed |= bool(state.draining) and self.reports.complete and leader(state) == self.me
 
     def _apply_to_locks(
         self, state: GroupState, sender: Incarnation, message: Acquire | Release | Break | LeaseOver

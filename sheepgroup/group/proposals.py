@@ -7,10 +7,12 @@ from msgspec.structs import replace
 from sheepgroup.driver import MAX_PAYLOAD_BYTES, Incarnation
 from sheepgroup.group import record_builder
 from sheepgroup.group.gather import Gathering, History
+from sheepgroup.group.health import is_drained
 from sheepgroup.group.join_checks import check_history
 from sheepgroup.group.log import Log, first_missing_term
-from sheepgroup.group.messages import MESSAGES, CatchUp, Proposal, ProposerMessage, ShareRecord
+from sheepgroup.group.messages import MESSAGES, CatchUp, Drained, Proposal, ProposerMessage, ShareRecord
 from sheepgroup.group.records import Entry, Start
+from sheepgroup.group.reports import ReportTable
 from sheepgroup.group.state import GroupState
 
 HISTORY_BYTES = 256 << 10
@@ -41,6 +43,7 @@ def must_renew(state: GroupState) -> bool:
         or lease_s < state.active.record.lease_s  # So a cold start does not wait out an obsolete lease.
         or not state.locks.tokens_left
         or bool(record_builder.due_removals(state))
+        or state.marks != state.active.record.draining
         or set(state.members(state.active_members)) != set(state.active.record.members)
     )
 
@@ -69,6 +72,14 @@ def leader_messages(
             break
     next_served = islice(far.items(), CATCH_UPS_AT_ONCE)
     return [*(_catch_up(member, term, log, last_term) for member, term in next_served), *proposed]
+
+
+def finished_drains(state: GroupState, table: ReportTable) -> list[ProposerMessage]:
+    """For the leader, when no record is due."""
+    assert state.active
+    record = state.active.record
+    marked = [node for node in state.draining if node not in state.removals] if table.complete else []
+    return [Drained(node, record.term) for node in marked if is_drained(record, table.reports, node)]
 
 
 def cold_start_messages(

@@ -118,7 +118,7 @@ class Proposer:
                 self._review_at = min(self._review_at, self._admit_at)
             elif any(isinstance(message, messages.Proposal) for message in due):
                 self._admit_at = now + JOIN_GAP_S
-        return due
+        return due or proposals.finished_drains(state, self._participant.reports)
 
     def _cold_start_messages(self, state: GroupState, me: Incarnation) -> list[ProposerMessage]:
         gathering = gather(state.tips, state.shared_records, state.hints)

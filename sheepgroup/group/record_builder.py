@@ -1,25 +1,25 @@
 """Builds the next record: its term and epoch, its members, and the list of who came and went."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from sheepgroup.driver import Incarnation
 from sheepgroup.group import tokens
-from sheepgroup.group.records import Branch, Change, Entry, Member, Record, Start
-from sheepgroup.group.state import GroupState
+from sheepgroup.group.health import count_zones
+from sheepgroup.group.records import Branch, Change, Draining, Entry, Member, NodeId, Record, Start
+from sheepgroup.group.state import GroupState, emptied
 
 DEFAULT_COPIES = 3
 
 
 def first_record(state: GroupState, time_ms: int) -> Record:
     assert state.order
-    members = _members(state, state.announced)
-    zones = {(m.zone, "" if m.zone else m.id) for m in members if m.weight}
+    members = _members(state, state.announced, ())
     return Record(
         term=1,
         epoch=1,
         parent=b"",
         lineage=(Branch(1, state.order.branch_id),),
-        copies=state.order.copies or min(DEFAULT_COPIES, len(zones) or DEFAULT_COPIES),
+        copies=state.order.copies or min(DEFAULT_COPIES, count_zones(members) or DEFAULT_COPIES),
         members=members,
         time_ms=time_ms,
         start=Start.FORMAT,
@@ -33,7 +33,12 @@ def first_record(state: GroupState, time_ms: int) -> Record:
 def next_record(
     state: GroupState, parent: Entry, admitted: list[Incarnation], start: Start, time_ms: int
 ) -> Record:
-    before, members = parent.record, _members(state, admitted)
+    before, removed = parent.record, {change.id for change in due_removals(state)}
+    # The marks pass from record to record. A node's own log may be old, and so is never asked.
+    marks = state.marks if start is Start.NONE else before.draining
+    draining = {mark.id: mark for mark in marks if mark.id not in removed}
+    members = _members(state, admitted, draining)
+    names = {member.name for member in members}
     order = state.order if start is Start.FORCED else None
     # A cold start waits for the last run's leases to end. The new record keeps their length, so that they are
     # waited for again if the cluster stops before they have ended.
@@ -57,9 +62,11 @@ def next_record(
         time_ms=time_ms,
         start=start,
         ordered_by=order.ordered_by if order else "",
-        changes=tuple(_changes(state, before, admitted)),
+        changes=tuple(_changes(state, before, admitted, draining)),
         lease_s=max(earlier_lease_s, *(state.announced[member].lease_s for member in admitted)),
         token_limit=token_limit,
+        draining=tuple(draining.values()),
+        failed_joins=tuple(name for name in state.failed_joins if name not in names),
     )
 
 
@@ -69,17 +76,21 @@ def due_removals(state: GroupState) -> list[Change]:
     return [change for change in state.removals.values() if change.id not in announced]
 
 
-def _members(state: GroupState, admitted: Iterable[Incarnation]) -> tuple[Member, ...]:
-    return tuple(
-        sorted((state.announced[member].member for member in admitted), key=lambda member: member.id)
-    )
+def _members(
+    state: GroupState, admitted: Iterable[Incarnation], draining: Container[NodeId]
+) -> tuple[Member, ...]:
+    members = sorted((state.announced[member].member for member in admitted), key=lambda member: member.id)
+    return tuple(emptied(member) if member.id in draining else member for member in members)
 
 
 def _placement(members: tuple[Member, ...]) -> list[tuple[str, str, float]]:
     return [(member.id, member.zone, member.weight) for member in members]
 
 
-def _changes(state: GroupState, before: Record, admitted: list[Incarnation]) -> Iterator[Change]:
+def _changes(
+    state: GroupState, before: Record, admitted: list[Incarnation], draining: dict[NodeId, Draining]
+) -> Iterator[Change]:
+    was_draining = {mark.id for mark in before.draining}
     earlier = {member.id: member for member in before.members}
     for incarnation in admitted:
         hello = state.announced[incarnation]
@@ -95,18 +106,26 @@ def _changes(state: GroupState, before: Record, admitted: list[Incarnation]) -> 
                 "rejoined",
                 hello.absence_reason or (departure.detail if departure else ""),
             )
-        if differences := _differences(was, member):
-            yield Change(member.id, member.name, "changed", differences)
+        mark = draining.get(member.id)
+        differences = _differences(was, emptied(member) if mark else member)
+        if mark and member.id not in was_draining:
+            differences.append(
+                "to be emptied and removed" + (f" by {mark.ordered_by}" if mark.ordered_by else "")
+            )
+        elif not mark and member.id in was_draining:
+            differences.append("no longer to be removed")
+        if differences:
+            yield Change(member.id, member.name, "changed", ", ".join(differences))
     for member in earlier.values():
         yield state.departures.get(member.id) or Change(member.id, member.name, "left-out")
     yield from due_removals(state)
 
 
-def _differences(was: Member, member: Member) -> str:
+def _differences(was: Member, member: Member) -> list[str]:
     fields = (
         ("name", was.name, member.name),
         ("zone", was.zone or "none", member.zone or "none"),
         ("weight", f"{was.weight:g}", f"{member.weight:g}"),
         ("address", was.address, member.address),
     )
-    return ", ".join(f"{label} {old} to {new}" for label, old, new in fields if old != new)
+    return [f"{label} {old} to {new}" for label, old, new in fields if old != new]

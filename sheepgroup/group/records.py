@@ -86,6 +86,8 @@ class Record(Struct, frozen=True, array_like=True):
     token_limit: int = 0
     """Lock tokens stay below this until the next record. 0 in a record of format 1."""
     draining: tuple[Draining, ...] = ()
+    failed_joins: tuple[str, ...] = ()
+    """The names of a few joiners that left while a record that admitted them was being stored."""
 
     @property
     def cluster_id(self) -> str:
@@ -97,6 +99,9 @@ class Record(Struct, frozen=True, array_like=True):
 
     def member(self, node_id: NodeId) -> Member | None:
         return next((member for member in self.members if member.id == node_id), None)
+
+    def removes(self, node_id: NodeId) -> bool:
+        return any((change.id, change.kind) == (node_id, "removed") for change in self.changes)
 
     @property
     def cause(self) -> str:
@@ -110,6 +115,8 @@ class Record(Struct, frozen=True, array_like=True):
             f"{list_names(names)} {verb}" + (f" ({detail})" if detail else "")
             for (verb, detail), names in alike.items()
         ]
+        if self.failed_joins:
+            parts.append(f"{list_names(self.failed_joins)} failed to join")
         if self.start is not Start.NONE:
             parts.insert(0, f"forced start{by}" if self.start is Start.FORCED else "restart, all gathered")
         return "; ".join(parts) or "renewed with the same members"

@@ -71,6 +71,11 @@ class DataReport(Struct, frozen=True, array_like=True):
     complaints: tuple[Complaint, ...] = ()
     shards: ShardReport | None = None
 
+    @property
+    def is_unserved(self) -> bool:
+        """Whether some data is not served, as against single objects that have no good copy."""
+        return self.shards.unavailable > 0 if self.shards else self.state is DataState.UNAVAILABLE
+
 
 def keeps_reports(before: Record, record: Record) -> bool:
     """Whether reports on the one record hold for the next: placement and incarnations are the same."""
@@ -93,7 +98,13 @@ class ReportTable:
         self.reporters: frozenset[NodeId] = frozenset()
         self.first_term = 0
         """The term at which the table was last emptied."""
+        self.version = 0
+        """Raised by every report."""
         self._record: Record | None = None
+
+    @property
+    def complete(self) -> bool:
+        return len(self.reports) == len(self.reporters)
 
     def begin_term(self, record: Record) -> None:
         """Call it at each activation."""
@@ -113,4 +124,9 @@ class ReportTable:
         """Takes a reporting member's report, unless it is on a term that no longer counts."""
         if taken := node in self.reporters and self.is_current(report):
             self.reports[node] = report
+            self.version += 1
         return taken
+
+    def forget(self, node: NodeId) -> None:
+        if self.reports.pop(node, None):
+            self.version += 1

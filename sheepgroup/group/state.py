@@ -6,12 +6,15 @@ from msgspec import Struct, field, structs
 
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Departure, Incarnation, View
+from sheepgroup.group.health import drain_refusal
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.log import Tip
 from sheepgroup.group.messages import (
     Ack,
     CatchUp,
+    Drain,
+    Drained,
     Hello,
     Proposal,
     Remove,
@@ -19,7 +22,9 @@ from sheepgroup.group.messages import (
     ShareRecord,
     StartOrder,
 )
-from sheepgroup.group.records import Change, Entry, Member, NodeId, Start
+from sheepgroup.group.records import NAMES_IN_A_LINE, Change, Draining, Entry, Member, NodeId, Start
+
+MAX_DRAINS = 64
 
 
 class GroupState(Struct, array_like=True):
@@ -55,6 +60,10 @@ class GroupState(Struct, array_like=True):
     """Why members left since the last activation."""
     removals: dict[NodeId, Change] = {}
     """Nodes that an operator has removed, until a record lists the removal."""
+    draining: dict[NodeId, str] = {}
+    """Who has ordered each drain. The next record will have these marks."""
+    failed_joins: list[str] = []
+    """The names of joiners that have voided a proposal since the last activation."""
     locks: LockTable = field(default_factory=LockTable)
 
     @property
@@ -82,7 +91,15 @@ class GroupState(Struct, array_like=True):
         return spoken
 
     def members(self, incarnations: Set[Incarnation]) -> list[Member]:
-        return [hello.member for incarnation, hello in self.announced.items() if incarnation in incarnations]
+        return [
+            emptied(hello.member) if hello.member.id in self.draining else hello.member
+            for incarnation, hello in self.announced.items()
+            if incarnation in incarnations
+        ]
+
+    @property
+    def marks(self) -> tuple[Draining, ...]:
+        return tuple(Draining(*mark) for mark in sorted(self.draining.items()))
 
     def change_view(self, view: View, time_ms: int) -> None:
         self._note_progress()
@@ -99,6 +116,10 @@ class GroupState(Struct, array_like=True):
     def drop(self, incarnations: list[Incarnation]) -> None:
         self._note_progress()
         gone = set(incarnations)
+        for joiner in self.proposal.members if self.proposal else ():
+            if joiner in gone and joiner not in self.active_members:
+                names = {*self.failed_joins, self.announced[joiner].member.name}
+                self.failed_joins = sorted(names)[:NAMES_IN_A_LINE]
         self.unannounced -= gone
         self.catching_up -= gone
         self.knows_cluster -= gone
@@ -167,12 +188,37 @@ class GroupState(Struct, array_like=True):
         self._activate(self.proposal, time_ms)
         return True
 
-    def place(self, place: SetPlacement) -> None:
-        for incarnation, hello in self.announced.items():
-            if hello.member.id == place.node and incarnation in self.active_members:
-                self._note_progress()
-                self.announced[incarnation] = structs.replace(hello, member=placed(hello.member, place))
-                return
+    def place(self, place: SetPlacement) -> bool:
+        """Says whether it took effect. It is too late for a node that is being removed."""
+        incarnation = self._active_incarnation(place.node)
+        if incarnation is None or place.node in self.removals:
+            return False
+        self._note_progress()
+        hello = self.announced[incarnation]
+        self.announced[incarnation] = structs.replace(hello, member=placed(hello.member, place))
+        if place.weight is not None:
+            self.draining.pop(place.node, None)
+        return True
+
+    def drain(self, drain: Drain) -> None:
+        # The zones are counted here, in the order, since two drains may each have been allowed alone.
+        if (
+            self.active
+            and self._active_incarnation(drain.node) is not None
+            and drain.node not in self.removals
+            and len(self.draining) < MAX_DRAINS
+            and not drain_refusal(self.members(self.active_members), self.active.record.copies, drain.node)
+        ):
+            self._note_progress()
+            self.draining.setdefault(drain.node, drain.ordered_by)
+
+    def end_drain(self, drained: Drained) -> None:
+        """The reports that it rests on say nothing of a later term, or of one that a member has left."""
+        current = self.active and self.active.record.term == drained.term
+        incarnation = self._active_incarnation(drained.node)
+        if current and not (self.outdated or self.proposal) and incarnation and drained.node in self.draining:
+            name = self.announced[incarnation].member.name
+            self.remove(Remove(drained.node, name, self.draining[drained.node]))
 
     def remove(self, remove: Remove) -> None:
         if self.active:
@@ -180,18 +226,24 @@ class GroupState(Struct, array_like=True):
             detail = f"by {remove.ordered_by}" if remove.ordered_by else ""
             self.removals[remove.node] = Change(remove.node, remove.name, "removed", detail)
 
+    def _active_incarnation(self, node: NodeId) -> Incarnation | None:
+        return next((each for each in self.active_members if self.announced[each].member.id == node), None)
+
     def _activate(self, proposal: Proposal, time_ms: int) -> None:
         record = proposal.entry.record
         if record.start in (Start.GATHERED, Start.FORCED):
             parent = self.shared_records[record.parent].record
             self.locks.wait_out_earlier_run(proposal.entry.hash, parent.lease_s)
+            self.draining = {mark.id: mark.ordered_by for mark in record.draining}
         self.locks.begin_term(record, time_ms)
         self.round += 1
         self.active, self.active_members, self.outdated = proposal.entry, set(proposal.members), False
         self.proposal, self.shared_records, self.departures = None, {}, {}
+        self.failed_joins = []
         for change in record.changes:
             if change.kind == "removed":
                 self.removals.pop(change.id, None)
+                self.draining.pop(change.id, None)
 
     def _deactivate(self) -> None:
         # Members may have stored records since they announced their tips, so all announce them again.
@@ -200,6 +252,7 @@ class GroupState(Struct, array_like=True):
         self.catching_up = set()
         self.active, self.proposal, self.unacked, self.outdated = None, None, set(), False
         self.shared_records, self.departures, self.removals, self.locks = {}, {}, {}, LockTable()
+        self.draining, self.failed_joins = {}, []
 
     def _mark_knows_cluster(self) -> None:
         if not self.unannounced and any(hello.tip.served_term for hello in self.announced.values()):
@@ -216,6 +269,10 @@ STATES = Codec[GroupState](GroupState)
 def overlap(one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int] | None:
     low, high = max(one[0], other[0]), min(one[1], other[1])
     return (low, high) if low <= high else None
+
+
+def emptied(member: Member) -> Member:
+    return structs.replace(member, weight=0.0)
 
 
 def placed(member: Member, place: SetPlacement) -> Member:

@@ -136,11 +136,11 @@ def test_systemd_hears_of_readiness_status_watchdog_and_stopping(cluster):
         cluster.launch(0)
         hear("READY=1")
         cluster.format()
-        hear("STATUS=running")
+        hear("STATUS=running: Health is ok")
         hear("WATCHDOG=1", times=2)
         cluster.stop(0)
         hear("STOPPING=1")
-    assert "STATUS=running: Epoch 1 is running with n0." in heard
+    assert "STATUS=running: Health is ok. Epoch 1 is running with n0." in heard
 
 
 def test_systemd_accepts_the_unit(tmp_path):
