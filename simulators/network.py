@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from sheepgroup_drivers.hosts import Endpoint, is_ipv6
+from sheepgroup.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.adapter import Deliver, TransportAdapter
 from sheepgroup_drivers.knet.transport.address import parse_address

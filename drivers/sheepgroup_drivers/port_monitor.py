@@ -5,7 +5,7 @@ import contextlib
 import socket
 import time
 
-from sheepgroup_drivers.hosts import is_ipv6, look_up
+from sheepgroup.hosts import is_ipv6, look_up
 
 FIRST_PAUSE_S = 0.001
 LONGEST_PAUSE_S = 1.0

@@ -3,7 +3,7 @@
 import re
 
 from sheepgroup.driver import BadDriverSpec
-from sheepgroup_drivers.hosts import Endpoint, is_ipv6
+from sheepgroup.hosts import Endpoint, is_ipv6
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]{2,45}(?:%\w{1,15})?)\]|([\w.-]{1,253})):(\d{1,5})", re.ASCII)
 

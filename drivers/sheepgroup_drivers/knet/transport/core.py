@@ -9,7 +9,7 @@ from math import inf
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import BadDriverSpec, Link
-from sheepgroup_drivers.hosts import Endpoint
+from sheepgroup.hosts import Endpoint
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.address import format_address, parse_address
 from sheepgroup_drivers.knet.transport.events import (

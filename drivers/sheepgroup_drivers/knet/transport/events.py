@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from sheepgroup_drivers.hosts import Endpoint
+from sheepgroup.hosts import Endpoint
 
 PeerId = bytes
 """One process: random bytes, so that a restart is a new peer."""

@@ -12,7 +12,7 @@ from math import inf
 
 from msgspec import Struct, field
 
-from sheepgroup_drivers.hosts import Endpoint
+from sheepgroup.hosts import Endpoint
 from sheepgroup_drivers.knet.transport.events import PeerId, Transmit
 from sheepgroup_drivers.knet.transport.notices import Notices
 from sheepgroup_drivers.knet.transport.seal import Keyring, ReplayWindow

@@ -4,7 +4,7 @@ from math import inf
 
 from msgspec import Struct
 
-from sheepgroup_drivers.hosts import Endpoint, is_ipv6
+from sheepgroup.hosts import Endpoint, is_ipv6
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.mtu import MtuSearch
 from sheepgroup_drivers.knet.transport.wire import Ping, Pong

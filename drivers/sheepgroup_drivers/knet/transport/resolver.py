@@ -7,7 +7,7 @@ from math import inf
 from msgspec import Struct
 
 from sheepgroup.driver import BadDriverSpec
-from sheepgroup_drivers.hosts import Endpoint, look_up, look_up_number
+from sheepgroup.hosts import Endpoint, look_up, look_up_number
 from sheepgroup_drivers.knet.transport.address import parse_address
 
 FRESH_S = 2.0

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from sheepgroup_drivers.hosts import Endpoint, is_ipv6
+from sheepgroup.hosts import Endpoint, is_ipv6
 
 # From <linux/in.h>, <linux/in6.h>, <linux/udp.h>, <linux/errqueue.h> and <linux/sockios.h>.
 IP_MTU_DISCOVER, IP_RECVERR, IP_FREEBIND = 10, 11, 15

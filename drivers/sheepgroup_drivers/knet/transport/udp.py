@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
-from sheepgroup_drivers.hosts import Endpoint, is_ipv6, look_up
+from sheepgroup.hosts import Endpoint, is_ipv6, look_up
 from sheepgroup_drivers.knet.transport.adapter import Deliver, TransportAdapter
 from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.core import Transport
