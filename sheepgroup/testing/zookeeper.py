@@ -2,8 +2,11 @@
 
 with ZooKeeperServer(folder) as server:
     spec = server.spec("/first-cluster")
+
+To run another version, set SHEEPGROUP_ZOOKEEPER_JARS to a folder with its jars.
 """
 
+import os
 import shutil
 import signal
 import socket
@@ -16,7 +19,7 @@ from typing import Self
 from sheepgroup.testing.cluster_host import Processes
 
 JAR = Path("/usr/share/java/zookeeper.jar")
-CLASS_PATH = (JAR, JAR.with_name("slf4j-simple.jar"), JAR.with_name("netty-codec.jar"))
+EXTRA_JARS = (JAR.with_name("slf4j-simple.jar"), JAR.with_name("netty-codec.jar"))
 """Debian's jar names neither a logger nor all that TLS needs."""
 START_TIMEOUT_S = 120.0
 
@@ -34,8 +37,18 @@ SETTINGS: Mapping[str, object] = {
 QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xms32m", "-Xmx2g")
 
 
+def _server_jars() -> list[Path]:
+    if not (folder := os.environ.get("SHEEPGROUP_ZOOKEEPER_JARS")):
+        return [JAR]
+    # A server jar from Debian names the installed jute jar in its manifest, so the right one must come first.
+    jars = sorted(Path(folder).absolute().glob("*.jar"), key=lambda jar: ("jute" not in jar.name, jar.name))
+    if not jars:
+        raise RuntimeError(f"SHEEPGROUP_ZOOKEEPER_JARS is {folder}, which holds no jar.")
+    return jars
+
+
 def installed() -> bool:
-    return JAR.exists() and shutil.which("java") is not None
+    return _server_jars()[0].exists() and shutil.which("java") is not None
 
 
 class ZooKeeperServer:
@@ -78,7 +91,7 @@ class ZooKeeperServer:
         config = self.folder / "zoo.cfg"
         config.write_text("".join(f"{name}={value}\n" for name, value in self.settings.items()))
         command = ["java", *self.java_options, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
-        command += ["-cp", ":".join(map(str, CLASS_PATH)), self.main_class, str(config)]
+        command += ["-cp", ":".join(map(str, [*_server_jars(), *EXTRA_JARS])), self.main_class, str(config)]
         with self.log.open("ab") as log:
             self._process = self._processes.spawn(command, stdout=log, stderr=log)
         return self

@@ -1,4 +1,8 @@
-"""The two things that kazoo lets its user supply: a handler for its concurrency, and a logger."""
+"""The two things that kazoo lets its user supply: a handler for its concurrency, and a logger.
+
+kazoo does not promise how it calls either, and it tells the granted timeout and the cause of a failed
+connection in no other way. So pyproject.toml bounds its version, and test_kazoo_hooks.py tests each use.
+"""
 
 import logging
 import select
@@ -82,7 +86,8 @@ class OneThreadHandler(SequentialThreadingHandler):  # type: ignore[misc]
 class ConnectionLog(logging.Logger):
     """Extracts what kazoo reports only in its log. Nothing is passed on, since that log holds passwords."""
 
-    def __init__(self, on_failure: Callable[[object], None]) -> None:
+    def __init__(self, on_failure: Callable[[Exception, str], None]) -> None:
+        """`on_failure` takes the error of a failed connection, and the host if its name did not resolve."""
         super().__init__("kazoo", logging.CRITICAL + 1)
         self.session_timeout_s: float | None = None
         """As the server granted it."""
@@ -94,4 +99,4 @@ class ConnectionLog(logging.Logger):
 
     def warning(self, msg: object, *args: Any, **_: Any) -> None:
         if args and isinstance(args[-1], Exception):
-            self._on_failure(args[-1])
+            self._on_failure(args[-1], args[0] if isinstance(args[-1], socket.gaierror) else "")

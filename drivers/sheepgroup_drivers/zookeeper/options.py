@@ -11,9 +11,11 @@ from msgspec import Struct
 
 from sheepgroup.driver import BadDriverSpec, DriverError
 from sheepgroup.errors import Denied
+from sheepgroup.hosts import is_loopback, look_up_number
 from sheepgroup.secret_files import check_private
 
 MAX_PATH_BYTES = 100
+MAX_NAME_BYTES = 253
 
 _SERVER = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII)
 _FORBIDDEN_IN_PATH = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\U0010ffff]")
@@ -65,6 +67,10 @@ class Target(Struct, frozen=True):
             match = _SERVER.fullmatch(server)
             if not match or not 0 < int(match[2]) < 65536 or (match[1] and not _is_ipv6(match[1])):
                 raise BadDriverSpec(f"The ZooKeeper server {server!r} is not HOST:PORT, such as zk1:2181.")
+            if not match[1] and not _may_resolve(host := server.rpartition(":")[0]):
+                raise BadDriverSpec(
+                    f"The ZooKeeper host {host!r} can never resolve: it is no valid IP address or name."
+                )
         if not path:
             raise BadDriverSpec(
                 f"The driver spec needs a path for the cluster: zookeeper:{servers}/sheepgroup."
@@ -85,7 +91,13 @@ class Target(Struct, frozen=True):
 
     @property
     def on_this_machine(self) -> bool:
-        return all(_is_loopback(server.rpartition(":")[0].strip("[]")) for server in self.servers.split(","))
+        return all(is_loopback(server.rpartition(":")[0].strip("[]")) for server in self.servers.split(","))
+
+
+def _may_resolve(host: str) -> bool:
+    if re.fullmatch(r"[\d.]+", host):
+        return bool(look_up_number(host, 0))
+    return len(host.removesuffix(".")) <= MAX_NAME_BYTES
 
 
 def _is_ipv6(host: str) -> bool:
@@ -94,13 +106,6 @@ def _is_ipv6(host: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _check_private(path: str) -> None:

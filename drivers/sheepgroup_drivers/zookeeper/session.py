@@ -202,12 +202,16 @@ class Session:
     async def children(self, path: str) -> list[str]:
         return await self._call(path, lambda: self._client.get_children_async(path)) or []
 
+    async def acl(self, path: str) -> Acl | None:
+        found = await self._call(path, lambda: self._client.get_acls_async(path))
+        return list(found[0]) if found else None
+
     async def restrict(self, path: str, acl: Acl) -> bool:
         """Gives a znode this ACL, and says whether it exists."""
-        found = await self._call(path, lambda: self._client.get_acls_async(path))
-        if found and found[0] != acl:
+        found = await self.acl(path)
+        if found is not None and found != acl:
             await self._call(path, lambda: self._client.set_acls_async(path, acl))
-        return bool(found)
+        return found is not None
 
     async def commit(self, *steps: Step, repeat: bool = True) -> Outcome:
         """All steps or none. Without `repeat`, it may raise `Interrupted`."""
@@ -284,14 +288,23 @@ class Session:
             return DriverError(
                 f"ZooKeeper at {servers} denies this node access to {path}: {self.target.path} belongs to a "
                 "cluster with another key, or lies under a closed znode. Check the key file and the path; "
-                "a cluster whose key was replaced outright needs a new path."
+                "a cluster needs a new path after its key was replaced outright, or digestAlg was changed."
+            )
+        if isinstance(error, exceptions.QuotaExceededError):
+            return DriverError(
+                f"ZooKeeper at {servers} refuses to write under {self.target.path}, which has reached a hard "
+                "quota. Raise or remove the quota (see listquota and delquota in ZooKeeper's shell), and "
+                "start this node again."
             )
         if isinstance(error, exceptions.NoChildrenForEphemeralsError):
             return DriverError(
                 f"Cannot make {path} in ZooKeeper, as its parent is ephemeral: choose another path."
             )
         if isinstance(error, LOGIN_ERRORS):
-            return LoginRefused(f"ZooKeeper at {servers} refuses this node's login: check [zookeeper.sasl].")
+            return LoginRefused(
+                f"ZooKeeper at {servers} refuses this node's login: check [zookeeper.sasl]. "
+                "For DIGEST-MD5, a newer server also needs fips-mode=false."
+            )
         if isinstance(error, exceptions.SessionExpiredError):
             return IncarnationEnded("This node's ZooKeeper session has expired.")
         return IncarnationEnded(f"ZooKeeper at {servers} gave the error {type(error).__name__}.")
@@ -314,9 +327,12 @@ class Session:
         elif self._client.client_state == KeeperState.EXPIRED_SESSION:
             self._end(exceptions.SessionExpiredError())
 
-    def _on_failure(self, error: object) -> None:
-        cause = error if isinstance(error, socket.gaierror) else self._handler.connect_error
-        reason, wrong = _diagnose(cause, str(error))
+    def _on_failure(self, error: Exception, host: str) -> None:
+        if isinstance(error, socket.gaierror):
+            # Even "no such name" may pass: a container's name is often published only once it runs.
+            reason, wrong = f"the name {host} does not resolve ({error.strerror})", False
+        else:
+            reason, wrong = _diagnose(self._handler.connect_error, str(error))
         trouble = f"Cannot reach ZooKeeper at {self.target.servers}: {reason}."
         # Of several servers, the others may be right: so each must have had its turn.
         self._rejections = self._rejections + 1 if wrong else 0
@@ -331,8 +347,7 @@ def _diagnose(connect_error: OSError | None, complaint: str) -> tuple[str, bool]
     if re.search(r"alert (\w+ )?(certificate|unknown ca)", complaint):
         return "it does not accept this node's certificate: check [zookeeper.tls]", True
     if connect_error:
-        unknown_name = isinstance(connect_error, socket.gaierror) and connect_error.errno == socket.EAI_NONAME
-        return connect_error.strerror or "no answer", unknown_name
+        return connect_error.strerror or "no answer", False
     return (
         "it hangs up or is silent, as when it is down, lacks a quorum, has too many clients or wants TLS",
         False,

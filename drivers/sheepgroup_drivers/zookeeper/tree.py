@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sheepgroup.driver import Departure, DriverError, Incarnation
 from sheepgroup_drivers.zookeeper import membership as rules
-from sheepgroup_drivers.zookeeper.access import Access
+from sheepgroup_drivers.zookeeper.access import Access, Acl
 from sheepgroup_drivers.zookeeper.layout import (
     ENTRY_PREFIX,
     GOODBYE_INFIX,
@@ -29,7 +29,16 @@ from sheepgroup_drivers.zookeeper.records import (
     ViewRecord,
 )
 from sheepgroup_drivers.zookeeper.seal import Forged
-from sheepgroup_drivers.zookeeper.session import Check, Create, Delete, Put, Session, Step, Wakeup
+from sheepgroup_drivers.zookeeper.session import (
+    Check,
+    Create,
+    Delete,
+    IncarnationEnded,
+    Put,
+    Session,
+    Step,
+    Wakeup,
+)
 
 HEAD_BYTES = 4096
 STEPS_PER_TRANSACTION = 256
@@ -71,13 +80,15 @@ class Tree:
 
     async def prepare(self) -> None:
         """Creates missing znodes, and removes from their ACLs the keys that this node lacks, as retired."""
-        session, layout, acl = self.session, self.layout, self.access.full
+        session, layout = self.session, self.layout
         if not await session.stat(self.path):
-            await self._make_path()
+            await self._create_with_parents(self.path, self.access.creator)
         found = set(await self.paths_under(self.path))
         if found and not found & {layout.root, *Layout(self.path).folders}:
             raise DriverError(f"{self.path} in ZooKeeper holds something else's znodes: choose another path.")
         await self._check_keys()
+        await self._learn_digest()
+        acl = self.access.full
         await session.restrict(self.path, acl)
         if not await session.restrict(layout.root, acl):
             await session.commit(Create(layout.root, b"", acl))
@@ -98,16 +109,30 @@ class Tree:
                     f"This node lacks the cluster key that {info.name} uses: copy the key file from there."
                 )
 
+    async def _learn_digest(self) -> None:
+        """No request tells the server's `digestAlg`, but it shows in an ACL that the server has filled in."""
+        session, access = self.session, self.access
+        if not (algorithm := access.digest_in(await session.acl(self.path) or ())):
+            await session.restrict(self.path, access.creator)
+            if not (acl := await session.acl(self.path)):
+                raise IncarnationEnded(f"{self.path} was deleted from ZooKeeper while this node joined.")
+            algorithm = access.digest_in(acl)
+        if not algorithm:
+            raise DriverError(
+                f"ZooKeeper at {session.target.servers} hashes logins with an unknown algorithm. "
+                "Set its digestAlg to one of the SHA-2 or SHA-3 family, such as SHA-256."
+            )
+        access.use_digest(algorithm)
+
     async def paths_under(self, *folders: str) -> list[str]:
         return [f"{folder}/{name}" for folder in folders for name in await self.session.children(folder)]
 
-    async def _make_path(self) -> None:
-        path = ""
-        for name in self.path.split("/")[1:]:
-            path += f"/{name}"
-            acl = self.access.full if path == self.path else self.access.shared
-            if not await self.session.stat(path):
-                await self.session.commit(Create(path, b"", acl))
+    async def _create_with_parents(self, path: str, acl: Acl) -> None:
+        """Works upwards, since a server may deny even `exists` on an ancestor that this node cannot read."""
+        create, parent = Create(path, b"", acl), path.rpartition("/")[0]
+        if (await self.session.commit(create)).failed and parent and not await self.session.stat(path):
+            await self._create_with_parents(parent, self.access.shared)
+            await self.session.commit(create)
 
     async def numbers(self, folder: str) -> list[int]:
         names = (name.removeprefix(ENTRY_PREFIX) for name in await self.session.children(folder))

@@ -84,6 +84,7 @@ def test_the_largest_change_of_view_fits_in_one_request(rig):
     async def commit():
         path = rig.path.ljust(MAX_PATH_BYTES, "p")
         access = Access([KEY, b"new"], path)
+        access.use_digest("sha512")  # The longest ACLs.
         session = Session(Target(rig.server.address, path), access, rig.timeout_s, {}, lambda *_: None)
         tree, old = Tree(session, access), membership.first_view(infos(membership.MAX_MEMBERS), 1)
         left = dict.fromkeys(old.members[: membership.MAX_JOINS_PER_VIEW], Departure.GONE)

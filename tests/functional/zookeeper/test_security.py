@@ -1,7 +1,6 @@
 import datetime
 import ipaddress
 import logging
-import socket
 
 import pytest
 from cryptography import x509
@@ -113,19 +112,6 @@ def test_a_wrong_key_ends_the_daemon_with_one_sentence(make_cluster):
     assert "belongs to a cluster with another key" in cluster[1].log().splitlines()[-1]
 
 
-def test_a_host_name_that_does_not_exist_is_a_clear_error(rig, monkeypatch):
-    def no_such_name(*_):
-        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-
-    node = rig.prepare(via="zk1.invalid:1,zk2.invalid:1")
-    monkeypatch.setattr(socket, "getaddrinfo", no_such_name)
-    rig.do(node.join)
-    assert (
-        node.wait_failure()
-        == "Cannot reach ZooKeeper at zk1.invalid:1,zk2.invalid:1: Name or service not known."
-    )
-
-
 def test_a_port_that_is_not_zookeepers_is_named_as_the_trouble(rig):
     rig.timeout_s = 1
     node = rig.start(via=f"127.0.0.1:{rig.prepare().listener.port}")
@@ -197,6 +183,7 @@ def test_sasl_lets_in_the_right_password_only(make_rig, tmp_path):
     settings = {
         "authProvider.1": "org.apache.zookeeper.server.auth.SASLAuthenticationProvider",
         "sessionRequireClientSASLAuth": "true",
+        "fips-mode": "false",  # It is on in newer servers, and forbids DIGEST-MD5.
     }
     java_options = (*QUICK_START, f"-Djava.security.auth.login.config={jaas}")
     rig = make_rig(ZooKeeperServer(tmp_path, settings, java_options).start())

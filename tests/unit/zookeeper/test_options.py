@@ -13,6 +13,7 @@ def test_a_target_has_servers_and_a_path():
     [
         *((f"{server}/a", "not HOST:PORT") for server in ("", "zk", "zk:0", "zk:65536", "zk:1,", "a..b:1")),
         *((f"{server}/a", "not HOST:PORT") for server in ("::1:1", "[1.2]:1", "[:::]:1", "z k:1")),
+        *((f"{host}:1/a", "can never resolve") for host in ("10.0.0.256", "10.0.0.1.2", "a." * 127 + "a")),
         ("zk:1", "needs a path"),
         ("zk:1/", "needs a path"),
         *(
