@@ -74,7 +74,8 @@ class PlaceholderGroup:
                 await session.commit(Create(folder, b"", acl))
         segment = max(await self._tree.numbers(old.queue), default=0) + 1
         stale = await self._tree.paths_under(old.members, old.alive, old.heads)
-        stale += [old.view] if await session.stat(old.view) else []
+        # Listed, because a server may deny `exists` on a znode that only a retired key can read.
+        stale += [path for path in await self._tree.paths_under(old.root) if path == old.view]
         info = [PLACEHOLDER, "a newer node", "", 0, b"", _NEVER_SILENT_S, True, self._tree.access.key_ids[0]]
         outcome = await session.commit(
             self._still_member,

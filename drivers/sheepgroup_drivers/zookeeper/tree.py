@@ -97,6 +97,9 @@ class Tree:
         await asyncio.gather(*map(session.commit, missing))
         segments = await self.numbers(layout.queue)
         shared = [layout.view, *layout.folders, *map(layout.segment, segments), *map(layout.head, segments)]
+        # The znodes for nodes of 0.1.1 are read by later members too, who may have only the new key.
+        old = Layout(self.path)
+        shared += [*old.folders, *await self.paths_under(old.queue)]
         await asyncio.gather(*(session.restrict(path, acl) for path in (*shared, layout.hint)))
 
     async def _check_keys(self) -> None:

@@ -11,7 +11,7 @@ from kazoo.security import make_digest_acl
 
 from sheepgroup.testing.cluster_host import wait_until
 from sheepgroup.testing.zookeeper import QUICK_START, ZooKeeperServer
-from sheepgroup_drivers.zookeeper import membership
+from sheepgroup_drivers.zookeeper import membership, old_version
 from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.options import SaslOptions, TlsOptions, ZooKeeperOptions
 from tests.functional.zookeeper.rig import KEY, znodes
@@ -65,6 +65,20 @@ def test_a_retired_key_is_closed_out_after_a_rotation(rig):
     # Older entries wait to be trimmed, and nobody may change them.
     assert_closed(rig.client(keys=(KEY,)), {*paths} - {*entries} | {entries[-1]})
     assert "another key" in rig.start(keys=(KEY,)).wait_failure()
+
+
+def test_a_rotation_reaches_the_znodes_for_old_nodes_before_they_are_made_anew(rig, monkeypatch):
+    client = rig.client(keys=(KEY, NEW_KEY))
+    (node,) = rig.form(1)
+    wait_until(lambda: client.exists(f"{rig.path}/roster"))
+    rig.do(node.driver.leave)
+    with monkeypatch.context() as patch:
+        patch.setattr(old_version, "PAUSE_S", 1000)
+        (node,) = rig.form(1, keys=(NEW_KEY, KEY))
+        rig.do(node.driver.leave)
+    node = rig.start(keys=(NEW_KEY,))
+    wait_until(lambda: node.failure or client.get_children(f"{rig.path}/queue") == ["2"])
+    assert not node.failure
 
 
 def test_a_node_that_slept_through_a_rotation_does_not_close_out_the_new_key(rig):
