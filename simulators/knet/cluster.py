@@ -165,7 +165,9 @@ class SimulatedCluster:
             dropped_at = self.dropped_at.get(machine.history.incarnation)
             if dropped_at is None or machine.process is None:
                 continue
-            if machine.process.lease_until() > dropped_at + self.timing.timeout_s + 1e-9:
+            if machine.process.confirmed_at() > dropped_at:
+                raise Violation(f"The lease of {machine.history} counts from after it was dropped.")
+            if machine.process.lease_until() > dropped_at + self.timing.patience_s + 1e-9:
                 raise Violation(f"The lease of {machine.history} outlasts the timeout after it was dropped.")
 
     def check(self) -> None:

@@ -111,6 +111,8 @@ class PacketNetwork:
         """By the addresses of sender and receiver. Call `retry_soon` after a change."""
         self.loss: dict[str, float] = {}
         self.delay_s = 0.001
+        self.jitter = 0.8
+        """How far a packet's delay may be from `delay_s`, as a share of it."""
         self.closed_ports_refuse = True
         self.tcp_passes = True
         self.heal_count = 0
@@ -140,7 +142,7 @@ class PacketNetwork:
                 self.world.after(self._delay(), other.on_tcp_closed, dead.id)
 
     def _delay(self) -> float:
-        return self.delay_s * (0.2 + 1.6 * self.world.random.random())
+        return self.delay_s * (1 + self.jitter * (2 * self.world.random.random() - 1))
 
     def _lost(self, sender: ModelTransport, receiver: ModelTransport) -> bool:
         loss = self.loss and max(self.loss.get(sender.address, 0.0), self.loss.get(receiver.address, 0.0))

@@ -64,6 +64,13 @@ class KnetProcess:
     def lease_until(self) -> float:
         return self.core.lease_until(self._world.now)
 
+    def confirmed_at(self) -> float:
+        return self.core.confirmed_at(self._world.now)
+
+    @property
+    def timeout_s(self) -> float:
+        return self.core.timeout_s
+
     def report(self) -> Report:
         return self.core.report(self._world.now)
 

@@ -17,13 +17,14 @@ from simulators.knet.network import Cut
 from simulators.world import Violation, World
 
 TIMEOUT_S = 1.0
-# A node that was dropped repeatedly must wait up to eight timeouts to rejoin.
-HEALING_TIMEOUTS = 20
+# A node that was dropped repeatedly must wait up to eight times the patience to rejoin.
+HEALING_FACTOR = 20
 
 
 def random_timing(world: World) -> Timing:
     """Heartbeats are most of a schedule's cost, so most schedules send fewer than the product does."""
-    return Timing(TIMEOUT_S) if world.random.random() < 0.03 else Timing(TIMEOUT_S, ticks_per_timeout=4)
+    rng = world.random
+    return Timing(TIMEOUT_S, 10 if rng.random() < 0.05 else 4, adaptive=rng.random() < 0.2)
 
 
 def contract_schedule(world: World) -> None:
@@ -51,12 +52,12 @@ def contract_schedule(world: World) -> None:
 def one_bad_node_schedule(world: World) -> None:
     """One node has a lasting fault. The rest pause briefly, but must stay and get messages through."""
     rng = world.random
-    cluster = SimulatedCluster(world, rng.randint(3, 6), Timing(TIMEOUT_S, ticks_per_timeout=10))
+    cluster = SimulatedCluster(world, rng.randint(3, 6), Timing(TIMEOUT_S))
     cluster.network.closed_ports_refuse = rng.random() < 0.5
     for machine in cluster.machines:
         machine.start()
     cluster.settle(cluster.machines, 5 * TIMEOUT_S)
-    cluster.run(0.1 + rng.random() * cluster.timing.tick_s)
+    cluster.run(0.1 + rng.random() * TIMEOUT_S / 10)
     bad, *rest = rng.sample(cluster.machines, len(cluster.machines))
     histories, others = [machine.history for machine in rest], [machine.address for machine in rest]
     fault, cut = rng.choice(("deaf", "mute", "both", "pause", "kill", "loss")), rng.choice(list(Cut))
@@ -159,7 +160,7 @@ def _heal(cluster: SimulatedCluster) -> None:
     for machine in cluster.machines:
         if machine.process:
             machine.process.before_send = None
-    deadline = cluster.world.now + HEALING_TIMEOUTS * TIMEOUT_S
+    deadline = cluster.world.now + HEALING_FACTOR * cluster.timing.patience_s
     while not _everyone_is_heard(cluster):
         if cluster.world.now > deadline:
             troubles = {one.name: one.process and one.process.report().trouble for one in cluster.machines}

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from sheepgroup_drivers.knet.timing import Timing
 from simulators.group.host import Machine, Process
 from simulators.group.schedule import schedule
@@ -21,7 +23,7 @@ class KnetPort(KnetProcess):
         contacts = [_address(machine) for machine in process.site.machines]
         super().__init__(network, process.name, _address(process.machine), contacts, timing, process.deliver)
         self._process = process
-        self.lease_s = timing.timeout_s
+        self.lease_s = timing.patience_s
 
     def remember(self, hint: bytes) -> None:
         """knet has no place to keep it."""
@@ -44,12 +46,13 @@ class KnetNetwork:
         self._model = PacketNetwork(world)
         self._model.delay_s = world.random.choice((0.0003, 0.003, 0.02))
         self._model.closed_ports_refuse = world.random.random() < 0.7
-        self._ticks = random_timing(world).ticks_per_timeout
+        self._timing = random_timing(world)
         self._machines: list[Machine] = []
 
     def attach(self, process: Process) -> KnetPort:
         self._machines = process.site.machines
-        return KnetPort(self._model, process, Timing(process.timeout_s, self._ticks))
+        timing = replace(self._timing, timeout_s=process.timeout_s, adaptive=False)
+        return KnetPort(self._model, process, timing)
 
     def partition(self, sides: Mapping[Machine, int]) -> None:
         self._model.heal()

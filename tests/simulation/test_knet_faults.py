@@ -1,4 +1,4 @@
-"""What each kind of fault may cost, with the product's own intervals and default timeout."""
+"""What each kind of fault may cost, with the product's own intervals and a fixed timeout."""
 
 import itertools
 
@@ -10,41 +10,7 @@ from simulators.knet.cluster import Machine, SimulatedCluster
 from simulators.knet.faults import block, partition
 from simulators.knet.network import Cut
 from simulators.world import World
-
-TIMEOUT_S = 3.0
-
-
-def running(size, seed=0, timeout_s=TIMEOUT_S, may_run=True):
-    """A running group at a random point between two heartbeats, and its machines, oldest first."""
-    cluster = SimulatedCluster(World(seed), size, Timing(timeout_s))
-    cluster.may_run = may_run
-    for machine in cluster.machines:
-        machine.start()
-    cluster.settle(cluster.machines, 2)
-    cluster.run(0.3 + cluster.world.random.random())
-    for machine in cluster.machines:
-        del machine.history.views[:-1], machine.evictions[:]
-    return cluster, cluster.by_age()
-
-
-def but(machines, *left_out):
-    return [machine for machine in machines if machine not in left_out]
-
-
-def addresses(machines):
-    return [machine.address for machine in machines]
-
-
-def changes(machine):
-    return [sorted(delivered.view.left.values()) for delivered in machine.history.views[1:]]
-
-
-def undisturbed(machines):
-    return not any(machine.evictions or changes(machine) for machine in machines)
-
-
-def leased(cluster, machine):
-    return machine.process.lease_until() > cluster.world.now
+from tests.simulation.knet_rig import TIMEOUT_S, addresses, but, changes, leased, running, undisturbed
 
 
 @pytest.mark.parametrize("victim", range(3))
@@ -245,8 +211,10 @@ def test_a_node_that_cannot_join_a_group_without_a_quorum_says_so():
     newcomer.start()
     cluster.settle([newcomer], 2)
     assert "cannot be joined: n0, n1, n2." in newcomer.process.report().notices[0]
+    assert newcomer.process.report().other_group and not nodes[0].process.report().other_group
     cluster.network.heal()
     cluster.settle([*nodes, newcomer], 2)
+    assert not newcomer.process.report().other_group
 
 
 def test_a_node_whose_peers_never_answer_says_so_once():

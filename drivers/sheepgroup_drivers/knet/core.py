@@ -25,6 +25,7 @@ from sheepgroup_drivers.knet.messages import (
     PeerId,
     ViewConfig,
 )
+from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.peer_table import PeerTable
 from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER, Timing
 
@@ -46,8 +47,9 @@ class Core:
         self.deadline = NEVER
         """When `advance` is next due."""
         self._timing = timing
+        self._timeout = OwnTimeout(timing)
         self._stalled_since = stalled_since
-        self._me = Member(b"", peer, 0, name, addresses, timing.timeout_s)
+        self._me = Member(b"", peer, 0, name, addresses, timing.patience_s)
         self._peer_table = PeerTable(peer, contacts, timing, self.output)
         self._discovery: Discovery | None = None
         self._membership: Membership | None = None
@@ -82,7 +84,7 @@ class Core:
             self._request_hello,
         )
         self._merging_peers = ()
-        self._warn_no_answer_at = now + self._timing.timeout_s
+        self._warn_no_answer_at = now + self._timing.patience_s
         self._tick_at = self._hello_at = now
 
     def leave(self, now: float) -> None:
@@ -108,25 +110,34 @@ class Core:
         if self._membership and not self._membership.group_info(now).open:
             self._disband(self._membership, None, _GIVEN_UP)
 
-    def lease_until(self, now: float) -> float:
+    @property
+    def timeout_s(self) -> float:
+        return self._timeout.seconds
+
+    def confirmed_at(self, now: float) -> float:
         membership = self._membership
         if membership is None or membership.leaving or membership.ended:
             return LONG_AGO
-        return membership.view_state.lease.until(now)
+        return membership.view_state.lease.renewed_at(now)
+
+    def lease_until(self, now: float) -> float:
+        confirmed_at = self.confirmed_at(now)
+        return confirmed_at + self._timeout.lease_s(confirmed_at)
 
     def report(self, now: float) -> Report:
         membership = self._membership
         if membership is None:
             return Report(self._discovery.trouble(now) if self._discovery else "This node is in no group.")
         view_state = membership.view_state
+        other_group = self._peer_table.other_groups_notice(
+            now, view_state.channel.config.group, view_state.channel.ranks, membership.running
+        )
         notices = (
             view_state.quorum_monitor.warning() if membership.running else self._no_answer_notice(),
-            self._peer_table.other_groups_notice(
-                now, view_state.channel.config.group, view_state.channel.ranks, membership.running
-            ),
+            other_group,
         )
         trouble = "" if self.lease_until(now) > now else view_state.quorum_monitor.trouble()
-        return Report(trouble, tuple(filter(None, notices)))
+        return Report(trouble, tuple(filter(None, notices)), other_group=other_group is not None)
 
     # What the transport reports.
 
@@ -184,8 +195,10 @@ class Core:
             case JoinDeferred() if discovery:
                 discovery.on_join_deferred(now, packet.reason)
             case Dropped() if packet.incarnation == self._me.incarnation:
-                if phase := membership or discovery:
-                    phase.ended = phase.ended or dropped_because(packet.departure)
+                if membership:
+                    membership.on_dropped(now, packet.departure)
+                elif discovery:
+                    discovery.ended = discovery.ended or dropped_because(packet.departure)
 
     def _on_hello(self, now: float, peer: PeerId, hello: Hello) -> None:
         """A hello can reveal a member's restart, a view that this node missed, or a group to merge into."""
@@ -271,10 +284,10 @@ class Core:
         """A late tick shows that this process was paused. That time is not counted against its peers."""
         membership, timing = self._membership, self._timing
         late_s = now - self._tick_at
-        if late_s > timing.timeout_s / 3:
+        if late_s > self.timeout_s / 3:
             self._pause = now, late_s
             self.output.effects.append(Warn(self._pause_note()))
-        paused_s = late_s if late_s > timing.discovery_s else 0.0
+        paused_s = late_s if late_s > timing.shortest_pause_s(self.timeout_s) else 0.0
         if membership:
             membership.view_state.tick(now, paused_s, self._stalled_since)
         elif self._discovery and paused_s:
@@ -300,7 +313,7 @@ class Core:
     def _pause_note(self) -> str:
         return (
             f"This node was paused, or starved of processor time, for about {self._pause[1]:.1f} s; "
-            f"the timeout is {self._timing.timeout_s:g} s."
+            f"the timeout is {self.timeout_s:g} s."
         )
 
     def _send_hello_to_outsiders(self, now: float) -> None:
@@ -327,11 +340,12 @@ class Core:
         if self._discovery and not self._discovery.ended:
             self._discovery, self._announced_view = None, 0
             self._membership = Membership(
-                now, self._me, config, renewed_at, self._timing, self._peer_table, self.output
+                now, self._me, config, renewed_at, self._timing, self._timeout, self._peer_table, self.output
             )
+            self._tick_at = min(self._tick_at, now + self._membership.view_state.tick_s)
 
     def _evict(self, now: float, reason: str) -> None:
-        if now < self._pause[0] + self._timing.timeout_s:
+        if now < self._pause[0] + self._timing.patience_s:
             reason = f"{reason} {self._pause_note()}"
         if not (self._membership and self._membership.leaving):
             self.output.events.append(Evicted(reason))

@@ -97,7 +97,7 @@ class Discovery:
             if member.peer not in known or known[member.peer].answered_at < fresh
         ]
         if self._unreached:
-            if self._due(now, "greet", config.view, self._timing.heartbeat_s(len(config.members))):
+            if self._due(now, "greet", config.view, self._peer_table.hello_interval_s / 2):
                 self._send_hello(now, [member.peer for member in self._unreached if member.peer in known])
         elif self._due(now, "apply", config.view, self._peer_table.hello_interval_s):
             self._request = self._request or JoinRequest(

@@ -52,7 +52,7 @@ class KnetDriver(Driver):
             settings.name,
             transport.addresses,
             (*given, *settings.known_peers),
-            Timing(settings.timeout_s),
+            Timing(settings.timeout_s, adaptive=settings.adaptive),
             transport.stalled_since,
         )
         self._open = False
@@ -106,6 +106,17 @@ class KnetDriver(Driver):
     def lease_until(self) -> float:
         return self._core.lease_until(time.monotonic())
 
+    @property
+    def lease_s(self) -> float:
+        return self.settings.patience_s
+
+    @property
+    def timeout_s(self) -> float:
+        return self._core.timeout_s
+
+    def confirmed_at(self) -> float:
+        return self._core.confirmed_at(time.monotonic())
+
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
         self._core.set_standing(admitted, running)
         self._step_soon()
@@ -120,7 +131,8 @@ class KnetDriver(Driver):
 
     def report(self) -> Report:
         report = self._core.report(time.monotonic())
-        return Report(report.trouble, (*report.notices, *self._transport.notices()), self._transport.links())
+        notices = (*report.notices, *self._transport.notices())
+        return Report(report.trouble, notices, self._transport.links(), report.other_group)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while self._open and not condition():
@@ -137,7 +149,7 @@ class KnetDriver(Driver):
 
     async def _watch(self, watched_member: Member) -> None:
         """Probes the member whenever a TCP connection to it ends, to find a crash before the timeout."""
-        monitor = PortMonitor(*parse_address(watched_member.addresses[0]), self.settings.timeout_s)
+        monitor = PortMonitor(*parse_address(watched_member.addresses[0]), self.settings.patience_s)
         while True:
             await monitor.wait()
             self._core.probe(watched_member.peer)

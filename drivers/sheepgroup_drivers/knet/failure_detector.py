@@ -34,6 +34,8 @@ class MemberState(Struct):
 
     member: Member
     heard_at: float
+    timeout_s: float
+    """The last that it has announced."""
     stalled_since: float = NEVER
     """Since when it has acknowledged nothing on the reliable stream, even if its heartbeats arrive."""
     stuck_since: float = NEVER
@@ -47,21 +49,19 @@ class MemberState(Struct):
 
 
 class FailureDetector:
-    def __init__(
-        self, now: float, channel: ViewChannel, heartbeat_s: float, earlier: FailureDetector | None
-    ) -> None:
-        # A member may pause just before its heartbeat is due. Without this grace, a pause shorter than the
-        # timeout could get it dropped.
-        self._grace_s = 1.25 * heartbeat_s
+    def __init__(self, now: float, channel: ViewChannel, earlier: FailureDetector | None) -> None:
         self._size = len(channel.members)
         known = {state.member.incarnation: state for state in earlier.states.values()} if earlier else {}
         self.states: dict[int, MemberState] = {}
         for rank in channel.others:
             member = channel.members[rank]
-            old = known.get(member.incarnation) or MemberState(member, now)
+            old = known.get(member.incarnation) or MemberState(member, now, member.patience_s)
             self.states[rank] = replace(old, timestamp=None, health=HEALTHY, suspicions={})
         self.suspicions: Suspicions = {}
         self.next_change_at = NEVER
+
+    def shortest_timeout_s(self) -> float:
+        return min((state.timeout_s for state in self.states.values()), default=NEVER)
 
     def check_streams(self, stalled_since: Callable[[PeerId], float]) -> None:
         for state in self.states.values():
@@ -91,16 +91,19 @@ class FailureDetector:
                     newly_refused.append(about)
         return newly_refused
 
-    def update_suspicions(self, now: float) -> bool:
+    def update_suspicions(self, now: float, heartbeat_s: float) -> bool:
         """Returns whether one has worsened to more than LATE, which the others should hear at once."""
+        # A member may pause just before its heartbeat is due. Without this grace, a pause shorter than the
+        # timeout could get it dropped.
+        grace_s = 1.25 * heartbeat_s
         suspicions: Suspicions = {}
         self.next_change_at = NEVER
         for rank, state in self.states.items():
-            since, timeout_s = min(state.heard_at, state.stuck_since), state.member.timeout_s
+            since, timeout_s = min(state.heard_at, state.stuck_since), state.timeout_s
             if state.ended:
                 suspicions[rank] = Suspicion.ENDED
             elif state.port_refused or now >= since + timeout_s / 2:
-                silent_at = since + timeout_s + self._grace_s
+                silent_at = since + timeout_s + grace_s
                 if now >= silent_at:
                     suspicions[rank] = Suspicion.SILENT
                 else:

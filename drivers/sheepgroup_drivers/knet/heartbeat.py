@@ -6,6 +6,7 @@ from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.failure_detector import FailureDetector
 from sheepgroup_drivers.knet.lease import Lease
 from sheepgroup_drivers.knet.messages import HealthReport, Heartbeat, PeerId
+from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.paxos import Acceptor
 from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER
 
@@ -20,13 +21,13 @@ class Heartbeater:
         detector: FailureDetector,
         acceptor: Acceptor,
         lease: Lease,
-        heartbeat_s: float,
+        timeout: OwnTimeout,
     ) -> None:
         self._channel = channel
         self._detector = detector
         self._acceptor = acceptor
         self._lease = lease
-        self._heartbeat_s = heartbeat_s
+        self._timeout = timeout
         self._me = channel.members[channel.me]
         self._scheduled: dict[int, bool] = {}
         """The ranks that get a heartbeat at the next `flush`, and whether it asks for a reply."""
@@ -45,6 +46,7 @@ class Heartbeater:
         if state.timestamp is not None and heartbeat.timestamp < state.timestamp:
             return False
         state.timestamp = heartbeat.timestamp
+        state.timeout_s = heartbeat.timeout_s or state.member.patience_s
         if heartbeat.echo is not None:
             self._lease.echo(rank, heartbeat.echo)
         if heartbeat.health == state.health:
@@ -60,16 +62,19 @@ class Heartbeater:
         for rank in self._channel.others:
             self.schedule(rank)
 
+    def ask_everyone(self) -> None:
+        self._scheduled = dict.fromkeys(self._channel.others, True)
+
     def tick(self, now: float, tick_s: float) -> None:
         """Schedules the regular round, and extra probes of a few suspects.
 
         The probes are limited because the suspects may only be short of processor time, which more traffic
         would make worse.
         """
-        if now + tick_s / 2 >= self.round_at + self._heartbeat_s:
+        if now >= self.round_at + tick_s / 2:
             self.round_at = now
-            if self._lease.until(now) - now < self._me.timeout_s / 2:
-                self._scheduled = dict.fromkeys(self._channel.others, True)
+            if self._lease.until(now) - now < self._timeout.seconds / 2:
+                self.ask_everyone()
             self.schedule_all()
         if self._detector.suspicions:
             for rank in nsmallest(
@@ -89,7 +94,8 @@ class Heartbeater:
     def heartbeat(
         self, now: float, peer: PeerId, echo: float | None = None, wants_reply: bool = False
     ) -> None:
-        channel = self._channel
+        channel, timeout_s = self._channel, self._timeout.seconds
         channel.output.send(
-            peer, Heartbeat(*channel.key, self._me.incarnation, now, echo, wants_reply, self.health)
+            peer,
+            Heartbeat(*channel.key, self._me.incarnation, now, echo, wants_reply, self.health, timeout_s),
         )

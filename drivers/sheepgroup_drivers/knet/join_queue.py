@@ -15,8 +15,8 @@ from sheepgroup_drivers.knet.messages import (
 from sheepgroup_drivers.knet.timing import NEVER, Timing
 
 _REMEMBERED_DEPARTURES = 4 * MAX_MEMBERS
-_MAX_BACKOFF_TIMEOUTS = 8
-_BACKOFF_RESET_TIMEOUTS = 20
+_MAX_BACKOFF_FACTOR = 8
+_BACKOFF_RESET_FACTOR = 20
 # A view change costs each member a message to every other. A gap between views makes a large group take its
 # joiners in batches.
 _VIEW_GAP_PER_MEMBER_S = 0.005
@@ -56,7 +56,7 @@ class JoinQueue:
             return JoinDeferred(f"The group is full: knet holds {MAX_MEMBERS} members at most.")
         drops, last_at = self._drops.get(member.peer, (0, 0.0))
         if drops > 1:
-            backoff_s = self._timing.timeout_s * min(2 ** (drops - 2), _MAX_BACKOFF_TIMEOUTS)
+            backoff_s = self._timing.patience_s * min(2 ** (drops - 2), _MAX_BACKOFF_FACTOR)
             if now < last_at + backoff_s:
                 return JoinDeferred(
                     f"This node was dropped {drops} times in a row, so it is let back after {backoff_s:g} s."
@@ -76,7 +76,7 @@ class JoinQueue:
         """
         if not self._pending:
             return NEVER
-        oldest = now - self._timing.timeout_s
+        oldest = now - self._timing.patience_s
         self._pending = {peer: one for peer, one in self._pending.items() if one.last_at > oldest}
         present = present | self._pending.keys()
         times = (
@@ -102,7 +102,7 @@ class JoinQueue:
             self._complete_since_view = max(
                 self._complete_since_view, self._departed.pop(next(iter(self._departed)))[0]
             )
-        reset_before = now - _BACKOFF_RESET_TIMEOUTS * self._timing.timeout_s
+        reset_before = now - _BACKOFF_RESET_FACTOR * self._timing.patience_s
         self._drops = {peer: drops for peer, drops in self._drops.items() if drops[1] > reset_before}
         for peer in dropped_alive:
             self._drops[peer] = self._drops.get(peer, (0, now))[0] + 1, now

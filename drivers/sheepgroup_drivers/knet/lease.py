@@ -5,6 +5,7 @@ was decided before that heartbeat was sent.
 """
 
 from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.paxos import Acceptor
 from sheepgroup_drivers.knet.quorum import is_quorum
 from sheepgroup_drivers.knet.timing import NEVER
@@ -12,12 +13,12 @@ from sheepgroup_drivers.knet.timing import NEVER
 
 class Lease:
     def __init__(
-        self, me: int, log: OrderedLog, acceptor: Acceptor, length_s: float, renewed_at: float
+        self, me: int, log: OrderedLog, acceptor: Acceptor, timeout: OwnTimeout, renewed_at: float
     ) -> None:
         self._me = me
         self._log = log
         self._acceptor = acceptor
-        self._length_s = length_s
+        self._timeout = timeout
         self._renewed_at = renewed_at
         self._echoes: dict[int, float] = {}
         self._counted: object = None
@@ -36,7 +37,8 @@ class Lease:
         return now if self._is_quorum_alone else self._renewed_at
 
     def until(self, now: float) -> float:
-        return self.renewed_at(now) + self._length_s
+        renewed_at = self.renewed_at(now)
+        return renewed_at + self._timeout.lease_s(renewed_at)
 
     def _count(self) -> None:
         """Renews the lease to the latest timestamp that a quorum has echoed.

@@ -17,6 +17,7 @@ from sheepgroup_drivers.knet.messages import (
     ViewConfig,
 )
 from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.peer_table import PeerTable
 from sheepgroup_drivers.knet.send_queue import ResendQueue
 from sheepgroup_drivers.knet.timing import NEVER, Timing
@@ -45,11 +46,13 @@ class Membership:
         config: ViewConfig,
         requested_at: float,
         timing: Timing,
+        timeout: OwnTimeout,
         peer_table: PeerTable,
         output: Output,
     ) -> None:
         self._me = me
         self._timing = timing
+        self._timeout = timeout
         self._peer_table = peer_table
         self._output = output
         self._join_queue = JoinQueue(timing, config.view)
@@ -59,6 +62,7 @@ class Membership:
         self.queue = ResendQueue()
         self.leave_by = NEVER
         self.ended: str | None = None
+        timeout.begin(now, len(config.members))
         self.view_state = self._install_view(now, config, requested_at, None)
 
     @property
@@ -97,7 +101,7 @@ class Membership:
             self.view_state.review_at = now
 
     def leave(self, now: float) -> None:
-        self.leave_by = min(self.leave_by, now + 0.95 * self._timing.timeout_s)
+        self.leave_by = min(self.leave_by, now + 0.95 * self._timing.patience_s)
         self.view_state.review_at = now
 
     def receive(self, now: float, peer: PeerId, packet: InView) -> bool:
@@ -141,13 +145,19 @@ class Membership:
         if restarted:
             self.view_state.quorum_monitor.note_restart(now, rank)
 
+    def on_dropped(self, now: float, departure: Departure | None) -> None:
+        if not self.ended:
+            self.ended = dropped_because(departure)
+            if departure is Departure.SILENT:
+                self._timeout.adaptive.dropped(now, self.view_state.lease.renewed_at(now))
+
     def on_config(self, now: float, config: ViewConfig) -> None:
         """Moves to a later view: delivers the old log up to the cut, and queues our other messages again."""
         old = self.view_state
         if self.ended or config.group != old.channel.config.group or config.view <= old.channel.config.view:
             return
         if self._me not in config.members:
-            self.ended = dropped_because(dict(config.left).get(self._me.incarnation))
+            self.on_dropped(now, dict(config.left).get(self._me.incarnation))
             return
         old.log.deliver(config.cut, self._events())
         self.queue.requeue_in_flight()
@@ -181,7 +191,7 @@ class Membership:
             self._peer_table.add(now, member.peer, member.name, member.addresses)
             self._peer_table.remember_address(member.addresses[0])
         log = OrderedLog(channel, self.queue, self._standing)
-        return ViewState(now, channel, log, self._join_queue, self._timing, renewed_at, old)
+        return ViewState(now, channel, log, self._join_queue, self._timing, self._timeout, renewed_at, old)
 
     def advance(self, now: float) -> None:
         while not self.ended:

@@ -1,6 +1,10 @@
 """The packets that knet daemons exchange. Within a view a member is named by its rank: 0 is the oldest.
 
 Structs are encoded as arrays with integer tags. The order of fields is on the wire; their names are not.
+
+A daemon of another version must be able to enter one view, to learn there that it is refused. So a new field
+goes last, with a default, and none goes into `Member`, `Standing` or `ViewConfig`: an older daemon would send
+those on without it.
 """
 
 from typing import ClassVar
@@ -30,7 +34,8 @@ class Member(_Value, frozen=True):
     """How many incarnations this process has ended. Seeing a higher number proves that this one is over."""
     name: str
     addresses: tuple[str, ...]
-    timeout_s: float
+    patience_s: float
+    """The longest that its timeout can be, and its timeout until a heartbeat names another."""
 
 
 class Standing(_Value, frozen=True):
@@ -148,6 +153,8 @@ class Heartbeat(InView, frozen=True, tag=7):
     """The receiver's latest timestamp, to renew its lease. None once the sender accepts a next view."""
     wants_reply: bool
     health: HealthReport
+    timeout_s: float = 0.0
+    """How long the sender may be silent. 0 stands for its patience."""
 
 
 class Submit(InView, frozen=True, tag=8):

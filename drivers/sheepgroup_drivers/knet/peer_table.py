@@ -116,7 +116,7 @@ class PeerTable:
             self._output.effects.append(Contact(address, False))
 
     def expire(self, now: float, needed: Container[PeerId]) -> None:
-        oldest = self.fresh_since(now) - 2 * self._timing.timeout_s
+        oldest = self.fresh_since(now) - 2 * self._timing.patience_s
         for peer, known in list(self.known.items()):
             if peer in needed:
                 known.wanted_at = now

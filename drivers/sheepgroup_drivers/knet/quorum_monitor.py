@@ -9,12 +9,12 @@ from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER
 
 class QuorumMonitor:
     def __init__(
-        self, channel: ViewChannel, log: OrderedLog, detector: FailureDetector, timeout_s: float
+        self, channel: ViewChannel, log: OrderedLog, detector: FailureDetector, patience_s: float
     ) -> None:
         self._channel = channel
         self._log = log
         self._detector = detector
-        self._timeout_s = timeout_s
+        self._patience_s = patience_s
         self._since = NEVER
         self._last_at = LONG_AGO
         self._restarted: tuple[float, int] | None = None
@@ -25,7 +25,7 @@ class QuorumMonitor:
 
     def recently_isolated(self, now: float) -> bool:
         """Whether it lacks a quorum or just did. Its suspicions may then come from its own outage."""
-        return not self.has_quorum or now < self._last_at + self._timeout_s / 2
+        return not self.has_quorum or now < self._last_at + self._patience_s / 2
 
     def note_restart(self, now: float, rank: int) -> None:
         """Notes the first voter that is seen to have restarted. Its old vote will never come back."""
@@ -46,9 +46,9 @@ class QuorumMonitor:
         ended = {rank for rank, state in self._detector.states.items() if state.ended}
         if self._restarted and not is_quorum(voter_sets, {channel.me, *channel.others} - ended):
             return f"The group cannot have a majority again: {channel.names(ended)} started anew."
-        if self._restarted and now >= max(self._since, self._restarted[0]) + self._timeout_s:
+        if self._restarted and now >= max(self._since, self._restarted[0]) + self._patience_s:
             name = channel.members[self._restarted[1]].name
-            return f"The group still had no majority a timeout after {name} came back."
+            return f"The group still had no majority {self._patience_s:g} s after {name} came back."
         return None
 
     def trouble(self) -> str:

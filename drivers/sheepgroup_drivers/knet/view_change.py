@@ -42,11 +42,11 @@ class ViewChange:
         self.proposer = None
         self._preemptions += 1
         wait_s = self._timing.discovery_s * (self._preemptions + self._channel.me)
-        self._retry_at = now + min(wait_s, self._timing.timeout_s)
+        self._retry_at = now + min(wait_s, self._timing.patience_s)
 
     def advance(self, now: float, own: HealthReport, has_quorum: bool) -> ViewConfig | None:
         """The oldest member that stays proposes. Returns the next view if this member got it decided."""
-        me, timeout_s = self._channel.me, self._timing.timeout_s
+        me, patience_s = self._channel.me, self._timing.patience_s
         healths = {rank: state.health for rank, state in self._detector.states.items()} | {me: own}
         highest = max(health.promised for health in healths.values())
         if self.proposer and highest > self.proposer.ballot:
@@ -56,14 +56,14 @@ class ViewChange:
         joiners_at = self._join_queue.due_at(now, set(self._channel.ranks))
         self.wake_at = min((at for at in (joiners_at, self._retry_at) if at > now), default=NEVER)
         leads = me not in departures and all(rank in departures for rank in range(me))
-        if not leads and now > self.needed_since + timeout_s * (1 + me / 2):
-            # Members with different reports may each expect another to propose. So after a timeout each tries
+        if not leads and now > self.needed_since + patience_s * (1 + me / 2):
+            # Members with different reports may each expect another to propose. So after a while each tries
             # in turn, by rank.
             departures = self._departures(healths, spared=me)
             leads = me not in departures
         if not leads:
             return self._advance_proposer(now, None)
-        stale = self.proposer is None or now > self.proposer.began_at + 2 * timeout_s
+        stale = self.proposer is None or now > self.proposer.began_at + 2 * patience_s
         if stale and has_quorum and now >= self._retry_at and (departures or highest or now >= joiners_at):
             self.proposer = Proposer(now, self._channel, self._log, self._acceptor, highest)
         return self._advance_proposer(now, departures)

@@ -24,6 +24,7 @@ from sheepgroup_drivers.knet.messages import (
     ViewConfig,
 )
 from sheepgroup_drivers.knet.ordered_log import OrderedLog
+from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.paxos import Acceptor
 from sheepgroup_drivers.knet.quorum_monitor import QuorumMonitor
 from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
@@ -42,27 +43,35 @@ class ViewState:
         log: OrderedLog,
         join_queue: JoinQueue,
         timing: Timing,
+        timeout: OwnTimeout,
         renewed_at: float,
         earlier: ViewState | None,
     ) -> None:
-        group_timing = Timing(min(member.timeout_s for member in channel.members), timing.ticks_per_timeout)
-        heartbeat_s = group_timing.heartbeat_s(len(channel.members))
-        self.tick_s = group_timing.tick_s
+        self._timing = timing
+        self._timeout = timeout
         self.channel = channel
         self.log = log
         self.acceptor = Acceptor(channel, log)
-        self.detector: FailureDetector = FailureDetector(
-            now, channel, heartbeat_s, earlier.detector if earlier else None
-        )
-        self.lease = Lease(channel.me, log, self.acceptor, timing.timeout_s, renewed_at)
+        self.detector: FailureDetector = FailureDetector(now, channel, earlier.detector if earlier else None)
+        self.lease = Lease(channel.me, log, self.acceptor, timeout, renewed_at)
         round_at = earlier.heartbeater.round_at if earlier else LONG_AGO
         self.heartbeater: Heartbeater = Heartbeater(
-            round_at, channel, self.detector, self.acceptor, self.lease, heartbeat_s
+            round_at, channel, self.detector, self.acceptor, self.lease, timeout
         )
-        self.quorum_monitor = QuorumMonitor(channel, log, self.detector, timing.timeout_s)
+        if earlier is None:
+            # A joiner announces its timeout at once, learns everyone's, and renews its lease.
+            self.heartbeater.ask_everyone()
+        self.quorum_monitor = QuorumMonitor(channel, log, self.detector, timing.patience_s)
         self.view_change = ViewChange(channel, log, self.acceptor, self.detector, join_queue, timing)
         self.review_at = now
         """When `review` is next due: after a change, since it costs too much to run for every packet."""
+        self._set_pace(now)
+
+    def _set_pace(self, now: float) -> None:
+        size = len(self.channel.members)
+        self._timeout.update(now, size, self.lease.renewed_at(now))
+        shortest_s = min(self._timeout.seconds, self.detector.shortest_timeout_s())
+        self.tick_s = self._timing.heartbeat_s(shortest_s, size)
 
     def receive(self, now: float, rank: int, packet: InView) -> None:
         state = self.detector.states[rank]
@@ -108,10 +117,11 @@ class ViewState:
         self.review_at = now
 
     def tick(self, now: float, paused_s: float, stalled_since: Callable[[PeerId], float]) -> None:
+        self._set_pace(now)
         self.detector.check_streams(stalled_since)
         if paused_s:
             self.detector.discount_pause(now, paused_s)
-        if self.detector.update_suspicions(now):
+        if self.detector.update_suspicions(now, self.tick_s):
             self.heartbeater.schedule_all()
         self.heartbeater.tick(now, self.tick_s)
         if not self._all_healthy(now):
@@ -136,7 +146,7 @@ class ViewState:
         Returns the next configuration if this member got it decided, or the reason if it gives up for lack of
         a quorum.
         """
-        worsened = self.detector.update_suspicions(now)
+        worsened = self.detector.update_suspicions(now, self.tick_s)
         if reason := self.quorum_monitor.advance(now, running):
             return reason
         promised = self.acceptor.promised or (_BROKEN_LOG if self.log.frozen else 0)
