@@ -117,6 +117,19 @@ def check_removals(cluster: Cluster) -> None:
                 raise Violation(f"{host.id} has {keys} from before it was removed")
 
 
+def check_copies(cluster: Cluster, key: str) -> bytes:
+    """The key's version, or b"" if it has no value. It must have all its copies, with their bytes."""
+    site = cluster.site
+    hosts = [site.hosts[node] for node in site.log[-1].layout.replicas(shard_of(key, site.shards))]
+    if len({host.zone or host.id for host in hosts}) != cluster.copies:
+        raise Violation(f"health is ok, but {key!r} has only {len(hosts)} replicas")
+    entries = [host.disk.shelf.find(key) for host in hosts]
+    versions = {entry.row.version if entry and not entry.row.deleted else b"" for entry in entries}
+    if len(versions) > 1 or any(entry and entry.body < 0 for entry in entries):
+        raise Violation(f"health is ok, but the replicas of {key!r} have {entries}")
+    return versions.pop()
+
+
 def without_bytes(cluster: Cluster) -> list[str]:
     """The keys that some node knows, and whose bytes none has."""
     query = "SELECT key, body FROM objects"

@@ -24,6 +24,7 @@ class Clients:
     def __init__(self, site: Site) -> None:
         self.history: list[Operation] = []
         self.open = 0
+        self.has_latest_map = False
         self._site, self._world = site, site.world
         self._values = itertools.count(1)
         self._last_seen: dict[str, tuple[Value, bytes]] = {}
@@ -43,6 +44,9 @@ class Clients:
         self._retried = [each for each in self._retried if not may_be_lost(each.key)]
         self.history += [replace(each, ended=math.inf, outcome="unknown") for each in lost]
         self._last_seen = {key: seen for key, seen in self._last_seen.items() if not may_be_lost(key)}
+
+    def version_seen(self, key: str) -> bytes:
+        return self._last_seen.get(key, (None, b""))[1]
 
     def random_operation(self, key: str) -> None:
         chance = self._world.random.random()
@@ -73,8 +77,10 @@ class Clients:
         self._attempt(operation, write, 1)
 
     def _route(self, key: str) -> tuple[Host, int]:
-        """By the map of any node, which may be long out of date."""
-        hosts = self._site.hosts
+        """Unless `has_latest_map` is set, by the map of any node, which may be long out of date."""
+        hosts, term = self._site.hosts, self._site.log[-1]
+        if self.has_latest_map:
+            return hosts[term.layout.primaries[shard_of(key, self._site.shards)]], term.fence
         maps = [host.router.duties.primary for host in hosts.values() if host.up and host.router.duties]
         if not maps:
             return next(iter(hosts.values())), 0

@@ -53,6 +53,7 @@ class Cluster:
                 copies=self.copies,
             )
         )
+        self.site.monitor.begin_term(self.site.epochs[-1])
         self.world.note("term %d, forced %d: %s, removed %s", term.number, term.forced_starts, seats, removed)
         for host in self.members:
             host.admit(term)
@@ -65,7 +66,7 @@ class Cluster:
         self.world.run(10, lambda: not self.clients.open)
 
     def health(self, without: str = "") -> Figures | None:
-        """As `cluster info` or `node remove` sees it, if the members answer and have all peered."""
+        """What `Store.Health` gives, if the members answer and have all peered."""
         answers: list[object] = []
         fence = self.site.log[-1].fence
         self.clients.call(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Literal
 
+from sheepgroup.group.health import Facts, Health, assess, is_drained, loss_without
 from sheepgroup.store_protocol import shard_of
 from simulators.store.checks import Fate, Losses, untidiness, without_bytes
 from simulators.store.cluster import Cluster
@@ -15,6 +16,11 @@ Harm = Literal["none", "damage", "survivable", "fatal"]
 """What disks may suffer in one schedule: bad bytes on one, losses that leave each set a copy, or any."""
 
 
+def _is_drained(facts: Facts, host: Host) -> bool:
+    assert facts.record
+    return is_drained(facts.record, facts.reports, host.id)
+
+
 class Faults:
     def __init__(self, cluster: Cluster, harm: Harm) -> None:
         self.losses = Losses(cluster.site, cluster.copies)
@@ -23,7 +29,7 @@ class Faults:
         self._backups: dict[Host, Backup] = {}
         self._hollowed: set[str] = set()
         """Keys whose bytes were lost with a disk while another node, being full, had only the row."""
-        self._restored = self._damaged = False
+        self._restored = self.damaged = False
 
     def strike(self) -> None:
         cluster, host = self._cluster, self._random.choice(self._cluster.hosts)
@@ -73,6 +79,11 @@ class Faults:
         cut_off = self._site.cut_off = {each.id for each in self._some(0.2, host)} | {host.id}
         cluster.new_term([each for each in cluster.members if each.id not in cut_off] or cluster.members)
 
+    def block_storage_port(self, host: Host) -> None:
+        """Its daemon still reaches the others, so no new term begins."""
+        self._world.note("fault: block_storage_port %s", host.id)
+        self._site.cut_off = {host.id}
+
     def cut_power(self, _: Host) -> None:
         for host in self._cluster.hosts:
             host.crash()
@@ -114,7 +125,7 @@ class Faults:
         self._go_on(host)
 
     def damage(self, host: Host) -> None:
-        self._harm, self._damaged = "none", True
+        self._harm, self.damaged = "none", True
         host.disk.database.execute("UPDATE bodies SET data = CAST('999' || data AS BLOB)")
         host.disk.database.commit()
 
@@ -262,14 +273,13 @@ class Faults:
             return
         host.weight = 0
         cluster.new_term(cluster.members)
-        for _ in range(4):
-            self._world.run(0.2)
-            figures = cluster.health(host.id)
-            if figures and not any(map(figures.counts.get, ("unavailable", "held", "lost"))):
-                host.crash()
-                host.weight = 1
-                cluster.new_term(cluster.without(host), (host.id,))
-                return
+        if self._site.monitor.wait(1.5, lambda facts: _is_drained(facts, host)):
+            host.crash()
+            # Otherwise it comes back with its old data, and must give that up by itself.
+            if self._random.random() < 0.5:
+                host.disk.load()
+            host.weight = 1
+            cluster.new_term(cluster.without(host), (host.id,))
 
     def give_up(self, host: Host) -> None:
         """`node remove --force`, which must lose nothing if it has said so."""
@@ -279,10 +289,10 @@ class Faults:
                 return
             self.crash(host)
             cluster.finish_operations()
-            self._world.run(0.1)
-            shown = cluster.health(host.id)
+            self._site.monitor.wait(1.5, lambda facts: loss_without(facts, host.id))
+            shown = loss_without(self._site.monitor.facts, host.id)
             # Of a node that is away, it cannot know that it has been restored.
-            if not shown or shown.counts.get("lost") or self._restored:
+            if not shown or shown.lost_shards or self._restored:
                 self._excuse(fatal)
         self.losses.lose([host.id])
         self._note_hollow_rows([host])
@@ -349,19 +359,25 @@ class Faults:
             if figures and figures.waits_for:
                 self._stop_waiting(site.hosts[min(figures.waits_for)])
             elif figures and not figures.counts.get("recovering") and not untidiness(cluster):
-                return
+                return self._check_health_is_ok()
             for key in filter(self._may_lack_bytes, without_bytes(cluster)):
                 cluster.clients.write(key)
                 cluster.finish_operations()
-                cluster.new_term(cluster.hosts)
             self._world.run(0.5)
         raise Violation(untidiness(cluster) or f"the store does not heal: {figures}")
+
+    def _check_health_is_ok(self) -> None:
+        monitor, hosts = self._site.monitor, self._cluster.hosts
+        if not monitor.wait(5, lambda facts: assess(facts).health is Health.OK):
+            raise Violation(f"the store has healed, but health says {monitor.assessment.troubles}")
+        if stuck := [host.id for host in hosts if not host.weight and not _is_drained(monitor.facts, host)]:
+            raise Violation(f"the drain of {stuck} does not end")
 
     def _may_lack_bytes(self, key: str) -> bool:
         """A write that failed may have replaced the good copies, and left only a damaged one."""
         writes = (each for each in self._cluster.clients.history if each.key == key and each.kind != "get")
         failed = any(each.outcome == "unknown" for each in writes)
-        return (self._damaged and failed) or key in self._hollowed or bool(self.losses.excused(key))
+        return (self.damaged and failed) or key in self._hollowed or bool(self.losses.excused(key))
 
     def _stop_waiting(self, host: Host) -> None:
         if host in self._cluster.hosts and not self.losses.fatal([host.id]):

@@ -10,9 +10,10 @@ from sheepgroup.store.core.node import NodeCore, TermReader
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call, Router
 from sheepgroup.store.core.tasks import Respond
-from sheepgroup.store.messages import Discard, Done, Failure, Message, Pull, Refusal, Request, Save
+from sheepgroup.store.messages import Discard, Done, Failure, Message, Preview, Pull, Refusal, Request, Save
 from sheepgroup.store.options import StoreOptions
 from simulators.store.disk import Disk, SyncFailed
+from simulators.store.monitor import Monitor
 from simulators.world import World
 
 BROKEN = Refusal(Failure.RETRY, "The connection broke.")
@@ -33,6 +34,9 @@ class Site:
     """The chance that a message is lost or late."""
     cut_off: set[str] = field(default_factory=set)
     last_to_save: Host | None = None
+
+    def __post_init__(self) -> None:
+        self.monitor = Monitor(self.world)
 
     def delay(self) -> float:
         chance = self.world.random.random
@@ -225,7 +229,7 @@ class Host:
         self.router.duties.recovery.page_rows = 2
 
     def report_data(self, report: group.DataReport) -> None:
-        self._world.note("%s reports %s", self.id, report)
+        self.site.monitor.send(self.id, report, self.site.delay())
 
     def disk_changed(self, damaged_keys: list[str]) -> None:
         for key in damaged_keys:
@@ -247,6 +251,8 @@ class Host:
         match call.request:
             case ReadTerms(first, last):
                 answer = TermReader(self.site.shards).read(self.site.epochs[first - 1 : last])
+            case Preview(term):
+                answer = self.core.preview(term)
             case Discard(file):
                 replica.staged.pop(file, None)
             case Pull(file, size, checksum, holders) if not replica.has_file(file, size, checksum):

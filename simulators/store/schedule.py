@@ -1,6 +1,7 @@
 """One seeded life of a cluster: first faults, for safety, and then calm, in which all must heal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from sheepgroup.store.options import StoreOptions
@@ -83,8 +84,21 @@ class Life:
         if listed != sorted(read.key for read in reads if read.value is not None):
             raise Violation(f"the last listing gave {listed}")
 
+    def end(self) -> None:
+        self.faults.heal()
+        self.read_everything()
+        self.faults.losses.check(self.clients.history)
+
 
 def schedule(world: World) -> None:
+    with random_life(world) as life:
+        life.begin()
+        life.misbehave()
+        life.end()
+
+
+@contextmanager
+def random_life(world: World) -> Iterator[Life]:
     choose = world.random.choice
     copies = choose((1, 2, 2, 3, 3))
     options = StoreOptions(grace_s=choose((0, 0, 0.3, 5)), tombstone_s=choose((0, 0, 1)))
@@ -99,11 +113,7 @@ def schedule(world: World) -> None:
     )
     life = Life(Cluster(site, min(max(copies + choose((0, 1, 2, 3)), 2), 5), copies), choose(harms))
     try:
-        life.begin()
-        life.misbehave()
-        life.faults.heal()
-        life.read_everything()
-        life.faults.losses.check(life.clients.history)
+        yield life
     finally:
         for host in site.hosts.values():
             host.crash()

@@ -5,8 +5,9 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from sheepgroup.store.core import health, keys, peering, vouching
+from sheepgroup.store.core import data_report, health, keys, peering, vouching
 from sheepgroup.store.core.node import NodeCore
+from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.router import Router
 from sheepgroup.store.core.shard import View
 from sheepgroup.store.core.writes import Writes
@@ -15,6 +16,7 @@ from sheepgroup.store.placement import Layout
 from sheepgroup.store.replica import Replica
 from sheepgroup.testing.linearizability import NotLinearizable
 from simulators.store.disk import Disk
+from simulators.store.health_schedule import health_schedule
 from simulators.store.schedule import schedule
 from simulators.world import Violation, World, run_batch
 
@@ -24,7 +26,13 @@ def test_every_key_is_linearizable_and_the_store_heals():
     run_batch(schedule, quick=200)
 
 
-def test_a_seed_always_gives_the_same_run():
+@pytest.mark.soak
+def test_what_health_and_can_stop_promise_is_true():
+    run_batch(health_schedule, quick=100)
+
+
+@pytest.mark.parametrize("schedule", [schedule, health_schedule])
+def test_a_seed_always_gives_the_same_run(schedule):
     first, second = World(7, tracing=True), World(7, tracing=True)
     schedule(first)
     schedule(second)
@@ -134,6 +142,18 @@ def promise_that_nothing_is_lost(patch):
     patch.setattr(health, "sole_holders", lambda *_: (set(), set()))
 
 
+def end_a_drain_at_once(patch):
+    dependencies = data_report._dependencies
+
+    def only_losses(*given):
+        found = dependencies(*given)
+        for each in found:
+            each.needed, each.held_shards = False, 0
+        return found
+
+    patch.setattr(data_report, "_dependencies", only_losses)
+
+
 def ignore_zones(patch):
     init = Layout.__init__
     patch.setattr(
@@ -164,6 +184,7 @@ def wait_for_removed_nodes(patch):
         (overlook_lost_terms, 68, NotLinearizable),
         (ignore_zones, 68, Violation),
         (promise_that_nothing_is_lost, 46, NotLinearizable),
+        (end_a_drain_at_once, 0, NotLinearizable),
         (accept_old_terms, 65, NotLinearizable),
         (show_unfinished_writes, 480, NotLinearizable),
     ],
@@ -174,3 +195,73 @@ def test_the_checkers_catch_a_planted_fault(plant, first_seed, verdict, monkeypa
         for seed in range(first_seed, 3000):
             with suppress(Violation if verdict is NotLinearizable else NotLinearizable):
                 schedule(World(seed))
+
+
+def send_no_probes(patch):
+    patch.setattr(Probes, "_needed_nodes", lambda _: set())
+
+
+def count_as_recovered(patch, state):
+    state_of = health.state_of
+    patch.setattr(health, "state_of", lambda shard: state_of(shard).replace(state, "recovered"))
+
+
+def count_peering_as_served(patch):
+    count_as_recovered(patch, "peering")
+    patch.setattr(data_report, "_PEERING_WAIT_S", 0)
+
+
+def count_deferred_as_recovered(patch):
+    count_as_recovered(patch, "deferred")
+
+
+def count_recovering_as_recovered(patch):
+    count_as_recovered(patch, "recovering")
+
+
+def hide_a_full_disk(patch):
+    make = data_report.make_report
+    patch.setattr(data_report, "make_report", lambda *given: make(*given[:2], given[2]._replace(space=0)))
+
+
+def stop_without_a_quorum(patch):
+    patch.setattr(data_report, "_needed_for_quorum", lambda _: [])
+
+
+def stop_the_last_node_of_an_old_set(patch):
+    patch.setattr(data_report, "_needed_to_peer", lambda *_: [])
+
+
+def never_end_recovery(patch):
+    make = data_report.make_report
+
+    def recovering(*given):
+        report = make(*given)
+        report.shards.recovering = report.shards.total
+        return report
+
+    patch.setattr(data_report, "make_report", recovering)
+
+
+@pytest.mark.parametrize(
+    ("plant", "first_seed", "verdict"),
+    [
+        (send_no_probes, 0, "health is ok, but"),
+        (count_peering_as_served, 0, "health is ok, but"),
+        (count_deferred_as_recovered, 0, "health is ok, but"),
+        (count_recovering_as_recovered, 0, "health is ok, but"),
+        (hide_a_full_disk, 0, "health is ok, but"),
+        (stop_without_a_quorum, 0, "was allowed to stop, but"),
+        (stop_the_last_node_of_an_old_set, 0, "was allowed to stop, but"),
+        (never_end_recovery, 0, "has healed, but"),
+    ],
+)
+def test_the_checkers_catch_a_planted_false_report(plant, first_seed, verdict, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=verdict):
+        for seed in range(first_seed, 3000):
+            try:
+                health_schedule(World(seed))
+            except (Violation, NotLinearizable) as found:
+                if verdict in str(found):
+                    raise
