@@ -19,7 +19,7 @@ from sheepgroup.daemon.settings import Configuration
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
-from sheepgroup.store.orders import Orders
+from sheepgroup.store.startup import StartupSettings
 lazy from sheepgroup.daemon.attachment import StorageAttachment
 lazy from sheepgroup.daemon.runner import Runner
 
@@ -55,7 +55,7 @@ class StoreProcess:
         settings = configuration.settings
         listen_host, _ = split_address(settings.listen)
         host, _ = split_address(runner.node.context.member.address)
-        orders = Orders(
+        startup = StartupSettings(
             node=daemon_address,
             credentials=credentials,
             listen=settings.store_listen or join_address(listen_host, 0),
@@ -64,7 +64,7 @@ class StoreProcess:
             log_format=settings.log_format,
             log_level=settings.log_level,
         )
-        self._tell(msgspec.json.encode(orders))
+        self._tell(msgspec.json.encode(startup))
         ended = asyncio.create_task(asyncio.to_thread(self._process.wait))
         watching = asyncio.create_task(_watch(ended, runner, attachment))
         try:

@@ -1,4 +1,4 @@
-"""`serve` runs this, with the store's folder as its argument. See `orders.py`."""
+"""`serve` runs this, with the store's folder as its argument. See `startup.py`."""
 
 import gc
 import os

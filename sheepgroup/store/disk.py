@@ -14,13 +14,13 @@ from typing import Any
 from sheepgroup.errors import Damaged, SheepgroupError, WrongState
 from sheepgroup.folders import make_folder, sync_folder, write_again
 from sheepgroup.rpc.group_pb2 import StorageReport
-from sheepgroup.store.core import vouching
+from sheepgroup.store.core import doubts
 from sheepgroup.store.core.data_report import DiskStatus
 from sheepgroup.store.files import Files, is_shortage
+from sheepgroup.store.index import APPLICATION_ID, FORMAT, Index, Superblock
 from sheepgroup.store.messages import Failure, Message, Refused, Request
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.replica import Replica
-from sheepgroup.store.shelf import APPLICATION_ID, FORMAT, Label, Shelf
 from sheepgroup.store.space import BALLAST_BYTES, FreeSpace, is_full, unless_full
 from sheepgroup.store.sync_times import SyncTimes
 from sheepgroup.store.term_file import TermFile, term_file_of
@@ -29,7 +29,7 @@ from sheepgroup.store.wal import BUSY_WAIT_S, check_wal, rewrite_wal, wal_of
 DATABASE = "store.db"
 DISK_ERRORS = (OSError, sqlite3.DatabaseError, Damaged)
 
-_UNSOUND = "unsound"
+_CORRUPT_FILE = "unsound"
 _PROBE_EVERY_S = 10.0
 _SPARE_PAGES = 4096
 _WAL_BYTES = 8 << 20
@@ -56,7 +56,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def _write_synced(path: Path, data: bytes) -> None:
-    """In place, so that it needs no room after the first time. It is skipped on a full disk."""
+    """Overwrites in place, which needs no room after the first time. It is skipped on a full disk."""
     is_new = not path.exists()
     with ExitStack() as stack:
         try:
@@ -96,7 +96,7 @@ class Disk:
                 self.space.drop_ballast()
             self._open()
             self._note_if_missing()
-            self.space.take_on_ballast()
+            self.space.create_ballast()
         except DISK_ERRORS as error:
             code = getattr(error, "sqlite_errorcode", None)
             busy = code == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError)
@@ -105,12 +105,12 @@ class Disk:
 
     def _open(self) -> None:
         path = self.folder / DATABASE
-        self._wal, unsound = wal_of(path), self.folder / _UNSOUND
-        if unsound.exists():
+        self._wal, corrupt = wal_of(path), self.folder / _CORRUPT_FILE
+        if corrupt.exists():
             raise SheepgroupError(
-                f"The store in {self.folder} is damaged: {unsound.read_text(errors='replace').strip()}; move "
+                f"The store in {self.folder} is damaged: {corrupt.read_text(errors='replace').strip()}; move "
                 "the store away, and the node will be filled from the other copies. If there are none, "
-                f"delete {unsound} and fetch what is left; it may lack keys."
+                f"delete {corrupt} and fetch what is left; it may lack keys."
             )
         rewrite_wal(path)
         check_wal(path)
@@ -128,24 +128,27 @@ class Disk:
         if not tables and (self.folder / "files").is_dir() and any((self.folder / "files").glob("*/*")):
             self._move_aside("without-database", ["files"])
         database.executescript(_SETTINGS)
-        self.shelf = Shelf(database)
-        self.replica = Replica(self.shelf, self.space)
+        self.index = Index(database)
+        self.replica = Replica(self.index, self.space)
         self.files = Files(self.folder)
         self._inode = path.stat().st_ino
 
     def _note_if_missing(self) -> None:
-        """This store may only stand in for the true one, whose disk is not mounted yet."""
-        label, marked = self.shelf.label, self._term_file
-        if label.node in ("", marked.node) and label.fence < marked.fence:
+        """Notes in `store.term` that the store is empty or old.
+
+        The true one may only be unmounted, and return.
+        """
+        superblock, marked = self.index.superblock, self._term_file
+        if superblock.node in ("", marked.node) and superblock.fence < marked.fence:
             self._write_term_file(marked.with_store_missing())
 
     def _write_term_file(self, content: TermFile) -> None:
         self._term_file = content
         _write_synced(term_file_of(self.folder), content.encode())
 
-    def mark_unsound(self, why: str) -> None:
-        """Keeps the store from opening again: until a scrub met the damage anew, it would answer wrongly."""
-        _write_synced(self.folder / _UNSOUND, f"{why}\n".encode(errors="replace"))
+    def mark_corrupt(self, why: str) -> None:
+        """Keeps the store from opening, since it would answer wrongly until a scrub met the damage."""
+        _write_synced(self.folder / _CORRUPT_FILE, f"{why}\n".encode(errors="replace"))
 
     def close(self) -> None:
         with suppress(*DISK_ERRORS):
@@ -166,30 +169,30 @@ class Disk:
 
     def enter(self, fence: int, term: int, lost_term: int) -> None:
         self.change(lambda: self.replica.enter(fence, term, lost_term))
-        self._write_term_file(self._term_file.of(self.shelf.label.node)._replace(fence=fence))
+        self._write_term_file(self._term_file.of(self.index.superblock.node)._replace(fence=fence))
 
     def marked_fence(self) -> int:
-        """Of the last term in which this node's store took part, as noted outside the store."""
-        return self._term_file.of(self.shelf.label.node).fence
+        """The fence of the last term in which this node's store took part, according to `store.term`."""
+        return self._term_file.of(self.index.superblock.node).fence
 
-    def missing_fences(self) -> tuple[int, ...]:
-        return self._term_file.of(self.shelf.label.node).missing
+    def store_missing_at(self) -> tuple[int, ...]:
+        return self._term_file.of(self.index.superblock.node).store_missing_at
 
     def give_up(self, term: int) -> None:
-        """The node was declared lost in this term. Its old data must not come back, and is set aside."""
-        old = self.shelf.label
-        if any(tally.rows for tally in self.shelf.tallies.values()):
+        """Moves the data aside: the node was removed in this term, and its old values must not return."""
+        old = self.index.superblock
+        if any(summary.rows for summary in self.index.summaries.values()):
             with self._replacing:
                 self._database.close()
                 database = sorted(path.name for path in self.folder.glob(f"{DATABASE}*"))
                 self._move_aside("removed", [*database, "files"])
                 self._open()
-        self.relabel(vouching.given_up(old, term))
+        self.save_superblock(doubts.given_up(old, term))
 
-    def relabel(self, label: Label) -> None:
+    def save_superblock(self, superblock: Superblock) -> None:
         def save() -> None:
-            self.shelf.label = label
-            self.shelf.save_label()
+            self.index.superblock = superblock
+            self.index.save_superblock()
 
         self.change(save)
 
@@ -200,11 +203,11 @@ class Disk:
             try:
                 with self._writing():
                     result = work()
-                    self._sync_times.time(self.shelf.commit)
+                    self._sync_times.time(self.index.commit)
             except sqlite3.OperationalError as error:
                 if not is_full(error):
                     raise
-                self.shelf.rollback()
+                self.index.rollback()
                 self.replica.staged.update(staged)
                 if not last_try:
                     self.space.drop_ballast()
@@ -236,7 +239,7 @@ class Disk:
             self._database.execute("PRAGMA wal_checkpoint(RESTART)")
 
     def handle(self, requests: Sequence[Request[Any]]) -> list[Message]:
-        """The answers, which are safe to give: what they acknowledge is synced."""
+        """Handles the requests in one transaction. What the answers acknowledge is synced."""
         self.space.measure()
         try:
             return self.change(lambda: [self.replica.handle(request) for request in requests])
@@ -246,13 +249,13 @@ class Disk:
             return [self.handle([request])[0] for request in requests]
 
     def sweep(self, most: int = 256) -> list[int]:
-        """Unlinks files that no row has. Closing the descriptors that it returns frees them, slowly."""
+        """Unlinks files that no row uses. Closing the returned descriptors frees the space, slowly."""
         self.replica.files_changed = False
         skipped = self.replica.staged.keys() | self.files.stuck
-        names = [name for name in self.shelf.loose_files(most + len(skipped)) if name not in skipped][:most]
+        names = [name for name in self.index.orphan_files(most + len(skipped)) if name not in skipped][:most]
         gone, descriptors = self.files.unlink(names)
         with suppress(Refused):
-            self.change(lambda: self.shelf.forget_files(gone))
+            self.change(lambda: self.index.forget_files(gone))
             # After a shortage of descriptors, going on at once would only spin.
             progress = bool(gone) or not self.files.stuck.isdisjoint(names)
             self.replica.files_changed = len(names) == most and progress
@@ -264,7 +267,7 @@ class Disk:
         spare_pages = _SPARE_PAGES if self.space.fits(_SPARE_PAGES << 12) else 0
         (free_pages,) = self._database.execute("PRAGMA freelist_count").fetchone()
         if free_pages <= spare_pages:
-            self.space.take_on_ballast()
+            self.space.create_ballast()
             return False
         with suppress(Refused):
             self.change(lambda: self._database.executescript("PRAGMA incremental_vacuum(512)"))
@@ -280,8 +283,8 @@ class Disk:
                 raise
 
     def status(self) -> DiskStatus:
-        total = self.shelf.total
-        return DiskStatus(total.hollow, self.space.check(total.size), self._sync_times.slowest_s())
+        total = self.index.total
+        return DiskStatus(total.missing, self.space.check(total.size), self._sync_times.slowest_s())
 
     def report(self) -> StorageReport:
         """Runs in a thread. It raises, or hangs, if the disk has failed."""
@@ -295,4 +298,4 @@ class Disk:
                 self._probe()
         except OSError as error:
             raise SheepgroupError(f"cannot use {self.folder}: {cause_of(error)}") from None
-        return StorageReport(used_bytes=self.shelf.total.size, free_bytes=disk.f_bavail * disk.f_frsize)
+        return StorageReport(used_bytes=self.index.total.size, free_bytes=disk.f_bavail * disk.f_frsize)

@@ -27,7 +27,7 @@ class Link:
     """Answers each request once: with the peer's answer, or with a refusal if none comes."""
 
     def __init__(
-        self, peer: Node, credentials: Credentials, patience_s: float, answered: Callable[[], None]
+        self, peer: Node, credentials: Credentials, timeout_s: float, answered: Callable[[], None]
     ) -> None:
         self.peer = peer
         self.closed = asyncio.Event()
@@ -36,7 +36,7 @@ class Link:
         self.peers: StorePeerAsyncStub = StorePeerStub(self._channel)
         self.stage: grpc.aio.StreamUnaryMultiCallable[bytes, bytes] = self._channel.stream_unary(_STAGE)
         """`peers.Stage` for parts that are encoded already, since each goes to several nodes."""
-        self._patience_s, self._answered = patience_s, answered
+        self._timeout_s, self._answered = timeout_s, answered
         self._loop = asyncio.get_running_loop()
         self._tags = itertools.count()
         self._requests = Multiplexer[_Request, Respond]()
@@ -45,10 +45,10 @@ class Link:
 
     def send(self, fence: int, message: bytes, respond: Respond, *, slow: bool) -> None:
         tag = next(self._tags)
-        deadline = math.inf if slow else time.monotonic() + self._patience_s
+        deadline = math.inf if slow else time.monotonic() + self._timeout_s
         self._requests.send(tag, (fence, tag, message), len(message), respond, deadline)
         self._stream = self._stream or asyncio.create_task(self._exchange())
-        self._timer = self._timer or self._loop.call_later(self._patience_s, self._expire)
+        self._timer = self._timer or self._loop.call_later(self._timeout_s, self._expire)
 
     async def close(self) -> None:
         self.closed.set()

@@ -22,8 +22,8 @@ from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_S
 from sheepgroup.store.disk import DISK_ERRORS, Disk, cause_of
 from sheepgroup.store.messages import Refused
 from sheepgroup.store.node import StorageNode
-from sheepgroup.store.orders import Orders
 from sheepgroup.store.service import PeerService, StoreService
+from sheepgroup.store.startup import StartupSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 def main(folder: Path) -> int:
     if not (line := sys.stdin.readline()):
         return 0  # The daemon could not start, and has said why.
-    orders = msgspec.json.decode(line, type=Orders)
+    startup = msgspec.json.decode(line, type=StartupSettings)
     start_logging("store")
-    set_log_style(orders.log_format, orders.log_level)
+    set_log_style(startup.log_format, startup.log_level)
     follow_log_styles(sys.stdin)
     # Requests make many short-lived objects and no cycles.
     gc.freeze()
@@ -41,7 +41,7 @@ def main(folder: Path) -> int:
     gc.enable()
     allow_many_clients()
     try:
-        asyncio.new_event_loop().run_until_complete(_serve(folder, orders))
+        asyncio.new_event_loop().run_until_complete(_serve(folder, startup))
     except SheepgroupError as error:
         log.error("%s", error)
         return error.exit_status
@@ -58,19 +58,19 @@ def _published_host(listen: str, advertise: str) -> str:
     return host
 
 
-async def _serve(folder: Path, orders: Orders) -> None:
-    host = _published_host(orders.listen, orders.advertise)
+async def _serve(folder: Path, startup: StartupSettings) -> None:
+    host = _published_host(startup.listen, startup.advertise)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     async with AsyncExitStack() as stack:
-        disk = Disk(folder, orders.options)
+        disk = Disk(folder, startup.options)
         stack.callback(disk.close)
         daemon = await stack.enter_async_context(
-            AsyncClient(orders.node, orders.credentials, keepalive=False)
+            AsyncClient(startup.node, startup.credentials, keepalive=False)
         )
-        server, port = make_server(orders.listen, daemon.credentials)
-        node = StorageNode(disk, daemon, orders.options)
+        server, port = make_server(startup.listen, daemon.credentials)
+        node = StorageNode(disk, daemon, startup.options)
         from_term = await _start(node, daemon)
         add_StoreServicer_to_server(StoreService(node), server)  # type: ignore[arg-type]
         add_StorePeerServicer_to_server(PeerService(node), server)  # type: ignore[arg-type]
@@ -86,10 +86,10 @@ async def _serve(folder: Path, orders: Orders) -> None:
 
 async def _start(node: StorageNode, daemon: AsyncClient) -> int:
     """Checks the store against the node beside it, and returns the term from which to read the epochs."""
-    info, disk, label = await daemon.info(), node.disk, node.disk.shelf.label
-    if label.node and label.node != info.node.id:
+    info, disk, superblock = await daemon.info(), node.disk, node.disk.index.superblock
+    if superblock.node and superblock.node != info.node.id:
         raise WrongState(
-            f"The store in {disk.folder} belongs to the node {label.node}, not to {info.node.name}. "
+            f"The store in {disk.folder} belongs to the node {superblock.node}, not to {info.node.name}. "
             "Put it back beside that node's files, or move it away."
         )
     async with aclosing(daemon.watch()) as events:
@@ -102,15 +102,15 @@ async def _start(node: StorageNode, daemon: AsyncClient) -> int:
         from_term = node.core.start(info.node.id, state.term)
     except (*DISK_ERRORS, Refused) as error:
         raise SheepgroupError(f"Cannot open the store in {disk.folder}: {cause_of(error)}.") from None
-    checked = disk.shelf.label
-    if checked.lost_through > label.lost_through:
-        how = "an old copy" if label.node else "empty"
+    checked = disk.index.superblock
+    if checked.lost_through > superblock.lost_through:
+        how = "an old copy" if superblock.node else "empty"
         log.warning("The store in %s is %s, so it vouches for no earlier data.", disk.folder, how)
-    elif checked.missed != label.missed:
+    elif checked.missed != superblock.missed:
         log.warning("The store in %s is back, after the node ran without it.", disk.folder)
-    elif label.node and checked.copied != label.copied:
+    elif superblock.node and checked.copied != superblock.copied:
         log.warning("The store in %s was copied or restored; it waits to meet the other copies.", disk.folder)
-    elif checked.interrupted != label.interrupted:
+    elif checked.interrupted != superblock.interrupted:
         log.info("The store in %s did not stop cleanly; it waits to meet the other copies.", disk.folder)
     return from_term
 

@@ -10,7 +10,7 @@ from sheepgroup.codec import Codec
 STAMP_BYTES = 12
 COUNT_BITS = 48
 
-Spans = tuple[tuple[int, int], ...]
+TermRanges = tuple[tuple[int, int], ...]
 """Runs of terms, each as its first and its last."""
 
 
@@ -44,7 +44,7 @@ class Row(Value, frozen=True):
 
     key: str
     stamp: bytes
-    """The greatest wins. A row is never copied with its stamp: it is written anew, with a fresh one."""
+    """The greatest wins. Recovery never copies a stamp: it writes the row to all replicas with a new one."""
     version: bytes
     """The stamp with which this value was first written. It identifies the bytes."""
     deleted: bool
@@ -63,42 +63,45 @@ class ReplicaSet(Value, frozen=True):
     term: int
     nodes: tuple[str, ...]
     until: int = 0
-    """The last term in which it may have served, as `term` is the first; 0 if that is not known."""
+    """The last term in which the set may have served, as `term` is the first; 0 if that is not known."""
     left_out: tuple[str, ...] = ()
-    """Its nodes that a forced start has since gone without."""
+    """The nodes of the set that a later forced start went on without."""
 
 
-class Lineage(Value, frozen=True):
-    """Where a shard's data may be, as its primary worked out in term `at`."""
+class ShardHistory(Value, frozen=True):
+    """The past replica sets of a shard, as its primary worked them out in term `at`.
+
+    They may have its data.
+    """
 
     at: int = 0
     last: tuple[str, ...] = ()
     """The replicas in that term."""
-    whole: int = 0
-    """The last term in which each replica held everything; 0 if there was none, or all those are lost."""
+    last_clean: int = 0
+    """The last term in which each replica had all the data; 0 if none, or if all those nodes are lost."""
     sets: tuple[ReplicaSet, ...] = ()
-    """The replicas of term `whole`, and each later set that may have taken writes."""
+    """The replicas of term `last_clean`, and each later set that may have taken writes."""
     absent_since_ms: int = 0
     """Since when a node of the first set has been away."""
     collected: bytes = b""
     """No tombstone with a greater stamp has been collected."""
 
 
-class Tally(Struct, array_like=True, gc=False):
+class ShardSummary(Struct, array_like=True, gc=False):
     """What one node has of one shard."""
 
     rows: int = 0
     tombstones: int = 0
-    hollow: int = 0
+    missing: int = 0
     """Rows whose bytes this node lacks."""
     size: int = 0
     digest: int = 0
     """Equal on two nodes if their rows have the same stamps."""
     collected: bytes = b""
-    """The greatest stamp of a tombstone that this very copy has dropped."""
+    """The greatest stamp of a tombstone that this node itself has dropped."""
 
-    def matches(self, other: Tally) -> bool:
-        return (self.rows, self.hollow, self.digest) == (other.rows, other.hollow, other.digest)
+    def matches(self, other: ShardSummary) -> bool:
+        return (self.rows, self.missing, self.digest) == (other.rows, other.missing, other.digest)
 
 
 class Failure(IntEnum):
@@ -139,65 +142,68 @@ class Done(Message, frozen=True):
     """The work was cut short to keep the node responsive; ask again."""
     full: bool = False
     """The node has reached its reserve of free space."""
-    hollow: bool = False
+    missing: bool = False
     """The row was saved without its bytes."""
 
 
 # From a primary to any node's disk.
 
 
-class Report(Message, frozen=True):
+class PeerInfo(Message, frozen=True):
     lost_through: int
-    """This node's data cannot vouch for this term or an earlier one."""
-    lineages: dict[int, Lineage]
-    tallies: dict[int, Tally]
+    """This node may have lost any write of this term or an earlier one."""
+    histories: dict[int, ShardHistory]
+    summaries: dict[int, ShardSummary]
     full: bool = False
-    copied: Spans = ()
+    copied: TermRanges = ()
     """The terms whose writes it may lack, because its files were copied then and may be an old backup."""
-    interrupted: Spans = ()
+    interrupted: TermRanges = ()
     """The same, because it crashed or was dropped then, which is how a rolled-back snapshot looks."""
-    missed: Spans = ()
+    missed: TermRanges = ()
     """The terms in which the store was not in its place, and the node ran with another."""
 
 
-class Query(Request[Report], frozen=True):
+class Query(Request[PeerInfo], frozen=True):
     shards: tuple[int, ...]
 
 
-class Record(Request[Done], frozen=True):
-    lineages: dict[int, Lineage]
+class SaveHistories(Request[Done], frozen=True):
+    histories: dict[int, ShardHistory]
 
 
 class Release(Request[Done], frozen=True):
-    """Drops a copy of a shard that is whole elsewhere."""
+    """Drops a stray copy of a shard that is clean on its replicas."""
 
     shard: int
-    lineage: Lineage
+    history: ShardHistory
 
 
 class Found(Message, frozen=True):
     row: Row | None
-    hollow: bool = False
+    missing: bool = False
     data: bytes | None = None
 
 
 class Lookup(Request[Found], frozen=True):
     key: str
     with_data: bool = False
-    bar: bytes = b""
-    """From now on, refuse the shard's writes up to this stamp: one that was given up on may yet arrive."""
+    reject_through: bytes = b""
+    """From now on, refuse the shard's writes up to this stamp: one that timed out may yet arrive."""
 
 
 class Save(Request[Done], frozen=True):
-    """The bytes are `data`, a staged file, or those that the node has already under the same version."""
+    """Stores a row. Its bytes are `data`, a staged file, or those that the node has of the same version."""
 
     row: Row
     data: bytes | None = None
-    may_be_hollow: bool = False
+    may_be_missing: bool = False
 
 
-class Room(Request[Done], frozen=True):
-    """Is refused if so many bytes do not fit. With no size it only confirms the term."""
+class CheckSpace(Request[Done], frozen=True):
+    """Is refused if so many bytes do not fit.
+
+    With no size it only shows that the node is up and in this term.
+    """
 
     size: int | None = None
 
@@ -209,7 +215,7 @@ class Collect(Request[Done], frozen=True):
 
 class Stamps(Message, frozen=True):
     entries: list[tuple[str, bytes, bool, bool]]
-    """Key, stamp, deleted, hollow."""
+    """For each row: its key, its stamp, whether it is a tombstone, and whether its bytes are missing."""
     through: str | None
     """The last key that was looked at, or None at the end."""
 
@@ -239,7 +245,7 @@ class ScanTombstones(Request[Rows], frozen=True):
     limit: int
 
 
-# Chores: slow work on files, which a node does beside its other requests.
+# Jobs: work that a node does beside its other requests, mostly because it is slow.
 
 
 class Pull(Request[Done], frozen=True):
@@ -262,7 +268,7 @@ class ScrubNow(Request[Done], frozen=True):
     pass
 
 
-class Preview(Request[Report], frozen=True):
+class Preview(Request[PeerInfo], frozen=True):
     """What the node would say of all shards after a forced start into this term.
 
     It changes nothing, so it is answered whatever term the node is in.
@@ -274,8 +280,8 @@ class Preview(Request[Report], frozen=True):
 # To a primary, about all its shards or one.
 
 
-class Suspect(Request[Done], frozen=True):
-    """A copy in this shard was found damaged."""
+class CompareShard(Request[Done], frozen=True):
+    """A copy in this shard was found damaged, or good after all."""
 
     shard: int
 
@@ -286,7 +292,7 @@ class ListShards(Request[Rows], frozen=True):
     limit: int
 
 
-class Figures(Message, frozen=True):
+class Stats(Message, frozen=True):
     counts: dict[str, int]
     """By the names of the fields in StoreHealth or CheckResult."""
     troubles: list[str]
@@ -295,19 +301,28 @@ class Figures(Message, frozen=True):
     seconds_left: float = 0
 
 
-class Inspect(Request[Figures], frozen=True):
+class GetStats(Request[Stats], frozen=True):
     without: str = ""
 
 
-class Audit(Request[Figures], frozen=True):
+class CompareAll(Request[Stats], frozen=True):
     pass
 
 
 DiskRequest = (
-    Query | Record | Release | Lookup | Save | Room | Collect | ScanShard | ScanPrefix | ScanTombstones
+    Query
+    | SaveHistories
+    | Release
+    | Lookup
+    | Save
+    | CheckSpace
+    | Collect
+    | ScanShard
+    | ScanPrefix
+    | ScanTombstones
 )
-Chore = Pull | Discard | ScrubNow | Preview
-PrimaryRequest = Suspect | ListShards | Inspect | Audit
+Job = Pull | Discard | ScrubNow | Preview
+PrimaryRequest = CompareShard | ListShards | GetStats | CompareAll
 
-REQUESTS = Codec[Request[Any]](DiskRequest | Chore | PrimaryRequest)
-ANSWERS = Codec[Message](Refusal | Done | Report | Found | Stamps | Rows | Figures)
+REQUESTS = Codec[Request[Any]](DiskRequest | Job | PrimaryRequest)
+ANSWERS = Codec[Message](Refusal | Done | PeerInfo | Found | Stamps | Rows | Stats)

@@ -13,7 +13,7 @@ from sheepgroup.client.metrics import RequestMetrics
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc.store_pb2 import ShardMap
-from sheepgroup.store.anchor import Anchor
+from sheepgroup.store.copy_marker import CopyMarker
 from sheepgroup.store.core.node import NodeCore, TermReader
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.router import Call
@@ -22,7 +22,7 @@ from sheepgroup.store.forecaster import answer_forecast
 from sheepgroup.store.links import Link
 from sheepgroup.store.messages import (
     REQUESTS,
-    Audit,
+    CompareAll,
     Discard,
     Done,
     Failure,
@@ -36,8 +36,8 @@ from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.scrub import Scrub
 from sheepgroup.store.transfers import Transfers, close_all
 
-_SLOW_REQUESTS = (Pull, ScrubNow, Audit)
-_TIDY_AFTER_S = 0.2
+_SLOW_REQUESTS = (Pull, ScrubNow, CompareAll)
+_RECLAIM_AFTER_S = 0.2
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ log = logging.getLogger(__name__)
 class StorageNode:
     def __init__(self, disk: Disk, daemon: AsyncClient, options: StoreOptions) -> None:
         self.disk = disk
-        self.core = NodeCore(self, disk, Anchor(disk), options, SystemRandom())
-        self.router, self.turn, self.fail = self.core.router, self.core.turn, self.core.fail
+        self.core = NodeCore(self, disk, CopyMarker(disk), options, SystemRandom())
+        self.router, self.run_once, self.fail = self.core.router, self.core.run_once, self.core.fail
         self.transfers = Transfers(disk, options, self.link_to, self.core.after_disk_work)
         self.serving = asyncio.Event()
         self.map = ShardMap()
@@ -58,12 +58,12 @@ class StorageNode:
         self._scrub = Scrub(disk, self.transfers, options, self.core.after_disk_work)
         # Grace times and tombstones go by the date, but a step of the clock must not stall a timer.
         self._clock_offset = time.time() - self._loop.time()
-        self._patience_s = 10.0
+        self._timeout_s = 10.0
         self._members: dict[str, group.Node] = {}
         self._links: dict[str, Link] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._tidying = False
+        self._reclaiming = False
 
     @property
     def state(self) -> group.State:
@@ -72,15 +72,15 @@ class StorageNode:
     def begin(self, attachment: AsyncAttachment) -> None:
         self._attachment = attachment
         self.disk.space.name = attachment.name
-        self._patience_s = max(3 * attachment.timeout_s, 5)
+        self._timeout_s = max(3 * attachment.timeout_s, 5)
         self.disk.replica.files_changed = True
         self.core.after_disk_work()
-        self._spawn(self._scrub.slowly())
+        self._spawn(self._scrub.run_in_background())
 
     def report(self) -> group.StorageReport:
         """Runs in a thread, so it reads only counters."""
-        report, total, recovered = self.disk.report(), self.disk.shelf.total, self.router.recovery_totals
-        report.metrics.objects = max(total.rows - total.tombstones - total.hollow, 0)
+        report, total, recovered = self.disk.report(), self.disk.index.total, self.router.recovery_totals
+        report.metrics.objects = max(total.rows - total.tombstones - total.missing, 0)
         report.metrics.operations.extend(self.requests.operations())
         report.metrics.recovered_objects, report.metrics.recovered_bytes = recovered.objects, recovered.size
         return report
@@ -123,7 +123,7 @@ class StorageNode:
     def link_to(self, node_id: str) -> Link | None:
         if node_id not in self._links and node_id in self._members and node_id != self.router.node:
             self._links[node_id] = Link(
-                self._members[node_id], self._daemon.credentials, self._patience_s, self.turn
+                self._members[node_id], self._daemon.credentials, self._timeout_s, self.run_once
             )
         return self._links.get(node_id)
 
@@ -144,8 +144,8 @@ class StorageNode:
             assert link
             link.send(fence, encoded, respond, slow=isinstance(request, _SLOW_REQUESTS))
 
-    def start_chore(self, call: Call) -> None:
-        self._spawn(self._do_chore(call))
+    def start_job(self, call: Call) -> None:
+        self._spawn(self._do_job(call))
 
     def sync_soon(self) -> None:
         self._loop.call_soon(self.core.sync)
@@ -176,9 +176,9 @@ class StorageNode:
     def disk_changed(self, damaged_keys: list[str]) -> None:
         for key in damaged_keys:
             log.warning("This node's copy of %r is damaged; it will be replaced with a good one.", key)
-        if not self._tidying:
-            self._tidying = True
-            self._spawn(self._tidy())
+        if not self._reclaiming:
+            self._reclaiming = True
+            self._spawn(self._reclaim_space())
 
     def failed(self, error: BaseException) -> None:
         self.serving.clear()
@@ -187,13 +187,13 @@ class StorageNode:
         if not self.failure.done():
             self.failure.set_result(error)
 
-    async def _tidy(self) -> None:
-        await asyncio.sleep(_TIDY_AFTER_S)
+    async def _reclaim_space(self) -> None:
+        await asyncio.sleep(_RECLAIM_AFTER_S)
         while self.disk.replica.files_changed or self.disk.shrink():
             await asyncio.to_thread(close_all, self.disk.sweep())
-        self._tidying = False
+        self._reclaiming = False
 
-    async def _do_chore(self, call: Call) -> None:
+    async def _do_job(self, call: Call) -> None:
         answer: object = Done()
         match call.request:
             case Pull() as pull:
@@ -207,7 +207,7 @@ class StorageNode:
             case ReadTerms(first, last):
                 answer = await self._read_terms(first, last)
         call.respond(answer)
-        self.turn()
+        self.run_once()
 
     async def _read_terms(self, first: int, last: int) -> list[Term] | Refusal:
         terms, reader = [], TermReader()

@@ -11,7 +11,7 @@ from sheepgroup.store_protocol import SHARDS
 lazy from sheepgroup.rpc.group_pb2 import Epoch
 
 
-class Seat(NamedTuple):
+class StorageMember(NamedTuple):
     """A member that has a storage node."""
 
     id: str
@@ -25,25 +25,25 @@ class Seat(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)  # More than any driver has members, or each term would miss every time.
-def _scores(seat: Seat, shards: int) -> tuple[float, ...]:
-    """For each shard, a number that is the greatest of all seats' in proportion to the weight."""
-    numbers = struct.unpack(f">{shards}Q", hashlib.shake_128(seat.id.encode()).digest(8 * shards))
-    return tuple(seat.weight * (-1 / math.log(((number >> 12) + 0.5) / 2**52)) for number in numbers)
+def _scores(member: StorageMember, shards: int) -> tuple[float, ...]:
+    """For each shard, a number that is the greatest of all members' in proportion to the weight."""
+    numbers = struct.unpack(f">{shards}Q", hashlib.shake_128(member.id.encode()).digest(8 * shards))
+    return tuple(member.weight * (-1 / math.log(((number >> 12) + 0.5) / 2**52)) for number in numbers)
 
 
 class Layout:
     """The placement under one set of members. Terms with the same members share one."""
 
-    def __init__(self, seats: Iterable[Seat], copies: int, shards: int = SHARDS) -> None:
-        self.seats = tuple(seats)
+    def __init__(self, storage_members: Iterable[StorageMember], copies: int, shards: int = SHARDS) -> None:
+        self.storage_members = tuple(storage_members)
         self.copies = copies
         self.shards = shards
         self.quorum = copies - copies // 2
         """The fewest replicas with which a shard is written or read."""
-        self.present = frozenset(seat.id for seat in self.seats)
+        self.present = frozenset(member.id for member in self.storage_members)
         # Of equal scores the first wins.
-        self._bidders = sorted((seat for seat in self.seats if seat.weight), reverse=True)
-        self._scores = [_scores(seat, shards) for seat in self._bidders]
+        self._weighted = sorted((member for member in self.storage_members if member.weight), reverse=True)
+        self._scores = [_scores(member, shards) for member in self._weighted]
         self._replicas: dict[int, tuple[str, ...]] = {}
 
     def replicas(self, shard: int) -> tuple[str, ...]:
@@ -53,8 +53,8 @@ class Layout:
         bids = [scores[shard] for scores in self._scores]
         by_zone: dict[tuple[str, str], str] = {}
         for place in sorted(range(len(bids)), key=bids.__getitem__, reverse=True):
-            seat = self._bidders[place]
-            by_zone.setdefault(seat.failure_domain, seat.id)
+            member = self._weighted[place]
+            by_zone.setdefault(member.failure_domain, member.id)
             if len(by_zone) == self.copies:
                 break
         chosen = self._replicas[shard] = tuple(by_zone.values())
@@ -63,18 +63,23 @@ class Layout:
     @functools.cached_property
     def primaries(self) -> list[str]:
         """By shard. Each new term waits for these, so they are found without ranking the other replicas."""
-        if not self._bidders:
+        if not self._weighted:
             # A shard with no replica still has a primary, to say why it is unavailable.
-            return [self.seats[0].id] * self.shards
-        return [self._bidders[bids.index(max(bids))].id for bids in zip(*self._scores, strict=True)]
+            return [self.storage_members[0].id] * self.shards
+        return [self._weighted[bids.index(max(bids))].id for bids in zip(*self._scores, strict=True)]
 
 
-def seats_of(epoch: Epoch) -> tuple[Seat, ...]:
-    return tuple(Seat(node.id, node.zone, node.weight) for node in epoch.members if node.store_address)
+def storage_members_of(epoch: Epoch) -> tuple[StorageMember, ...]:
+    return tuple(
+        StorageMember(node.id, node.zone, node.weight) for node in epoch.members if node.store_address
+    )
 
 
 def moved_share(before: Epoch, after: Epoch) -> float:
     """The share of the copies in `after`, from 0 to 1, that are on a node which had none in `before`."""
-    old, new = Layout(seats_of(before), before.copies), Layout(seats_of(after), after.copies)
+    old, new = (
+        Layout(storage_members_of(before), before.copies),
+        Layout(storage_members_of(after), after.copies),
+    )
     copies = [node not in old.replicas(shard) for shard in range(SHARDS) for node in new.replicas(shard)]
     return sum(copies) / len(copies) if copies else 0.0

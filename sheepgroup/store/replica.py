@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.store import messages as m
-from sheepgroup.store.messages import Done, Failure, Found, Lineage, Refusal, Row
-from sheepgroup.store.shelf import ELSEWHERE, HOLLOW, Entry, Label, Shelf
+from sheepgroup.store.index import MISSING, NOT_INLINE, Entry, Index, Superblock
+from sheepgroup.store.messages import Done, Failure, Found, Refusal, Row, ShardHistory
 from sheepgroup.store_protocol import SHARDS, shard_of
 
 _RELEASED_AT_ONCE = 500
@@ -20,14 +20,14 @@ class Space(Protocol):
         """Whether so many more bytes leave the reserve alone."""
 
     def take(self, size: int) -> bool:
-        """Accounts for a write that was let in before the reserve was reached; False if it cannot be had."""
+        """Accounts for a put that was accepted. It may use part of the reserve; False if that is gone."""
 
     def refuse(self) -> Refusal: ...
 
 
 class Replica:
-    def __init__(self, shelf: Shelf, space: Space, shards: int = SHARDS) -> None:
-        self.shelf = shelf
+    def __init__(self, index: Index, space: Space, shards: int = SHARDS) -> None:
+        self.index = index
         self.staged: dict[bytes, tuple[int, int]] = {}
         """The size and checksum of each file that is verified and synced, and waits for its row."""
         self.damaged: list[tuple[int, str]] = []
@@ -35,119 +35,129 @@ class Replica:
         self.restored: list[int] = []
         """The shard of each copy that was thought bad and has proved good, for the node to pass on."""
         self.files_changed = False
-        self._barred: dict[int, bytes] = {}
+        self._reject_through: dict[int, bytes] = {}
         self._space = space
         self._shards = shards
         self._handlers: dict[type, Callable[[Any], m.Message]] = {
             m.Query: self._query,
-            m.Record: self._record,
+            m.SaveHistories: self._save_histories,
             m.Release: self._release,
             m.Lookup: self.lookup,
             m.Save: self._save,
-            m.Room: self._room,
+            m.CheckSpace: self._check_space,
             m.Collect: self._collect,
             m.ScanShard: self._scan_shard,
             m.ScanPrefix: self._scan_prefix,
-            m.ScanTombstones: lambda scan: m.Rows(list(shelf.tombstones(scan.shard, scan.limit)), None),
+            m.ScanTombstones: lambda scan: m.Rows(list(index.tombstones(scan.shard, scan.limit)), None),
         }
 
     def handle(self, request: m.Request[Any]) -> m.Message:
         return self._handlers[type(request)](request)
 
     def enter(self, fence: int, term: int, lost_term: int) -> None:
-        """Commit this before acting in the term: a second life in it could use a stamp twice."""
-        self.shelf.label = replace(_label_on_entering(term, self.shelf.label, lost_term), fence=fence)
-        self.shelf.save_label()
-        # No sooner, so that a node which its group refuses can go back to the release that it came from.
-        self.shelf.migrate()
-        for shard, old in self.shelf.lineages.items():
-            if (new := _lineage_on_entering(term, old)) is not old:
-                self.shelf.save_lineage(shard, new)
+        """Commit this before acting in the term: to enter it again after a restart could reuse a stamp."""
+        self.index.superblock = replace(
+            _superblock_on_entering(term, self.index.superblock, lost_term), fence=fence
+        )
+        self.index.save_superblock()
+        # Not before it joins a term, so that a node which the group refuses can go back to its old release.
+        self.index.migrate()
+        for shard, old in self.index.histories.items():
+            if (new := _history_on_entering(term, old)) is not old:
+                self.index.save_history(shard, new)
 
-    def preview(self, term: int, label: Label, lost_term: int) -> m.Report:
-        """What a store with this label would answer for all shards, had it entered the term."""
-        lineages = {shard: _lineage_on_entering(term, each) for shard, each in self.shelf.lineages.items()}
-        return self._report(_label_on_entering(term, label, lost_term), lineages, {})
+    def preview(self, term: int, superblock: Superblock, lost_term: int) -> m.PeerInfo:
+        """What a store with this superblock would answer for all shards, had it entered the term."""
+        histories = {shard: _history_on_entering(term, each) for shard, each in self.index.histories.items()}
+        return self._peer_info(_superblock_on_entering(term, superblock, lost_term), histories, {})
 
-    def _query(self, query: m.Query) -> m.Report:
-        shelf = self.shelf
-        return self._report(
-            shelf.label,
-            {shard: shelf.lineages[shard] for shard in query.shards if shard in shelf.lineages},
-            {shard: replace(shelf.tallies[shard]) for shard in query.shards if shard in shelf.tallies},
+    def _query(self, query: m.Query) -> m.PeerInfo:
+        index = self.index
+        return self._peer_info(
+            index.superblock,
+            {shard: index.histories[shard] for shard in query.shards if shard in index.histories},
+            {shard: replace(index.summaries[shard]) for shard in query.shards if shard in index.summaries},
         )
 
-    def _report(self, label: Label, lineages: dict[int, Lineage], tallies: dict[int, m.Tally]) -> m.Report:
+    def _peer_info(
+        self, superblock: Superblock, histories: dict[int, ShardHistory], summaries: dict[int, m.ShardSummary]
+    ) -> m.PeerInfo:
         full = not self._space.fits(0)
-        return m.Report(
-            label.lost_through, lineages, tallies, full, label.copied, label.interrupted, label.missed
+        return m.PeerInfo(
+            superblock.lost_through,
+            histories,
+            summaries,
+            full,
+            superblock.copied,
+            superblock.interrupted,
+            superblock.missed,
         )
 
-    def _record(self, record: m.Record) -> Done:
-        for shard, lineage in record.lineages.items():
-            self._keep(shard, lineage)
+    def _save_histories(self, request: m.SaveHistories) -> Done:
+        for shard, history in request.histories.items():
+            self._merge_history(shard, history)
         return _DONE
 
-    def _keep(self, shard: int, lineage: Lineage) -> None:
-        if old := self.shelf.lineages.get(shard):
-            collected = max(old.collected, lineage.collected)
-            newest = lineage if (lineage.at, lineage.whole) > (old.at, old.whole) else old
-            lineage = newest if newest.collected == collected else replace(newest, collected=collected)
-        if lineage is not old:
-            self.shelf.save_lineage(shard, lineage)
+    def _merge_history(self, shard: int, history: ShardHistory) -> None:
+        if old := self.index.histories.get(shard):
+            collected = max(old.collected, history.collected)
+            newest = history if (history.at, history.last_clean) > (old.at, old.last_clean) else old
+            history = newest if newest.collected == collected else replace(newest, collected=collected)
+        if history is not old:
+            self.index.save_history(shard, history)
 
     def _release(self, release: m.Release) -> Done:
-        self._keep(release.shard, release.lineage)
-        for key, *_ in self.shelf.stamps(release.shard, "", _RELEASED_AT_ONCE):
-            self._replace(release.shard, self.shelf.find(key), None)
-        return Done(more=bool(self.shelf.tallies[release.shard].rows))
+        self._merge_history(release.shard, release.history)
+        for key, *_ in self.index.stamps(release.shard, "", _RELEASED_AT_ONCE):
+            self._replace(release.shard, self.index.find(key), None)
+        return Done(more=bool(self.index.summaries[release.shard].rows))
 
     def _replace(self, shard: int, old: Entry | None, new: Entry | None) -> None:
         if old and old.row.file:
             self.files_changed = True
-        self.shelf.replace(shard, old, new)
+        self.index.replace(shard, old, new)
 
     def lookup(self, lookup: m.Lookup) -> Found:
-        if lookup.bar:
+        if lookup.reject_through:
             shard = shard_of(lookup.key, self._shards)
-            self._barred[shard] = max(lookup.bar, self._barred.get(shard, b""))
-        entry = self.shelf.find(lookup.key)
+            self._reject_through[shard] = max(lookup.reject_through, self._reject_through.get(shard, b""))
+        entry = self.index.find(lookup.key)
         if not entry:
             return Found(None)
-        if not lookup.with_data or entry.body == HOLLOW or entry.row.deleted or entry.row.file:
-            return Found(entry.row, entry.body == HOLLOW)
-        data = self.shelf.data(entry)
+        if not lookup.with_data or entry.body == MISSING or entry.row.deleted or entry.row.file:
+            return Found(entry.row, entry.body == MISSING)
+        data = self.index.data(entry)
         if data is None:
-            self.condemn(entry.row)
+            self.mark_damaged(entry.row)
         return Found(entry.row, data is None, data)
 
-    def condemn(self, row: Row) -> None:
+    def mark_damaged(self, row: Row) -> None:
         """Notes that this node's bytes of the version are bad."""
-        entry = self.shelf.find(row.key)
-        if entry and entry.row.version == row.version and entry.body != HOLLOW:
+        entry = self.index.find(row.key)
+        if entry and entry.row.version == row.version and entry.body != MISSING:
             shard = shard_of(row.key, self._shards)
-            self.shelf.replace(shard, entry, Entry(entry.row, HOLLOW))
+            self.index.replace(shard, entry, Entry(entry.row, MISSING))
             self.staged.pop(row.file, None)
             self.damaged.append((shard, row.key))
 
-    def acquit(self, row: Row) -> None:
+    def mark_intact(self, row: Row) -> None:
         """Notes that a file which could not be read before has now been read whole, and is good."""
-        entry = self.shelf.find(row.key)
+        entry = self.index.find(row.key)
         if (
             entry
             and entry.row.file == row.file
-            and entry.body == HOLLOW
-            and self.shelf.owner(row.file) == row.key
+            and entry.body == MISSING
+            and self.index.owner(row.file) == row.key
         ):
             shard = shard_of(row.key, self._shards)
-            self.shelf.replace(shard, entry, Entry(entry.row, ELSEWHERE))
+            self.index.replace(shard, entry, Entry(entry.row, NOT_INLINE))
             self.restored.append(shard)
 
     def holder_of(self, file: bytes) -> Row | None:
         """The row that has this file, if the file is not known to be bad."""
-        key = self.shelf.owner(file)
-        entry = None if key is None else self.shelf.find(key)
-        return entry.row if entry and entry.body != HOLLOW else None
+        key = self.index.owner(file)
+        entry = None if key is None else self.index.find(key)
+        return entry.row if entry and entry.body != MISSING else None
 
     def has_file(self, file: bytes, size: int, checksum: int) -> bool:
         row = self.holder_of(file)
@@ -155,83 +165,83 @@ class Replica:
 
     def _save(self, save: m.Save) -> Done | Refusal:
         row, shard = save.row, shard_of(save.row.key, self._shards)
-        old = self.shelf.find(row.key)
-        lineage = self.shelf.lineages.get(shard)
-        latest = old.row.stamp if old else lineage.collected if lineage else b""
-        if row.stamp <= max(latest, self._barred.get(shard, b"")):
+        old = self.index.find(row.key)
+        history = self.index.histories.get(shard)
+        latest = old.row.stamp if old else history.collected if history else b""
+        if row.stamp <= max(latest, self._reject_through.get(shard, b"")):
             return Refusal(Failure.RETRY, "A later write has overtaken this one.")
         body = self._body(save, old)
         if isinstance(body, Refusal):
-            if not save.may_be_hollow:
+            if not save.may_be_missing:
                 return body
-            body = HOLLOW
+            body = MISSING
         self._replace(shard, old, Entry(row, body))
-        if row.file and body != HOLLOW:
+        if row.file and body != MISSING:
             self.staged.pop(row.file, None)
-        return Done(hollow=body == HOLLOW, full=not self._space.fits(0))
+        return Done(missing=body == MISSING, full=not self._space.fits(0))
 
     def _body(self, save: m.Save, old: Entry | None) -> int | Refusal:
         row = save.row
         if row.deleted:
-            return ELSEWHERE
-        if old and old.row.version == row.version and old.body != HOLLOW:
+            return NOT_INLINE
+        if old and old.row.version == row.version and old.body != MISSING:
             return old.body
         if row.file:
-            if self.has_file(row.file, row.size, row.crc32) and self.shelf.owner(row.file) in (None, row.key):
-                return ELSEWHERE
+            if self.has_file(row.file, row.size, row.crc32) and self.index.owner(row.file) in (None, row.key):
+                return NOT_INLINE
             return Refusal(Failure.DAMAGED, "The uploaded file is gone, or belongs to another key.")
         if save.data is None or crc32(save.data) != row.crc32:
             return Refusal(Failure.DAMAGED, "The bytes were damaged on their way to a replica.")
-        if (save.may_be_hollow and not self._space.fits(row.size)) or not self._space.take(row.size):
+        if (save.may_be_missing and not self._space.fits(row.size)) or not self._space.take(row.size):
             return self._space.refuse()
-        return self.shelf.add_data(save.data)
+        return self.index.add_data(save.data)
 
-    def _room(self, room: m.Room) -> Done | Refusal:
-        return _DONE if room.size is None or self._space.fits(room.size) else self._space.refuse()
+    def _check_space(self, request: m.CheckSpace) -> Done | Refusal:
+        return _DONE if request.size is None or self._space.fits(request.size) else self._space.refuse()
 
     def _collect(self, collect: m.Collect) -> Done:
-        entry, shard = self.shelf.find(collect.key), shard_of(collect.key, self._shards)
+        entry, shard = self.index.find(collect.key), shard_of(collect.key, self._shards)
         if entry and entry.row.stamp == collect.stamp:
-            self._keep(shard, Lineage(collected=collect.stamp))
+            self._merge_history(shard, ShardHistory(collected=collect.stamp))
             self._replace(shard, entry, None)
-            tally = self.shelf.tallies[shard]
-            tally.collected = max(tally.collected, collect.stamp)
+            summary = self.index.summaries[shard]
+            summary.collected = max(summary.collected, collect.stamp)
         return _DONE
 
     def _scan_shard(self, scan: m.ScanShard) -> m.Stamps:
-        entries = self.shelf.stamps(scan.shard, scan.after, scan.limit)
+        entries = self.index.stamps(scan.shard, scan.after, scan.limit)
         return m.Stamps(entries, entries[-1][0] if len(entries) == scan.limit else None)
 
     def _scan_prefix(self, scan: m.ScanPrefix) -> m.Rows:
-        found = self.shelf.scan(max(scan.prefix, scan.after and scan.after + "\0"), scan.limit)
+        found = self.index.scan(max(scan.prefix, scan.after and scan.after + "\0"), scan.limit)
         found = [each for each in found if each[0].startswith(scan.prefix)]
         shards = set(scan.shards)
         rows = [
-            replace(self.shelf.open_record(record), writes=())
-            for _, shard, record in found
+            replace(self.index.decode_row(request), writes=())
+            for _, shard, request in found
             if shard in shards
         ]
         return m.Rows(rows, found[-1][0] if len(found) == scan.limit else None)
 
 
-def _label_on_entering(term: int, label: Label, lost_term: int) -> Label:
-    """No doubt reaches into the term that is entered, though a forced start may use its number again."""
+def _superblock_on_entering(term: int, superblock: Superblock, lost_term: int) -> Superblock:
+    """Ends each range of doubted or lost terms before this one, whose writes the store will get."""
     return replace(
-        label,
-        lost_through=min(max(label.lost_through, lost_term), term - 1),
-        copied=_before(term, label.copied),
-        interrupted=_before(term, label.interrupted),
-        missed=_before(term, label.missed),
+        superblock,
+        lost_through=min(max(superblock.lost_through, lost_term), term - 1),
+        copied=_before(term, superblock.copied),
+        interrupted=_before(term, superblock.interrupted),
+        missed=_before(term, superblock.missed),
     )
 
 
-def _lineage_on_entering(term: int, old: Lineage) -> Lineage:
-    """A start that was forced from an older log uses term numbers again. Stored ones must stay older."""
+def _history_on_entering(term: int, old: ShardHistory) -> ShardHistory:
+    """Makes a history older than the term, since a start forced from an older log reuses term numbers."""
     if old.at < term:
         return old
     sets = tuple(replace(each, term=min(each.term, term - 1), until=0) for each in old.sets)
-    return replace(old, at=term - 1, whole=min(old.whole, term - 1), sets=sets)
+    return replace(old, at=term - 1, last_clean=min(old.last_clean, term - 1), sets=sets)
 
 
-def _before(term: int, spans: m.Spans) -> m.Spans:
+def _before(term: int, spans: m.TermRanges) -> m.TermRanges:
     return tuple((min(first, term - 1), min(last, term - 1)) for first, last in spans)

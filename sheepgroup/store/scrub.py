@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from sheepgroup.errors import Damaged, Unavailable
 from sheepgroup.rpc.store_pb2 import File
+from sheepgroup.store.core.throttle import Throttle
 from sheepgroup.store.disk import Disk
-from sheepgroup.store.messages import Lookup, Refused, Row, Tally
+from sheepgroup.store.index import Index
+from sheepgroup.store.messages import Lookup, Refused, Row, ShardSummary
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.store.shelf import Shelf
-from sheepgroup.store.transfers import Shortage, Throttle, Transfers
+from sheepgroup.store.transfers import Shortage, Transfers
 from sheepgroup.store_protocol import SHARDS, shard_of
 
 _PAGE_ROWS = 64
@@ -27,32 +28,37 @@ _LONGEST_WAIT_S = 30.0
 log = logging.getLogger(__name__)
 
 
-def _check_rows(shelf: Shelf, after: str, limit: int) -> list[Row]:
+def _check_rows(index: Index, after: str, limit: int) -> list[Row]:
     """Only a row's record has a checksum, and not the columns by which the row is found."""
     rows = []
-    for key, shard, record in shelf.scan(after and after + "\0", limit):
-        rows.append(row := shelf.open_record(record))
+    for key, shard, record in index.scan(after and after + "\0", limit):
+        rows.append(row := index.decode_row(record))
         if (key, shard) != (row.key, shard_of(row.key)):
             raise Damaged("a record in its database is filed under another key")
     return rows
 
 
-def _check_tally(shelf: Shelf, shard: int) -> None:
-    tally = shelf.tallies.get(shard) or Tally()
-    found = shelf.stamps(shard, "", tally.rows + 1)
+def _check_summary(index: Index, shard: int) -> None:
+    summary = index.summaries.get(shard) or ShardSummary()
+    found = index.stamps(shard, "", summary.rows + 1)
     tombstones = sum(deleted for _, _, deleted, _ in found)
-    hollow = sum(hollow and not deleted for _, _, deleted, hollow in found)
-    if (len(found), tombstones, hollow) != (tally.rows, tally.tombstones, tally.hollow):
+    missing = sum(missing and not deleted for _, _, deleted, missing in found)
+    if (len(found), tombstones, missing) != (summary.rows, summary.tombstones, summary.missing):
         raise Damaged(f"its database has other rows of shard {shard} than were written")
 
 
-def _check_stamps(shelf: Shelf, shard: int, after: str, limit: int) -> list[str]:
+def _check_stamps(index: Index, shard: int, after: str, limit: int) -> list[str]:
     """Checks the index by which recovery compares replicas, and returns the keys that it has met."""
-    found = shelf.stamps(shard, after, limit)
+    found = index.stamps(shard, after, limit)
     for key, stamp, *_ in found:
-        if not (entry := shelf.find(key)) or entry.row.stamp != stamp:
+        if not (entry := index.find(key)) or entry.row.stamp != stamp:
             raise Damaged("an index of its database disagrees with a record")
     return [key for key, *_ in found]
+
+
+async def _pace(throttle: Throttle | None, size: int) -> None:
+    """Even without a throttle it yields, so that the node goes on serving."""
+    await asyncio.sleep(throttle.reserve(size) if throttle else 0)
 
 
 class Scrub:
@@ -69,14 +75,14 @@ class Scrub:
             while after is not None:
                 after = await self._page(after, None)
 
-    async def slowly(self) -> None:
+    async def run_in_background(self) -> None:
         """Keeps its place on disk, so that restarts do not keep it from the last keys."""
-        throttle = Throttle(self._options.scrub_bytes_per_s)
+        throttle = Throttle(self._options.scrub_bytes_per_s, time.monotonic)
         while every_s := self._options.scrub_every_s:
-            label = self._disk.shelf.label
-            if not label.scrubbed_through:
-                await asyncio.sleep(min(label.scrubbed_ms / 1000 + every_s - time.time(), every_s))
-            after: str | None = label.scrubbed_through
+            superblock = self._disk.index.superblock
+            if not superblock.scrubbed_through:
+                await asyncio.sleep(min(superblock.scrubbed_ms / 1000 + every_s - time.time(), every_s))
+            after: str | None = superblock.scrubbed_through
             while after is not None:
                 note_at = time.monotonic() + _NOTE_EVERY_S
                 while after is not None and time.monotonic() < note_at:
@@ -85,16 +91,16 @@ class Scrub:
                     await asyncio.sleep(every_s if after is None else 0)
 
     def _note(self, after: str | None) -> bool:
-        label, now_ms = self._disk.shelf.label, time.time_ns() // 1_000_000
+        superblock, now_ms = self._disk.index.superblock, time.time_ns() // 1_000_000
         try:
-            self._disk.relabel(replace(label, scrubbed_through=after or "", scrubbed_ms=now_ms))
+            self._disk.save_superblock(replace(superblock, scrubbed_through=after or "", scrubbed_ms=now_ms))
         except Refused:
             return False
         return True
 
     async def _page(self, after: str, throttle: Throttle | None) -> str | None:
         with self._checking_database():
-            rows = _check_rows(self._disk.shelf, after, _PAGE_ROWS)
+            rows = _check_rows(self._disk.index, after, _PAGE_ROWS)
         self._disk.handle([Lookup(row.key, with_data=True) for row in rows if not row.file])
         if self._disk.replica.damaged:
             self._disk_changed()
@@ -102,7 +108,7 @@ class Scrub:
             if row.file:
                 await self._file(row, throttle)
         cost = sum(_LEAST_COST_BYTES if row.file else max(row.size, _LEAST_COST_BYTES) for row in rows)
-        await (throttle.admit(cost) if throttle else asyncio.sleep(0))
+        await _pace(throttle, cost)
         if len(rows) == _PAGE_ROWS:
             return rows[-1].key
         for shard in range(SHARDS):
@@ -111,11 +117,11 @@ class Scrub:
 
     async def _shard(self, shard: int, throttle: Throttle | None) -> None:
         with self._checking_database():
-            _check_tally(self._disk.shelf, shard)
+            _check_summary(self._disk.index, shard)
             after = ""
-            while keys := _check_stamps(self._disk.shelf, shard, after, _PAGE_ROWS):
+            while keys := _check_stamps(self._disk.index, shard, after, _PAGE_ROWS):
                 after = keys[-1]
-                await (throttle.admit(len(keys) * _STAMP_COST_BYTES) if throttle else asyncio.sleep(0))
+                await _pace(throttle, len(keys) * _STAMP_COST_BYTES)
 
     @contextmanager
     def _checking_database(self) -> Iterator[None]:
@@ -126,11 +132,11 @@ class Scrub:
             if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF != sqlite3.SQLITE_CORRUPT:
                 raise
             why = str(error) if isinstance(error, Damaged) else "a page of its database is malformed"
-            self._disk.mark_unsound(why)
+            self._disk.mark_corrupt(why)
             raise Damaged(why) from None
 
     async def _file(self, row: Row, throttle: Throttle | None) -> None:
-        """Outwaits a shortage, since a copy that was skipped would pass for good."""
+        """Waits while descriptors or memory are short, since a copy that was skipped would pass for good."""
         wait_s = 0.1
         while True:
             try:
@@ -145,11 +151,10 @@ class Scrub:
     async def _verify(self, row: Row, throttle: Throttle | None) -> None:
         file = File(name=row.file, size=row.size, crc32=row.crc32)
         # The fault that made a copy look bad may have passed, and it may be the only one.
-        retrial = not self._disk.replica.holder_of(row.file) and self._disk.shelf.owner(row.file) == row.key
-        async with aclosing(self._transfers.blocks(file, even_if_bad=retrial)) as blocks:
+        recheck = not self._disk.replica.holder_of(row.file) and self._disk.index.owner(row.file) == row.key
+        async with aclosing(self._transfers.blocks(file, even_if_bad=recheck)) as blocks:
             async for data, _ in blocks:
-                if throttle:
-                    await throttle.admit(len(data))
-        if retrial:
-            self._disk.change(lambda: self._disk.replica.acquit(row))
+                await _pace(throttle, len(data))
+        if recheck:
+            self._disk.change(lambda: self._disk.replica.mark_intact(row))
             self._disk_changed()

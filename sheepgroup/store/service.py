@@ -11,14 +11,14 @@ from typing import Any
 
 from sheepgroup import errors
 from sheepgroup import store_protocol as rules
-from sheepgroup.client.store.batches import Batches
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
+from sheepgroup.rpc.batches import BatchQueue
 from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import Context, caller_role, requires
 from sheepgroup.store import translate
 from sheepgroup.store.core import health, listing
-from sheepgroup.store.core.router import Duties
+from sheepgroup.store.core.router import TermState
 from sheepgroup.store.messages import ANSWERS, REQUESTS, STAMP_BYTES, Failure, Found, Lookup, Message, Refusal
 from sheepgroup.store.metrics import cause_of_refusal, measured
 from sheepgroup.store.node import StorageNode
@@ -37,7 +37,7 @@ async def _side_by_side(reading: Coroutine[Any, Any, None], writing: Coroutine[A
     tasks = asyncio.create_task(reading), asyncio.create_task(writing)
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        # A write fails only because the caller has gone, which is no news.
+        # A write fails only because the caller has gone, so its exception is fetched and dropped.
         if tasks[1] in done and not tasks[1].cancelled():
             tasks[1].exception()
         if tasks[0] in done:
@@ -112,7 +112,7 @@ class StoreService:
     def _other_cluster(self) -> str:
         return f"The storage node that answered, {self._node.disk.space.name}, belongs to another cluster."
 
-    async def _duties(self, cluster_id: str = "") -> Duties:
+    async def _term_state(self, cluster_id: str = "") -> TermState:
         node = self._node
         if not node.serving.is_set() and node.state.status in (
             group.STATUS_CHANGING,
@@ -120,17 +120,17 @@ class StoreService:
         ):
             with suppress(TimeoutError):
                 await asyncio.wait_for(node.serving.wait(), _CHANGE_WAIT_S)
-        if not node.serving.is_set() or not node.router.duties:
+        if not node.serving.is_set() or not node.router.term_state:
             raise errors.Unavailable(self._not_serving())
         if self._is_foreign(cluster_id):
             raise errors.Unavailable(self._other_cluster())
-        return node.router.duties
+        return node.router.term_state
 
-    async def _run[T](self, cluster_id: str, work: Callable[[Duties], Coroutine[Any, None, T]]) -> T:
-        await self._duties(cluster_id)
+    async def _run[T](self, cluster_id: str, work: Callable[[TermState], Coroutine[Any, None, T]]) -> T:
+        await self._term_state(cluster_id)
         answer: asyncio.Future[T | Refusal] = asyncio.get_running_loop().create_future()
         self._node.router.start(self._node.router.fence, work, answer.set_result)
-        self._node.turn()
+        self._node.run_once()
         result = await asyncio.shield(answer)
         if isinstance(result, Refusal):
             raise (errors.WrongState if result.failure == Failure.UNAVAILABLE else errors.Unavailable)(
@@ -140,13 +140,13 @@ class StoreService:
 
     @requires(Role.READER)
     async def Map(self, request: wire.MapRequest, context: Context) -> wire.ShardMap:
-        await self._duties()
+        await self._term_state()
         return self._node.map
 
     @requires(Role.READER)
     async def Do(self, batches: AsyncIterator[wire.Requests], context: Context) -> None:
         node, may_write = self._node, caller_role(context) >= Role.WRITER
-        replies, window = Batches[wire.Reply](), _Window(_STREAM_IN_FLIGHT)
+        replies, window = BatchQueue[wire.Reply](), _Window(_STREAM_IN_FLIGHT)
 
         def respond(tag: int, operation: str, began: float, result: object) -> None:
             node.requests.observe(operation, time.monotonic() - began, cause_of_refusal(result))
@@ -168,14 +168,14 @@ class StoreService:
                 for request in batch.requests:
                     answer = functools.partial(respond, request.tag, _operation(request), began)
                     self._start(request, may_write, foreign, answer)
-                node.turn()
+                node.run_once()
                 await window.until_below()
             await window.until_below(1)
 
         async def write() -> None:
             batch: list[wire.Reply] = []
             while True:
-                clock = node.router.duties.primary.clock if node.router.duties else bytes(STAMP_BYTES)
+                clock = node.router.term_state.primary.clock if node.router.term_state else bytes(STAMP_BYTES)
                 await context.write(wire.Replies(replies=batch, clock=clock))
                 window.free(len(batch))
                 batch = await replies.take()
@@ -211,7 +211,7 @@ class StoreService:
     async def _upload(self, parts: AsyncIterator[wire.UploadPart]) -> wire.File:
         first = await _first_part(parts)
         shard = rules.shard_of(rules.check_key(first.key))
-        replicas = (await self._duties(first.cluster_id)).primary.layout.replicas(shard)
+        replicas = (await self._term_state(first.cluster_id)).primary.layout.replicas(shard)
         first.file = os.urandom(rules.ID_BYTES)
         tees = [Tee(link) for link in map(self._node.link_to, replicas) if link]
         try:
@@ -243,7 +243,7 @@ class StoreService:
         after = rules.check_key(request.after, may_be_empty=True)
         limit = min(request.limit or rules.MAX_PAGE_OBJECTS, rules.MAX_PAGE_OBJECTS)
         page = await self._run(
-            request.cluster_id, lambda duties: listing.list_page(duties.primary, prefix, after, limit)
+            request.cluster_id, lambda term_state: listing.list_page(term_state.primary, prefix, after, limit)
         )
         return wire.Page(objects=map(translate.object_info, page.rows), next_after=page.through or "")
 
@@ -260,22 +260,24 @@ class StoreService:
         key = rules.check_key(request.key)
         return translate.location(
             await self._run(
-                request.cluster_id, lambda duties: health.locate(duties.primary, duties.keys, key)
+                request.cluster_id, lambda term_state: health.locate(term_state.primary, term_state.keys, key)
             )
         )
 
     @requires(Role.READER)
     async def Health(self, request: wire.HealthRequest, context: Context) -> wire.StoreHealth:
         without = rules.check_key(request.without, kind="node id", may_be_empty=True)
-        figures = await self._run(
-            request.cluster_id, lambda duties: health.cluster_health(duties.primary, without)
+        stats = await self._run(
+            request.cluster_id, lambda term_state: health.cluster_health(term_state.primary, without)
         )
-        return translate.store_health(figures)
+        return translate.store_health(stats)
 
     @requires(Role.ADMIN)
     async def Check(self, request: wire.CheckRequest, context: Context) -> wire.CheckResult:
-        figures = await self._run(request.cluster_id, lambda duties: health.cluster_check(duties.primary))
-        return wire.CheckResult(troubles=figures.troubles, **figures.counts)
+        stats = await self._run(
+            request.cluster_id, lambda term_state: health.cluster_check(term_state.primary)
+        )
+        return wire.CheckResult(troubles=stats.troubles, **stats.counts)
 
 
 class PeerService:
@@ -284,7 +286,7 @@ class PeerService:
 
     @requires(Role.NODE)
     async def Exchange(self, envelopes: AsyncIterator[wire.Envelope], context: Context) -> None:
-        node, answers = self._node, Batches[tuple[int, bytes]]()
+        node, answers = self._node, BatchQueue[tuple[int, bytes]]()
 
         def respond(tag: int, answer: Message) -> None:
             encoded = ANSWERS.encode(answer)
@@ -298,7 +300,7 @@ class PeerService:
                     node.router.receive(
                         envelope.fence, REQUESTS.decode(message), functools.partial(respond, tag)
                     )
-                node.turn()
+                node.run_once()
 
         async def write() -> None:
             while True:

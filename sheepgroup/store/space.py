@@ -103,7 +103,7 @@ class FreeSpace:
             log.warning("The disk of %s is %s. Free some space, or add a node.", self._folder, how)
         self._seen_at |= {each: now for each in self._seen_at if each <= space}
 
-    def take_on_ballast(self) -> None:
+    def create_ballast(self) -> None:
         """Room to fall back on when something else fills the disk."""
         if self.fits(BALLAST_BYTES) and not self._ballast.exists():
             with unless_full(), self._ballast.open("wb") as file:

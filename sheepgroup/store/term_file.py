@@ -1,4 +1,4 @@
-"""`store.term` lies beside the store, so that an old copy of the store alone cannot pass for the present."""
+"""`store.term` lies beside the store and notes its last term, by which an old copy of the store is known."""
 
 import logging
 import re
@@ -19,9 +19,10 @@ def term_file_of(store: Path) -> Path:
 class TermFile(NamedTuple):
     node: str = ""
     fence: int = 0
-    """Of the last term in which the node's store took part."""
-    missing: tuple[int, ...] = ()
-    """The last fences at which a store went missing. One that comes back with such a fence is no old copy."""
+    """The fence of the last term in which the node's store took part."""
+    store_missing_at: tuple[int, ...] = ()
+    """The last fences after which the node started without its store. A store with such a fence was only
+    away, as when its disk was not mounted, and is not an old copy."""
 
     @classmethod
     def read(cls, store: Path) -> Self:
@@ -33,26 +34,26 @@ class TermFile(NamedTuple):
         if old := _FORMAT_1.fullmatch(line):
             return cls(old[1].decode(errors="replace"), int(old[2]))
         body = line.rpartition(b" ")[0]
-        if line != _sealed(body):
+        if line != _with_checksum(body):
             if line:
                 log.warning("%s is damaged, and counts as absent until it is written again.", path)
             return cls()
-        node, fence, *missing = body.decode().split(" ")
-        return cls(node, int(fence), tuple(filter(None, map(int, missing))))
+        node, fence, *store_missing_at = body.decode().split(" ")
+        return cls(node, int(fence), tuple(filter(None, map(int, store_missing_at))))
 
     def encode(self) -> bytes:
         """Always of one length, since it is overwritten in place."""
-        numbers = (self.fence, *[0] * (_MISSING_KEPT - len(self.missing)), *self.missing)
-        return _sealed(" ".join([self.node, *(f"{number:020}" for number in numbers)]).encode())
+        numbers = (self.fence, *[0] * (_MISSING_KEPT - len(self.store_missing_at)), *self.store_missing_at)
+        return _with_checksum(" ".join([self.node, *(f"{number:020}" for number in numbers)]).encode())
 
     def of(self, node: str) -> Self:
         """Another node's file says nothing about this one."""
         return self if node == self.node else type(self)(node)
 
     def with_store_missing(self) -> Self:
-        earlier = (fence for fence in self.missing if fence != self.fence)
-        return self._replace(missing=(*earlier, self.fence)[-_MISSING_KEPT:])
+        earlier = (fence for fence in self.store_missing_at if fence != self.fence)
+        return self._replace(store_missing_at=(*earlier, self.fence)[-_MISSING_KEPT:])
 
 
-def _sealed(body: bytes) -> bytes:
+def _with_checksum(body: bytes) -> bytes:
     return b"%b %08x\n" % (body, crc32(body))

@@ -1,4 +1,4 @@
-"""Files in motion: from a client, to a client, and from one node to another."""
+"""Moves files: from a client, to a client, and from one node to another."""
 
 import asyncio
 import logging
@@ -10,10 +10,11 @@ from contextlib import aclosing, suppress
 import grpc
 from zlib_ng.zlib_ng import crc32
 
-from sheepgroup.client.store.streams import Errand
+from sheepgroup.background_io import BackgroundIO
 from sheepgroup.errors import Damaged, InvalidInput, LimitReached, SheepgroupError, Unavailable
 from sheepgroup.rpc.channels import explain
 from sheepgroup.rpc.store_pb2 import Chunk, DownloadRequest, File, UploadPart
+from sheepgroup.store.core.throttle import Throttle
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.files import Block, Reader, Writer, is_shortage
 from sheepgroup.store.links import Link
@@ -37,18 +38,6 @@ class Shortage(Unavailable):
     """The node is out of descriptors or memory, so the same work may succeed later."""
 
 
-class Throttle:
-    def __init__(self, bytes_per_s: int) -> None:
-        self._bytes_per_s = bytes_per_s
-        self._free_at = 0.0
-
-    async def admit(self, size: int) -> None:
-        now = time.monotonic()
-        start = max(self._free_at, now)
-        self._free_at = start + size / self._bytes_per_s
-        await asyncio.sleep(start - now)
-
-
 class Transfers:
     def __init__(
         self,
@@ -61,10 +50,10 @@ class Transfers:
         self._link_to, self._disk_changed = link_to, disk_changed
         self._expiries: dict[bytes, asyncio.TimerHandle] = {}
         self._pulls: dict[bytes, asyncio.Task[Done | Refusal]] = {}
-        self._hurried: set[bytes] = set()
+        self._unthrottled: set[bytes] = set()
         """The pulls for which a client waits."""
-        self._throttle = Throttle(options.recovery_bytes_per_s)
-        self._lanes = asyncio.Semaphore(_PULLS_AT_ONCE)
+        self._throttle = Throttle(options.recovery_bytes_per_s, time.monotonic)
+        self._pull_slots = asyncio.Semaphore(_PULLS_AT_ONCE)
 
     async def receive(self, name: bytes, blocks: AsyncIterator[Block], expected_size: int) -> File:
         """Stages a file: verified, synced, and dropped again unless a row claims it in time."""
@@ -73,12 +62,12 @@ class Transfers:
             writer = self._disk.files.create()
             try:
                 await self._fill(writer, blocks)
-                self._disk.change(lambda: self._disk.shelf.add_file(name))
+                self._disk.change(lambda: self._disk.index.add_file(name))
                 self._disk.files.place(writer, name)
                 self._disk.replica.staged[name] = writer.size, writer.crc32
                 self._keep_staged(name)
             finally:
-                async with aclosing(Errand()) as closing:
+                async with aclosing(BackgroundIO()) as closing:
                     await closing.start(writer.close)
                     await closing.finish()
         except (OSError, Refused) as error:
@@ -98,7 +87,7 @@ class Transfers:
     async def _fill(self, writer: Writer, blocks: AsyncIterator[Block]) -> None:
         """Receives, writes and syncs side by side."""
         batch: list[Block] = []
-        async with aclosing(Errand()) as writing, aclosing(Errand()) as syncing:
+        async with aclosing(BackgroundIO()) as writing, aclosing(BackgroundIO()) as syncing:
             synced = 0
             async for block in blocks:
                 batch.append(block)
@@ -156,7 +145,7 @@ class Transfers:
                 self.discard(file.name)
             if row := replica.holder_of(file.name):
                 with suppress(Refused):
-                    self._disk.change(lambda: replica.condemn(row))
+                    self._disk.change(lambda: replica.mark_damaged(row))
                 self._disk_changed()
             raise Damaged(f"The copy on {self._disk.space.name} is damaged: {damage}.") from None
 
@@ -181,7 +170,7 @@ class Transfers:
                 return Done()
             self._pulls[name] = asyncio.create_task(self._pull(pull))
         if not pull.throttled:
-            self._hurried.add(name)
+            self._unthrottled.add(name)
         return await asyncio.shield(self._pulls[name])
 
     async def _pull(self, pull: Pull) -> Done | Refusal:
@@ -191,7 +180,7 @@ class Transfers:
                 if not (link := self._link_to(holder)):
                     continue
                 try:
-                    async with self._lanes, aclosing(self._download(link, pull)) as blocks:
+                    async with self._pull_slots, aclosing(self._download(link, pull)) as blocks:
                         await self.receive(pull.file, blocks, pull.size)
                     return Done()
                 except LimitReached as full:
@@ -201,7 +190,7 @@ class Transfers:
             return refusal
         finally:
             del self._pulls[pull.file]
-            self._hurried.discard(pull.file)
+            self._unthrottled.discard(pull.file)
 
     async def _download(self, link: Link, pull: Pull) -> AsyncGenerator[Block]:
         if link.closed.is_set():
@@ -216,8 +205,8 @@ class Transfers:
                 data, checksum = chunk.data, chunk.crc32
                 size += len(data)
                 yield data, checksum
-                if pull.file not in self._hurried:
-                    await self._throttle.admit(len(data))
+                if pull.file not in self._unthrottled:
+                    await asyncio.sleep(self._throttle.reserve(len(data)))
         except grpc.aio.AioRpcError as error:
             raise explain(error, link.peer.store_address) from None
         except asyncio.CancelledError:

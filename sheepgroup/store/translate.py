@@ -10,9 +10,9 @@ from sheepgroup.errors import Damaged, InvalidInput
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
 from sheepgroup.store.core.health import Location
-from sheepgroup.store.core.keys import Survey
+from sheepgroup.store.core.keys import KeyState
 from sheepgroup.store.core.writes import Write
-from sheepgroup.store.messages import STAMP_BYTES, Figures, Found, Refusal, Row
+from sheepgroup.store.messages import STAMP_BYTES, Found, Refusal, Row, Stats
 
 
 def write(message: wire.Write) -> Write:
@@ -54,7 +54,7 @@ def reply(tag: int, result: object, address_of: Callable[[str], str]) -> wire.Re
         return wire.Reply(tag=tag, object=object_info(result))
     if isinstance(result, Refusal):
         return wire.Reply(tag=tag, failure=wire.Failure.ValueType(result.failure), reason=result.reason)
-    assert isinstance(result, Survey) and result.row
+    assert isinstance(result, KeyState) and result.row
     holders = map(address_of, result.holders if result.row.file else ())
     return wire.Reply(
         tag=tag,
@@ -66,7 +66,7 @@ def reply(tag: int, result: object, address_of: Callable[[str], str]) -> wire.Re
 
 
 def stale_reply(key: str, found: Found) -> wire.Reply:
-    if not found.row or found.hollow:
+    if not found.row or found.missing:
         return wire.Reply(failure=wire.FAILURE_UNAVAILABLE, reason=f"No node at hand has a copy of {key!r}.")
     if found.row.deleted:
         reason = f"The latest word at hand is that {key!r} was deleted."
@@ -83,14 +83,14 @@ def location(found: Location) -> wire.Location:
     return wire.Location(shard=found.shard, copies=copies, object=info, reason=found.reason)
 
 
-def store_health(figures: Figures) -> wire.StoreHealth:
-    counts: dict[str, Any] = {name: count for name, count in figures.counts.items() if name != "repaired"}
+def store_health(stats: Stats) -> wire.StoreHealth:
+    counts: dict[str, Any] = {name: count for name, count in stats.counts.items() if name != "repaired"}
     return wire.StoreHealth(
         **counts,
-        troubles=figures.troubles,
+        troubles=stats.troubles,
         waits_for=[
-            group.Node(id=i, name=name) for i, name in sorted(figures.waits_for.items(), key=lambda w: w[1])
+            group.Node(id=i, name=name) for i, name in sorted(stats.waits_for.items(), key=lambda w: w[1])
         ],
-        grace_left_s=figures.grace_left_s,
-        seconds_left=figures.seconds_left,
+        grace_left_s=stats.grace_left_s,
+        seconds_left=stats.seconds_left,
     )

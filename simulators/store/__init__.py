@@ -1,1 +1,1 @@
-"""The store's core and its SQLite shelf, under seeded faults."""
+"""The store's core and its SQLite index, under seeded faults."""

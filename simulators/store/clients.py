@@ -7,25 +7,25 @@ from dataclasses import replace
 from zlib import crc32
 
 from sheepgroup.store.core import listing
-from sheepgroup.store.core.keys import Survey
-from sheepgroup.store.core.router import Duties
+from sheepgroup.store.core.keys import KeyState
+from sheepgroup.store.core.router import TermState
 from sheepgroup.store.core.tasks import Respond, Task
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Refusal, Row, Rows
 from sheepgroup.store_protocol import shard_of
 from sheepgroup.testing.linearizability import ANY, Operation, Value
-from simulators.store.host import Host, Site
+from simulators.store.host import Environment, Host
 
 _ATTEMPTS = 5
 _GIVE_UP_S = 0.6
 
 
 class Clients:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, env: Environment) -> None:
         self.history: list[Operation] = []
         self.open = 0
         self.has_latest_map = False
-        self._site, self._world = site, site.world
+        self._env, self._world = env, env.world
         self._values = itertools.count(1)
         self._last_seen: dict[str, tuple[Value, bytes]] = {}
         self._retried: list[Operation] = []
@@ -78,21 +78,23 @@ class Clients:
 
     def _route(self, key: str) -> tuple[Host, int]:
         """Unless `has_latest_map` is set, by the map of any node, which may be long out of date."""
-        hosts, term = self._site.hosts, self._site.log[-1]
+        hosts, term = self._env.hosts, self._env.log[-1]
         if self.has_latest_map:
-            return hosts[term.layout.primaries[shard_of(key, self._site.shards)]], term.fence
-        maps = [host.router.duties.primary for host in hosts.values() if host.up and host.router.duties]
+            return hosts[term.layout.primaries[shard_of(key, self._env.shards)]], term.fence
+        maps = [
+            host.router.term_state.primary for host in hosts.values() if host.up and host.router.term_state
+        ]
         if not maps:
             return next(iter(hosts.values())), 0
         known = self._world.random.choice(maps)
-        return hosts[known.layout.primaries[shard_of(key, self._site.shards)]], known.fence
+        return hosts[known.layout.primaries[shard_of(key, self._env.shards)]], known.fence
 
-    def call(self, host: Host, fence: int, work: Callable[[Duties], Task], respond: Respond) -> None:
-        self._site.call("client", host, lambda back: host.router.start(fence, work, back), respond)
+    def call(self, host: Host, fence: int, work: Callable[[TermState], Task], respond: Respond) -> None:
+        self._env.call("client", host, lambda back: host.router.start(fence, work, back), respond)
 
     def _attempt(self, operation: Operation, write: Write | None, number: int) -> None:
         host, fence = self._route(operation.key)
-        clock = host.router.duties.primary.clock if host.router.duties else bytes(12)
+        clock = host.router.term_state.primary.clock if host.router.term_state else bytes(12)
         if write and write.file and host.up:
             host.disk.replica.staged[write.file] = write.size, write.crc32
             write = replace(write, uploaded_to=host.id)
@@ -124,11 +126,11 @@ class Clients:
             else:
                 host.router.get(fence, operation.key, True, respond)
 
-        self._site.call("client", host, deliver, answered)
+        self._env.call("client", host, deliver, answered)
         self._world.after(_GIVE_UP_S, answered, Refusal(Failure.RETRY, "No answer."))
 
     def _end(self, operation: Operation, result: object) -> None:
-        if isinstance(result, Survey):
+        if isinstance(result, KeyState):
             assert result.row
             operation.value = result.row.crc32 if result.row.file else int(result.data or b"")
             operation.outcome, self._last_seen[operation.key] = "ok", (operation.value, result.row.version)
@@ -153,5 +155,7 @@ class Clients:
                 self.list(done, page.through, found) if page.through else done([*found])
 
         self.call(
-            *self._route("any"), lambda duties: listing.list_page(duties.primary, "", after, 4), answered
+            *self._route("any"),
+            lambda term_state: listing.list_page(term_state.primary, "", after, 4),
+            answered,
         )

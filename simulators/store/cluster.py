@@ -6,16 +6,16 @@ It tells members of a term late, and leaves those that it has dropped serving in
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import health
 from sheepgroup.store.core.peering import Term
-from sheepgroup.store.messages import Figures
-from sheepgroup.store.placement import Layout, Seat
+from sheepgroup.store.messages import Stats
+from sheepgroup.store.placement import Layout, StorageMember
 from simulators.store.clients import Clients
-from simulators.store.host import Host, Site
+from simulators.store.host import Environment, Host
 
 
 class Cluster:
-    def __init__(self, site: Site, hosts: int, copies: int) -> None:
-        self.site, self.world, self.copies = site, site.world, copies
-        self.clients = Clients(site)
+    def __init__(self, env: Environment, hosts: int, copies: int) -> None:
+        self.env, self.world, self.copies = env, env.world, copies
+        self.clients = Clients(env)
         self.hosts: list[Host] = []
         """Without those that are gone for good."""
         self.members: list[Host] = []
@@ -25,25 +25,28 @@ class Cluster:
 
     def add_host(self) -> None:
         # The ids decide the placement.
-        host = Host(self.site, f"n{len(self.site.hosts)}-{self.world.seed % 1000}")
-        self.site.hosts[host.id] = host
+        host = Host(self.env, f"n{len(self.env.hosts)}-{self.world.seed % 1000}")
+        self.env.hosts[host.id] = host
         self.hosts.append(host)
 
     def new_term(self, members: list[Host], removed: tuple[str, ...] = (), *, forced: bool = False) -> None:
         self.forced_starts += forced
-        rejoined = [host.id for host in self.members if host in members and not host.seated]
+        rejoined = [host.id for host in self.members if host in members and not host.joined]
         self.members = [host for host in self.hosts if host in members]
-        seats = [Seat(host.id, host.zone, host.weight) for host in self.members]
-        layout, names = Layout(seats, self.copies, self.site.shards), {seat.id: seat.id for seat in seats}
-        term = Term(len(self.site.log) + 1, self.forced_starts, layout, names, removed)
-        self.site.log.append(term)
-        self.site.epochs.append(
+        storage_members = [StorageMember(host.id, host.zone, host.weight) for host in self.members]
+        layout, names = (
+            Layout(storage_members, self.copies, self.env.shards),
+            {member.id: member.id for member in storage_members},
+        )
+        term = Term(len(self.env.log) + 1, self.forced_starts, layout, names, removed)
+        self.env.log.append(term)
+        self.env.epochs.append(
             group.Epoch(
                 term=term.number,
                 forced_starts=term.forced_starts,
                 members=[
                     group.Node(id=node, name=node, store_address=node, zone=zone, weight=weight)
-                    for node, zone, weight in seats
+                    for node, zone, weight in storage_members
                 ],
                 changes=[
                     *(group.Change(id=node, kind="rejoined") for node in rejoined),
@@ -53,8 +56,10 @@ class Cluster:
                 copies=self.copies,
             )
         )
-        self.site.monitor.begin_term(self.site.epochs[-1])
-        self.world.note("term %d, forced %d: %s, removed %s", term.number, term.forced_starts, seats, removed)
+        self.env.monitor.begin_term(self.env.epochs[-1])
+        self.world.note(
+            "term %d, forced %d: %s, removed %s", term.number, term.forced_starts, storage_members, removed
+        )
         for host in self.members:
             host.admit(term)
 
@@ -65,13 +70,13 @@ class Cluster:
     def finish_operations(self) -> None:
         self.world.run(10, lambda: not self.clients.open)
 
-    def health(self, without: str = "") -> Figures | None:
+    def health(self, without: str = "") -> Stats | None:
         """What `Store.Health` gives, if the members answer and have all peered."""
         answers: list[object] = []
-        fence = self.site.log[-1].fence
+        fence = self.env.log[-1].fence
         self.clients.call(
             self.members[0], fence, lambda d: health.cluster_health(d.primary, without), answers.append
         )
         self.world.run(1, lambda: bool(answers))
-        figures = answers[0] if answers else None
-        return figures if isinstance(figures, Figures) and not figures.counts.get("peering") else None
+        stats = answers[0] if answers else None
+        return stats if isinstance(stats, Stats) and not stats.counts.get("peering") else None

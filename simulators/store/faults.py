@@ -1,11 +1,11 @@
-"""What befalls a simulated cluster, and what its operator does to it."""
+"""The faults of a simulated cluster, and what its operator does to it."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 from sheepgroup.group.health import Facts, Health, assess, is_drained, loss_without
 from sheepgroup.store_protocol import shard_of
-from simulators.store.checks import Fate, Losses, untidiness, without_bytes
+from simulators.store.checks import Losses, LossKind, placement_error, without_bytes
 from simulators.store.cluster import Cluster
 from simulators.store.host import Backup, Host
 from simulators.world import Violation
@@ -23,21 +23,21 @@ def _is_drained(facts: Facts, host: Host) -> bool:
 
 class Faults:
     def __init__(self, cluster: Cluster, harm: Harm) -> None:
-        self.losses = Losses(cluster.site, cluster.copies)
-        self._cluster, self._site, self._world = cluster, cluster.site, cluster.world
+        self.losses = Losses(cluster.env, cluster.copies)
+        self._cluster, self._env, self._world = cluster, cluster.env, cluster.world
         self._random, self._harm = cluster.world.random, harm
         self._backups: dict[Host, Backup] = {}
-        self._hollowed: set[str] = set()
+        self._bytes_lost: set[str] = set()
         """Keys whose bytes were lost with a disk while another node, being full, had only the row."""
         self._restored = self.damaged = False
 
-    def strike(self) -> None:
+    def inject(self) -> None:
         cluster, host = self._cluster, self._random.choice(self._cluster.hosts)
         faults: dict[Callable[[Host], None], int] = {self.crash: 12, self.pause: 10, self.cut: 10}
         faults |= {self.stop: 6, self.cut_power: 5, self.fail_sync: 6}
-        if self._site.last_to_save in cluster.hosts and self._random.random() < 0.5:
-            assert self._site.last_to_save
-            host = self._site.last_to_save
+        if self._env.last_to_save in cluster.hosts and self._random.random() < 0.5:
+            assert self._env.last_to_save
+            host = self._env.last_to_save
         else:
             faults |= {self.place: 10, self.fill: 7, self.regroup: 38, self.drain: 2, self.move: 3}
             faults[self.force_start] = 4
@@ -52,8 +52,9 @@ class Faults:
                 self.restore: 8,
                 self.roll_back: 12,
             }
-            # Early on, more sets can spare a disk.
-            if len(self._site.log) < 3:
+            # Restore more often in the first terms, when more replica sets can lose a disk without losing
+            # data.
+            if len(self._env.log) < 3:
                 faults |= {self.restore: 40, self.roll_back: 60}
         (fault,) = self._random.choices(list(faults), list(faults.values()))
         self._world.note("fault: %s %s", fault.__name__, host.id)
@@ -76,13 +77,13 @@ class Faults:
 
     def cut(self, host: Host) -> None:
         cluster = self._cluster
-        cut_off = self._site.cut_off = {each.id for each in self._some(0.2, host)} | {host.id}
+        cut_off = self._env.cut_off = {each.id for each in self._some(0.2, host)} | {host.id}
         cluster.new_term([each for each in cluster.members if each.id not in cut_off] or cluster.members)
 
     def block_storage_port(self, host: Host) -> None:
         """Its daemon still reaches the others, so no new term begins."""
         self._world.note("fault: block_storage_port %s", host.id)
-        self._site.cut_off = {host.id}
+        self._env.cut_off = {host.id}
 
     def cut_power(self, _: Host) -> None:
         for host in self._cluster.hosts:
@@ -91,7 +92,7 @@ class Faults:
         self._cluster.new_term(self._cluster.members)
 
     def regroup(self, host: Host) -> None:
-        self._site.cut_off = set()
+        self._env.cut_off = set()
         self._cluster.new_term(self._some(self._random.choice((0.5, 0.8, 1)), host))
 
     def _some(self, share: float, or_else: Host) -> list[Host]:
@@ -136,7 +137,7 @@ class Faults:
             self._go_on(host)
 
     def start_without_store(self, host: Host) -> None:
-        """As when its mount comes late. What the empty store is given meanwhile is lost."""
+        """Starts with an empty store, as when a mount comes late. What that store is given is lost."""
         if self._lose([host]):
             self._end(host)
             store = host.back_up()
@@ -175,7 +176,7 @@ class Faults:
             self._go_on(host)
 
     def roll_back(self, host: Host) -> None:
-        """To a snapshot, which keeps inodes and ctimes. Nobody is told."""
+        """Goes back to a snapshot, which keeps inodes and ctimes, so that nothing shows it."""
         host, backup = self._old_state(host)
         if self._lose([host], "rolled back"):
             self._end(host)
@@ -215,10 +216,10 @@ class Faults:
         self._cluster.finish_operations()
 
     def _replicas(self) -> tuple[str, ...]:
-        return self._site.log[-1].layout.replicas(shard_of(WATCHED_KEY, self._site.shards))
+        return self._env.log[-1].layout.replicas(shard_of(WATCHED_KEY, self._env.shards))
 
     def _go_on(self, host: Host) -> None:
-        """At worst the node is back at once, and the other replicas are gone."""
+        """Starts a term, often the worst one: the node is back at once, and the other replicas are gone."""
         cluster, chance = self._cluster, self._random.random()
         if chance < 0.6:
             cluster.new_term([host, *(each for each in cluster.hosts if each.id not in self._replicas())])
@@ -226,25 +227,25 @@ class Faults:
         else:
             cluster.new_term(cluster.without(host) if chance < 0.9 else cluster.members)
 
-    def _lose(self, hosts: list[Host], fate: Fate = "lost") -> bool:
+    def _lose(self, hosts: list[Host], kind: LossKind = "lost") -> bool:
         """Accounts for the loss of their disks, if this schedule allows it."""
         nodes = [host.id for host in hosts]
-        if fatal := self.losses.fatal(nodes, fate):
+        if fatal := self.losses.fatal(nodes, kind):
             if self._harm != "fatal":
                 return False
             self._cluster.finish_operations()
             self._excuse(fatal)
-        self.losses.lose(nodes, fate)
-        if fate != "left out":
-            self._note_hollow_rows(hosts)
+        self.losses.lose(nodes, kind)
+        if kind != "left out":
+            self._note_lost_bytes(hosts)
         return True
 
-    def _note_hollow_rows(self, lost: list[Host]) -> None:
+    def _note_lost_bytes(self, lost: list[Host]) -> None:
         def keys(hosts: list[Host], condition: str) -> set[str]:
             query = f"SELECT key FROM objects WHERE {condition}"
             return {key for host in hosts for (key,) in host.disk.database.execute(query)}
 
-        self._hollowed |= keys(self._cluster.hosts, "body < 0") & keys(lost, "body >= 0")
+        self._bytes_lost |= keys(self._cluster.hosts, "body < 0") & keys(lost, "body >= 0")
 
     def _excuse(self, shards: Iterable[int]) -> None:
         self.losses.excuse(shards)
@@ -273,7 +274,7 @@ class Faults:
             return
         host.weight = 0
         cluster.new_term(cluster.members)
-        if self._site.monitor.wait(1.5, lambda facts: _is_drained(facts, host)):
+        if self._env.monitor.wait(1.5, lambda facts: _is_drained(facts, host)):
             host.crash()
             # Otherwise it comes back with its old data, and must give that up by itself.
             if self._random.random() < 0.5:
@@ -289,24 +290,25 @@ class Faults:
                 return
             self.crash(host)
             cluster.finish_operations()
-            self._site.monitor.wait(1.5, lambda facts: loss_without(facts, host.id))
-            shown = loss_without(self._site.monitor.facts, host.id)
-            # Of a node that is away, it cannot know that it has been restored.
+            self._env.monitor.wait(1.5, lambda facts: loss_without(facts, host.id))
+            shown = loss_without(self._env.monitor.facts, host.id)
+            # The cluster cannot know that an absent node was restored from a backup, so its word may be wrong
+            # then.
             if not shown or shown.lost_shards or self._restored:
                 self._excuse(fatal)
         self.losses.lose([host.id])
-        self._note_hollow_rows([host])
+        self._note_lost_bytes([host])
         cluster.new_term(cluster.without(host), (host.id,))
 
     def force_start(self, host: Host) -> None:
-        """From the longest log of some nodes, or from one that has lost its end."""
-        cluster, log = self._cluster, self._site.log
+        """Forces a start from the longest log of some nodes, or from a log that has lost its end."""
+        cluster, log = self._cluster, self._env.log
         shortened = self._harm == "fatal" and host.stored_term > 1 and self._random.random() < 0.5
         gathered = [host] if shortened else self._some(0.5, host)
         fork = max(each.stored_term for each in gathered)
         if shortened:
             fork = self._random.randint(max(fork - 3, 1), fork - 1)
-        if not self._lose([each for each in self._site.hosts.values() if each not in gathered], "left out"):
+        if not self._lose([each for each in self._env.hosts.values() if each not in gathered], "left out"):
             return
         if fork < len(log) and not self._fork(fork, gathered):
             return
@@ -315,13 +317,13 @@ class Faults:
             each.stored_term, each.served_term = min(each.stored_term, fork), min(each.served_term, fork)
             each.lost_term = min(each.lost_term, fork)
         if shortened:
-            self._excuse(range(self._site.shards))
+            self._excuse(range(self._env.shards))
             self.losses.lose([host.id])
         cluster.new_term(gathered, forced=True)
 
     def _fork(self, fork: int, gathered: list[Host]) -> bool:
         """Gives up the terms after this one. Whoever else has served them never comes back."""
-        cluster, log = self._cluster, self._site.log
+        cluster, log = self._cluster, self._env.log
         if (
             self._harm in ("none", "damage")
             or not fork
@@ -336,15 +338,15 @@ class Faults:
             self._replace(each)
         cluster.clients.abandon({term.fence for term in log[fork:]})
         self._backups = {host: old for host, old in self._backups.items() if old.stored_term <= fork}
-        del log[fork:], self._site.epochs[fork:]
+        del log[fork:], self._env.epochs[fork:]
         self.losses.fork(fork)
         return True
 
     def heal(self) -> None:
         """Ends all faults, brings every host back, and gives up the nodes that cannot be waited for."""
-        cluster, site = self._cluster, self._site
-        site.trouble, site.cut_off = 0, set()
-        anew = not all(host.seated for host in cluster.hosts)
+        cluster, env = self._cluster, self._env
+        env.trouble, env.cut_off = 0, set()
+        anew = not all(host.joined for host in cluster.hosts)
         for host in cluster.hosts:
             host.disk.space.full = host.disk.fails_next_sync = False
             if len({each.zone or each.id for each in cluster.hosts if each.weight}) < cluster.copies:
@@ -355,19 +357,19 @@ class Faults:
         self._world.run(1.6)
         cluster.finish_operations()
         for _ in range(100):
-            figures = cluster.health()
-            if figures and figures.waits_for:
-                self._stop_waiting(site.hosts[min(figures.waits_for)])
-            elif figures and not figures.counts.get("recovering") and not untidiness(cluster):
+            stats = cluster.health()
+            if stats and stats.waits_for:
+                self._stop_waiting(env.hosts[min(stats.waits_for)])
+            elif stats and not stats.counts.get("recovering") and not placement_error(cluster):
                 return self._check_health_is_ok()
             for key in filter(self._may_lack_bytes, without_bytes(cluster)):
                 cluster.clients.write(key)
                 cluster.finish_operations()
             self._world.run(0.5)
-        raise Violation(untidiness(cluster) or f"the store does not heal: {figures}")
+        raise Violation(placement_error(cluster) or f"the store does not heal: {stats}")
 
     def _check_health_is_ok(self) -> None:
-        monitor, hosts = self._site.monitor, self._cluster.hosts
+        monitor, hosts = self._env.monitor, self._cluster.hosts
         if not monitor.wait(5, lambda facts: assess(facts).health is Health.OK):
             raise Violation(f"the store has healed, but health says {monitor.assessment.troubles}")
         if stuck := [host.id for host in hosts if not host.weight and not _is_drained(monitor.facts, host)]:
@@ -377,7 +379,7 @@ class Faults:
         """A write that failed may have replaced the good copies, and left only a damaged one."""
         writes = (each for each in self._cluster.clients.history if each.key == key and each.kind != "get")
         failed = any(each.outcome == "unknown" for each in writes)
-        return (self.damaged and failed) or key in self._hollowed or bool(self.losses.excused(key))
+        return (self.damaged and failed) or key in self._bytes_lost or bool(self.losses.excused(key))
 
     def _stop_waiting(self, host: Host) -> None:
         if host in self._cluster.hosts and not self.losses.fatal([host.id]):

@@ -20,7 +20,7 @@ BROKEN = Refusal(Failure.RETRY, "The connection broke.")
 
 
 @dataclass
-class Site:
+class Environment:
     """What the hosts share."""
 
     world: World
@@ -50,12 +50,12 @@ class Site:
             nonlocal answered
             if not answered:
                 answered = True
-                target.owed.pop(answer, None)
+                target.unanswered.pop(answer, None)
                 respond(result)
 
         def arrive() -> None:
             # What a node had yet to send is mostly lost with it.
-            if source and (source.life != life or severed()) and world.random.random() < 0.8:
+            if source and (source.generation != generation or severed()) and world.random.random() < 0.8:
                 return answer(BROKEN)
             return deliver(lambda result: world.after(self.delay(), answer, result))
 
@@ -63,12 +63,12 @@ class Site:
             return bool(source) and (sender in self.cut_off) != (target.id in self.cut_off)
 
         source = self.hosts.get(sender)
-        cut, life = severed(), source.life if source else 0
+        cut, generation = severed(), source.generation if source else 0
         if cut or not target.up or world.random.random() < self.trouble:
             world.after(self.delay(), answer, BROKEN)
             if cut or world.random.random() < 0.5:
                 return
-        target.owed[answer] = None
+        target.unanswered[answer] = None
         world.after(self.delay(), target.guard(arrive))
 
 
@@ -84,14 +84,14 @@ class Backup(NamedTuple):
 
 
 class Host:
-    def __init__(self, site: Site, node_id: str) -> None:
-        self.site, self.id, self._world = site, node_id, site.world
-        self.disk = Disk(site.shards, self._handled)
-        self.up = self.seated = False
-        """`seated`: the group knows this life of the node."""
+    def __init__(self, env: Environment, node_id: str) -> None:
+        self.env, self.id, self._world = env, node_id, env.world
+        self.disk = Disk(env.shards, self._handled)
+        self.up = self.joined = False
+        """`joined`: this process is a member of the group, or was one."""
         self.paused_until = 0.0
-        self.owed: dict[Respond, None] = {}
-        self.life = 0
+        self.unanswered: dict[Respond, None] = {}
+        self.generation = 0
         self.zone, self.weight = "", 1.0
         self.stored_term = self.served_term = self.lost_term = 0
         """As in the daemon's epoch log."""
@@ -99,34 +99,34 @@ class Host:
         self._new_core()
 
     def _new_core(self) -> None:
-        site = self.site
-        self.core = NodeCore(self, self.disk, self.disk, site.options, site.world.random, site.shards)
+        env = self.env
+        self.core = NodeCore(self, self.disk, self.disk, env.options, env.world.random, env.shards)
         self.router = self.core.router
 
     def back_up(self, *, snapshot: bool = False) -> Backup:
         disk, terms = self.disk, (self.stored_term, self.served_term, self.lost_term)
         memory = (copy.copy(self.core), self._unread_term) if self.up and snapshot else None
         store = disk.contents(below_the_cache=snapshot)
-        return Backup(store, disk.copied, (disk.marker, disk.missing), *terms, memory)
+        return Backup(store, disk.copied, (disk.term_file_fence, disk.term_file_missing), *terms, memory)
 
     def restore(self, backup: Backup, *, store_only: bool = False) -> None:
         self.disk.load(backup.store)
         self.disk.copied = backup.copied
         if not store_only:
-            self.disk.marker, self.disk.missing = backup.term_file
+            self.disk.term_file_fence, self.disk.term_file_missing = backup.term_file
             self.stored_term, self.served_term, self.lost_term = backup[3:6]
 
     def resume(self, memory: tuple[NodeCore, int]) -> None:
         """The process goes on from a snapshot, without a start. Its connections and requests are gone."""
         self.core, self._unread_term, self.up = copy.copy(memory[0]), memory[1], True
-        self.router = self.core.router = Router(self.id, self.site.options)
+        self.router = self.core.router = Router(self.id, self.env.options)
         self.core.sync()
         self.core.woken()
         self.core.on_state(group.State(status=group.STATUS_ISOLATED))
 
     # The process.
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self.up = True
         self.disk.open()
         self._new_core()
@@ -147,24 +147,24 @@ class Host:
         if not self.up:
             return
         self._world.note("%s %s", self.id, how)
-        self.up, self.seated, self.paused_until = False, False, 0
-        self.life += 1
-        for answer in list(self.owed):
+        self.up, self.joined, self.paused_until = False, False, 0
+        self.generation += 1
+        for answer in list(self.unanswered):
             answer(BROKEN)
         self.router.close()
 
     def guard(self, action: Callable[..., object]) -> Callable[..., None]:
-        """The action, for this life of the process only, and not while it is paused."""
-        life, world = self.life, self._world
+        """Wraps the action: it is dropped if this process has ended, and delayed while it is paused."""
+        generation, world = self.generation, self._world
 
         def guarded(*arguments: Any) -> None:
-            if life != self.life or not self.up:
+            if generation != self.generation or not self.up:
                 return
             if world.now < self.paused_until:
                 world.at(self.paused_until + world.random.random() / 100, guarded, *arguments)
                 return
             action(*arguments)
-            self.core.turn()
+            self.core.run_once()
 
         return guarded
 
@@ -173,22 +173,22 @@ class Host:
     def admit(self, term: Term) -> None:
         """The daemon stores the log up to this record, and serves it later."""
         if not self.up:
-            self._start()
-        for missed in self.site.log[self.stored_term : term.number - 1]:
+            self.start()
+        for missed in self.env.log[self.stored_term : term.number - 1]:
             if self.id in missed.layout.present:
                 self.lost_term = missed.number
-        self.stored_term, self.seated = term.number, self.up
-        self._world.after(self.site.delay(), self.guard(self._serve), term.number)
+        self.stored_term, self.joined = term.number, self.up
+        self._world.after(self.env.delay(), self.guard(self._serve), term.number)
 
     def _serve(self, term: int) -> None:
         self.served_term = max(self.served_term, term)
         while self._unread_term <= term:
-            epoch = self.site.epochs[self._unread_term - 1]
+            epoch = self.env.epochs[self._unread_term - 1]
             self._unread_term += 1
             self.core.on_epoch(epoch)
-            if self.site.log[epoch.term - 1].removed:
+            if self.env.log[epoch.term - 1].removed:
                 # Requests may arrive between a removal and the next event.
-                self._world.after(self.site.delay(), self.guard(self._serve), term)
+                self._world.after(self.env.delay(), self.guard(self._serve), term)
                 return
         if term == self._unread_term - 1:
             self.core.on_state(group.State(status=group.STATUS_RUNNING, term=term, lost_term=self.lost_term))
@@ -200,18 +200,18 @@ class Host:
 
     def send(self, fence: int, calls: list[tuple[str, Call]]) -> None:
         for node, (request, respond) in calls:
-            self._send(self.site.hosts[node], fence, request, respond)
+            self._send(self.env.hosts[node], fence, request, respond)
 
     def _send(self, target: Host, fence: int, request: Request[Any], respond: Respond) -> None:
-        self.site.call(
+        self.env.call(
             self.id, target, lambda back: target.router.receive(fence, request, back), self.guard(respond)
         )
 
-    def start_chore(self, call: Call) -> None:
-        self._world.after(self.site.delay(), self.guard(self._do_chore), call)
+    def start_job(self, call: Call) -> None:
+        self._world.after(self.env.delay(), self.guard(self._do_job), call)
 
     def sync_soon(self) -> None:
-        self._world.after(self.site.delay() / 4, self.guard(self.core.sync))
+        self._world.after(self.env.delay() / 4, self.guard(self.core.sync))
 
     def wake_at(self, time: float) -> None:
         self._timer += 1
@@ -222,14 +222,14 @@ class Host:
             self.core.woken()
 
     def entered(self, epoch: group.Epoch, term: Term) -> None:
-        self._world.note("%s enters term %d with %s", self.id, term.number, self.disk.shelf.label)
-        assert self.router.duties
-        # Small enough for a short schedule to run into them.
-        self.router.duties.writes.remembered_writes = 3
-        self.router.duties.recovery.page_rows = 2
+        self._world.note("%s enters term %d with %s", self.id, term.number, self.disk.index.superblock)
+        assert self.router.term_state
+        # Limits that are small enough for a short schedule to reach.
+        self.router.term_state.writes.remembered_writes = 3
+        self.router.term_state.recovery.page_rows = 2
 
     def report_data(self, report: group.DataReport) -> None:
-        self.site.monitor.send(self.id, report, self.site.delay())
+        self.env.monitor.send(self.id, report, self.env.delay())
 
     def disk_changed(self, damaged_keys: list[str]) -> None:
         for key in damaged_keys:
@@ -243,20 +243,20 @@ class Host:
     def _handled(self, request: Request[Any], answer: Message) -> None:
         self._world.note("  %s: %s -> %s", self.id, request, answer)
         if isinstance(request, Save):
-            self.site.last_to_save = self
+            self.env.last_to_save = self
 
-    def _do_chore(self, call: Call) -> None:
+    def _do_job(self, call: Call) -> None:
         answer: object = Done()
         replica, space = self.disk.replica, self.disk.space
         match call.request:
             case ReadTerms(first, last):
-                answer = TermReader(self.site.shards).read(self.site.epochs[first - 1 : last])
+                answer = TermReader(self.env.shards).read(self.env.epochs[first - 1 : last])
             case Preview(term):
                 answer = self.core.preview(term)
             case Discard(file):
                 replica.staged.pop(file, None)
             case Pull(file, size, checksum, holders) if not replica.has_file(file, size, checksum):
-                hosts = (self.site.hosts[holder] for holder in holders)
+                hosts = (self.env.hosts[holder] for holder in holders)
                 if space.full:
                     answer = space.refuse()
                 elif any(host.up and host.disk.replica.has_file(file, size, checksum) for host in hosts):

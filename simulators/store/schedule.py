@@ -1,4 +1,4 @@
-"""One seeded life of a cluster: first faults, for safety, and then calm, in which all must heal."""
+"""One seeded run: first faults, in which the cluster must stay safe, then calm, in which it must heal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from sheepgroup.store.options import StoreOptions
 from simulators.store.checks import check_removals
 from simulators.store.cluster import Cluster
 from simulators.store.faults import WATCHED_KEY, ZONES, Faults, Harm
-from simulators.store.host import Site
+from simulators.store.host import Environment
 from simulators.world import Violation, World
 
 BUSY_KEYS = (WATCHED_KEY, "b", "d")
@@ -18,9 +18,9 @@ DOOMED_KEYS = ("doomed 1", "doomed 2", "doomed 4")
 ALL_KEYS = (*BUSY_KEYS, *KEPT_KEYS, *DOOMED_KEYS)
 
 
-class Life:
+class Scenario:
     def __init__(self, cluster: Cluster, harm: Harm) -> None:
-        self.cluster, self.site, self.clients = cluster, cluster.site, cluster.clients
+        self.cluster, self.env, self.clients = cluster, cluster.env, cluster.clients
         self.world, self.random = cluster.world, cluster.world.random
         self.faults = Faults(cluster, harm)
 
@@ -35,21 +35,21 @@ class Life:
             self.clients.write(key)
         self.cluster.finish_operations()
 
-    def misbehave(self) -> None:
-        self.site.trouble = self.random.choice((0, 0.02, 0.1))
+    def inject_faults(self) -> None:
+        self.env.trouble = self.random.choice((0, 0.02, 0.1))
         busy = BUSY_KEYS[: self.random.randint(1, len(BUSY_KEYS))]
         self.faults.back_up(self.random.choice(self.cluster.members))
         for _ in range(self.random.randint(4, 14)):
-            self.faults.strike()
+            self.faults.inject()
             span = self.random.choice((0.01, 0.04, 0.06, 0.1, 0.5))
             self.use(span, busy)
             self.world.run(span)
             check_removals(self.cluster)
-            self.site.last_to_save = None
+            self.env.last_to_save = None
             if self.random.random() < 0.5:
                 # The next fault meets a write that is on some replicas only.
                 self.clients.write(self.random.choice(busy), conditional=self.random.random() < 0.5)
-                self.world.run(0.03, lambda: self.site.last_to_save is not None)
+                self.world.run(0.03, lambda: self.env.last_to_save is not None)
 
     def use(self, span: float, busy: tuple[str, ...]) -> None:
         def sometime(action: Callable[..., None], *arguments: object) -> None:
@@ -91,18 +91,18 @@ class Life:
 
 
 def schedule(world: World) -> None:
-    with random_life(world) as life:
-        life.begin()
-        life.misbehave()
-        life.end()
+    with random_scenario(world) as scenario:
+        scenario.begin()
+        scenario.inject_faults()
+        scenario.end()
 
 
 @contextmanager
-def random_life(world: World) -> Iterator[Life]:
+def random_scenario(world: World) -> Iterator[Scenario]:
     choose = world.random.choice
     copies = choose((1, 2, 2, 3, 3))
     options = StoreOptions(grace_s=choose((0, 0, 0.3, 5)), tombstone_s=choose((0, 0, 1)))
-    site = Site(world, options, shards=choose((1, 2)))
+    env = Environment(world, options, shards=choose((1, 2)))
     # With three copies every set has two nodes or more, so one may be damaged.
     harms: tuple[Harm, ...] = (
         "none",
@@ -111,10 +111,10 @@ def random_life(world: World) -> Iterator[Life]:
         "survivable",
         "fatal",
     )
-    life = Life(Cluster(site, min(max(copies + choose((0, 1, 2, 3)), 2), 5), copies), choose(harms))
+    scenario = Scenario(Cluster(env, min(max(copies + choose((0, 1, 2, 3)), 2), 5), copies), choose(harms))
     try:
-        yield life
+        yield scenario
     finally:
-        for host in site.hosts.values():
+        for host in env.hosts.values():
             host.crash()
             host.disk.database.close()

@@ -5,11 +5,11 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from sheepgroup.store.core import data_report, health, keys, peering, vouching
+from sheepgroup.store.core import data_report, doubts, health, keys, peering
 from sheepgroup.store.core.node import NodeCore
 from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.router import Router
-from sheepgroup.store.core.shard import View
+from sheepgroup.store.core.shard import ReadPlan
 from sheepgroup.store.core.writes import Writes
 from sheepgroup.store.messages import Lookup, Save, term_in
 from sheepgroup.store.placement import Layout
@@ -40,15 +40,15 @@ def test_a_seed_always_gives_the_same_run(schedule):
 
 
 def read_without_confirming_the_term(patch):
-    survey = keys.Keys.survey
+    read_state = keys.Keys.read_state
 
-    async def local_survey(self, shard, key, with_data=False, bar=b""):
-        if not (with_data and shard.view and shard.view.level):
-            return await survey(self, shard, key, with_data, bar)
+    async def read_locally(self, shard, key, with_data=False, reject_through=b""):
+        if not (with_data and shard.plan and shard.plan.in_sync):
+            return await read_state(self, shard, key, with_data, reject_through)
         found = await self._tasks.ask(self._primary.node, Lookup(key, True))
-        return self._read(shard.view, dict.fromkeys(shard.replicas, found))
+        return self._read(shard.plan, dict.fromkeys(shard.replicas, found))
 
-    patch.setattr(keys.Keys, "survey", local_survey)
+    patch.setattr(keys.Keys, "read_state", read_locally)
 
 
 def accept_old_terms(patch):
@@ -70,19 +70,19 @@ def show_unfinished_writes(patch):
     get = keys.Keys.get
 
     async def hasty(self, key, with_data):
-        survey = await self.survey(self._primary.shard(key), key, with_data)
-        return survey if survey.live and survey.data else await get(self, key, with_data)
+        state = await self.read_state(self._primary.shard(key), key, with_data)
+        return state if state.live and state.data else await get(self, key, with_data)
 
     patch.setattr(keys.Keys, "get", hasty)
 
 
 def trust_old_copies(patch):
-    patch.setattr(View, "newest", lambda self, stamps: max(stamps.values(), default=b""))
+    patch.setattr(ReadPlan, "newest", lambda self, stamps: max(stamps.values(), default=b""))
 
 
 def forget_earlier_attempts(patch):
-    successor = Writes._successor
-    patch.setattr(Writes, "_successor", lambda self, shard, write, row: successor(self, shard, write, None))
+    successor = Writes._next_row
+    patch.setattr(Writes, "_next_row", lambda self, shard, write, row: successor(self, shard, write, None))
 
 
 def trust_copied_files(patch):
@@ -90,9 +90,11 @@ def trust_copied_files(patch):
 
 
 def trust_a_store_that_crashed(patch):
-    at_start = vouching.at_start
+    at_start = doubts.at_start
     patch.setattr(
-        vouching, "at_start", lambda label, *rest: at_start(replace(label, stopped_cleanly=True), *rest)
+        doubts,
+        "at_start",
+        lambda superblock, *rest: at_start(replace(superblock, stopped_cleanly=True), *rest),
     )
 
 
@@ -101,18 +103,18 @@ def trust_a_store_that_was_dropped(patch):
 
 
 def doubt_only_the_terms_that_were_served(patch):
-    at_start = vouching.at_start
+    at_start = doubts.at_start
 
-    def through_served(label, node, served_term, *rest):
-        label = at_start(label, node, served_term, *rest)
-        end = max(served_term, term_in(label.fence))
+    def through_served(superblock, node, served_term, *rest):
+        superblock = at_start(superblock, node, served_term, *rest)
+        end = max(served_term, term_in(superblock.fence))
         copied, interrupted = (
             tuple((first, min(last, end)) for first, last in spans)
-            for spans in (label.copied, label.interrupted)
+            for spans in (superblock.copied, superblock.interrupted)
         )
-        return replace(label, copied=copied, interrupted=interrupted)
+        return replace(superblock, copied=copied, interrupted=interrupted)
 
-    patch.setattr(vouching, "at_start", through_served)
+    patch.setattr(doubts, "at_start", through_served)
     overlook_terms_that_were_never_entered(patch)
 
 
@@ -135,7 +137,7 @@ def overlook_lost_terms(patch):
 
 
 def keep_data_when_removed(patch):
-    patch.setattr(vouching, "must_give_up", lambda *_: False)
+    patch.setattr(doubts, "must_give_up", lambda *_: False)
 
 
 def promise_that_nothing_is_lost(patch):
@@ -157,7 +159,11 @@ def end_a_drain_at_once(patch):
 def ignore_zones(patch):
     init = Layout.__init__
     patch.setattr(
-        Layout, "__init__", lambda self, seats, *rest: init(self, [s._replace(zone="") for s in seats], *rest)
+        Layout,
+        "__init__",
+        lambda self, storage_members, *rest: init(
+            self, [s._replace(zone="") for s in storage_members], *rest
+        ),
     )
 
 
@@ -166,27 +172,27 @@ def wait_for_removed_nodes(patch):
     patch.setattr(peering, "trace", lambda shard, old, since, _, *rest: trace(shard, old, since, {}, *rest))
 
 
+# Some faults show in few schedules, so each search starts at a seed that is known to show it.
 @pytest.mark.parametrize(
     ("plant", "first_seed", "verdict"),
     [
-        (read_without_confirming_the_term, 0, NotLinearizable),
-        (ignore_the_epoch_log, 0, NotLinearizable),
-        (trust_old_copies, 0, NotLinearizable),
-        (forget_earlier_attempts, 0, NotLinearizable),
-        (keep_data_when_removed, 0, Violation),
-        (wait_for_removed_nodes, 0, Violation),
-        (build_on_unsynced_bytes, 0, Violation),
-        # These show in few schedules, so the search starts at one that does.
-        (trust_a_store_that_crashed, 51, NotLinearizable),
-        (trust_a_store_that_was_dropped, 61, NotLinearizable),
-        (doubt_only_the_terms_that_were_served, 199, NotLinearizable),
-        (trust_copied_files, 53, NotLinearizable),
-        (overlook_lost_terms, 68, NotLinearizable),
-        (ignore_zones, 68, Violation),
+        (read_without_confirming_the_term, 35, NotLinearizable),
+        (ignore_the_epoch_log, 15, NotLinearizable),
+        (trust_old_copies, 65, NotLinearizable),
+        (forget_earlier_attempts, 74, NotLinearizable),
+        (keep_data_when_removed, 5, Violation),
+        (wait_for_removed_nodes, 7, Violation),
+        (build_on_unsynced_bytes, 2, Violation),
+        (trust_a_store_that_crashed, 322, NotLinearizable),
+        (trust_a_store_that_was_dropped, 386, NotLinearizable),
+        (doubt_only_the_terms_that_were_served, 321, NotLinearizable),
+        (trust_copied_files, 179, NotLinearizable),
+        (overlook_lost_terms, 88, NotLinearizable),
+        (ignore_zones, 276, Violation),
         (promise_that_nothing_is_lost, 46, NotLinearizable),
-        (end_a_drain_at_once, 0, NotLinearizable),
+        (end_a_drain_at_once, 14, NotLinearizable),
         (accept_old_terms, 65, NotLinearizable),
-        (show_unfinished_writes, 480, NotLinearizable),
+        (show_unfinished_writes, 734, NotLinearizable),
     ],
 )
 def test_the_checkers_catch_a_planted_fault(plant, first_seed, verdict, monkeypatch):
@@ -208,7 +214,7 @@ def count_as_recovered(patch, state):
 
 def count_peering_as_served(patch):
     count_as_recovered(patch, "peering")
-    patch.setattr(data_report, "_PEERING_WAIT_S", 0)
+    patch.setattr(data_report, "PEERING_WAIT_S", 0)
 
 
 def count_deferred_as_recovered(patch):
@@ -246,13 +252,13 @@ def never_end_recovery(patch):
 @pytest.mark.parametrize(
     ("plant", "first_seed", "verdict"),
     [
-        (send_no_probes, 0, "health is ok, but"),
+        (send_no_probes, 11, "health is ok, but"),
         (count_peering_as_served, 0, "health is ok, but"),
-        (count_deferred_as_recovered, 0, "health is ok, but"),
-        (count_recovering_as_recovered, 0, "health is ok, but"),
-        (hide_a_full_disk, 0, "health is ok, but"),
-        (stop_without_a_quorum, 0, "was allowed to stop, but"),
-        (stop_the_last_node_of_an_old_set, 0, "was allowed to stop, but"),
+        (count_deferred_as_recovered, 30, "health is ok, but"),
+        (count_recovering_as_recovered, 1, "health is ok, but"),
+        (hide_a_full_disk, 9, "health is ok, but"),
+        (stop_without_a_quorum, 6, "was allowed to stop, but"),
+        (stop_the_last_node_of_an_old_set, 12, "was allowed to stop, but"),
         (never_end_recovery, 0, "has healed, but"),
     ],
 )

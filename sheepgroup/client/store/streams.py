@@ -148,7 +148,3 @@ class Sink:
 
     async def aclose(self) -> None:
         await self._writing.aclose()
-
-
-Errand = BackgroundIO
-"""The name by which store/transfers.py imports it."""

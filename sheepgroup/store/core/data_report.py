@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import health, peering
-from sheepgroup.store.core.primary import Primary
+from sheepgroup.store.core.primary import PEERING_WAIT_S, Primary
 from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.shard import Shard
 from sheepgroup.store.placement import Layout
 
-_PEERING_WAIT_S = 1.0
 _LEAST_GAP_S = 0.05
 _GREATEST_GAP_S = 1.0
 """Free space and the time of a sync change without any event."""
@@ -35,8 +34,8 @@ async def keep_reporting(
 ) -> None:
     tasks, sent = primary.tasks, None
     # Peering usually takes milliseconds, and to report it would cost every failover a round of messages.
-    deadline = tasks.now + _PEERING_WAIT_S
-    while tasks.now < deadline and not all(shard.view or shard.blocked for shard in primary.shards.values()):
+    deadline = tasks.now + PEERING_WAIT_S
+    while tasks.now < deadline and not all(shard.plan or shard.blocked for shard in primary.shards.values()):
         await primary.opened.wait(deadline)
     while True:
         primary.report_is_stale = False
@@ -50,7 +49,7 @@ async def keep_reporting(
 
 def make_report(primary: Primary, unreachable: Sequence[str], disk: DiskStatus) -> group.DataReport:
     shards = primary.shards.values()
-    served = [shard for shard in shards if shard.view]
+    served = [shard for shard in shards if shard.plan]
     states = Counter(map(health.state_of, shards))
     counts = group.ShardReport(
         total=len(shards),
@@ -90,16 +89,16 @@ def _awaited_nodes(primary: Primary) -> Iterator[str]:
     for shard in primary.shards.values():
         yield from health.awaited_nodes(primary, shard)
         if shard.findings.unreadable:
-            yield from peering.absent(shard.lineage, primary.layout)
+            yield from peering.absent(shard.history, primary.layout)
 
 
 def _dependencies(primary: Primary, served: list[Shard]) -> list[group.Dependency]:
     found: defaultdict[str, group.Dependency] = defaultdict(group.Dependency)
     for node in (*(_needed_for_quorum(primary.layout) if served else ()), *_needed_to_peer(primary, served)):
         found[node].needed = True
-    with_share = {seat.id for seat in primary.layout.seats if seat.weight}
+    with_share = {member.id for member in primary.layout.storage_members if member.weight}
     for shard in served:
-        for node in set(peering.holders(shard.lineage)) - with_share:
+        for node in set(peering.holders(shard.history)) - with_share:
             found[node].held_shards += 1
     for shard in primary.shards.values():
         lost, at_risk = health.sole_holders(primary, shard)
@@ -115,16 +114,18 @@ def _dependencies(primary: Primary, served: list[Shard]) -> list[group.Dependenc
 def _needed_for_quorum(layout: Layout) -> list[str]:
     """The nodes without which too few zones would be left to serve any shard."""
     zones: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for seat in layout.seats:
-        if seat.weight:
-            zones[seat.failure_domain].append(seat.id)
+    for member in layout.storage_members:
+        if member.weight:
+            zones[member.failure_domain].append(member.id)
     return [nodes[0] for nodes in zones.values() if len(nodes) == 1 and len(zones) <= layout.quorum]
 
 
 def _needed_to_peer(primary: Primary, served: Iterable[Shard]) -> Iterator[str]:
     """The nodes for which the next term's peering would wait, even if the replicas have all the data now."""
-    for replica_set in {each for shard in served for each in shard.lineage.sets}:
-        here = {node: primary.reports[node] for node in replica_set.nodes if node in primary.reports}
+    for replica_set in {each for shard in served for each in shard.history.sets}:
+        here = {node: primary.infos[node] for node in replica_set.nodes if node in primary.infos}
         for node in here:
-            if not peering.witnesses(replica_set, {n: each for n, each in here.items() if n != node}):
+            if not peering.authoritative_nodes(
+                replica_set, {n: each for n, each in here.items() if n != node}
+            ):
                 yield node

@@ -5,28 +5,28 @@ from collections.abc import Mapping, Sequence
 from sheepgroup.rpc.group_pb2 import Forecast
 from sheepgroup.store.core import peering
 from sheepgroup.store.core.peering import Term
-from sheepgroup.store.messages import Lineage, Report
+from sheepgroup.store.messages import PeerInfo, ShardHistory
 
 _MAX_NAMED = 8
 
 
-def newest_lineages(shards: int, reports: Mapping[str, Report]) -> list[Lineage]:
-    return [peering.newest_lineage(shard, reports.values()) for shard in range(shards)]
+def newest_histories(shards: int, infos: Mapping[str, PeerInfo]) -> list[ShardHistory]:
+    return [peering.newest_history(shard, infos.values()) for shard in range(shards)]
 
 
 def forecast(
-    start: Term, earlier: Sequence[Term], lineages: Sequence[Lineage], reports: Mapping[str, Report]
+    start: Term, earlier: Sequence[Term], histories: Sequence[ShardHistory], infos: Mapping[str, PeerInfo]
 ) -> Forecast:
-    """`start` is the forced start, and `earlier` the terms before it, back to the oldest of `lineages`."""
+    """`start` is the forced start, and `earlier` the terms before it, back to the oldest of `histories`."""
     terms, layout = (*earlier, start), start.layout
     removals = {node: term.number for term in terms for node in term.removed}
     forced = [term for term in terms if term.forced]
     unavailable, awaited = 0, set[str]()
-    for shard, lineage in enumerate(lineages):
-        since = [term for term in earlier if term.number > lineage.at]
-        past = peering.trace(shard, lineage, since, removals, reports, forced)
-        unavailable += bool(past.unheard) or len(layout.replicas(shard)) < layout.quorum
-        awaited.update(*past.awaited)
+    for shard, history in enumerate(histories):
+        since = [term for term in earlier if term.number > history.at]
+        prior = peering.trace(shard, history, since, removals, infos, forced)
+        unavailable += bool(prior.unheard) or len(layout.replicas(shard)) < layout.quorum
+        awaited.update(*prior.awaited)
     if not unavailable:
         return Forecast(outcome=Forecast.OUTCOME_ALL_AVAILABLE, shards=layout.shards)
     reasons = []

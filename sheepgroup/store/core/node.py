@@ -10,29 +10,29 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from sheepgroup.rpc import group_pb2 as group
-from sheepgroup.store.core import vouching
+from sheepgroup.store.core import doubts
 from sheepgroup.store.core.data_report import DiskStatus, keep_reporting
 from sheepgroup.store.core.peering import Term
 from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.router import Call, Router
-from sheepgroup.store.messages import COUNT_BITS, Message, Report, Request, make_fence
+from sheepgroup.store.index import Index, Superblock
+from sheepgroup.store.messages import COUNT_BITS, Message, PeerInfo, Request, make_fence
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.store.placement import Layout, Seat, seats_of
+from sheepgroup.store.placement import Layout, StorageMember, storage_members_of
 from sheepgroup.store.replica import Replica
-from sheepgroup.store.shelf import Label, Shelf
 from sheepgroup.store_protocol import SHARDS
 
 
 class Storage(Protocol):
-    """As `Disk`. What a method changes is synced when it returns."""
+    """What the core needs of `Disk`. What a method changes is synced when it returns."""
 
-    shelf: Shelf
+    index: Index
     replica: Replica
 
     def marked_fence(self) -> int: ...
-    def missing_fences(self) -> tuple[int, ...]: ...
+    def store_missing_at(self) -> tuple[int, ...]: ...
     def change[T](self, work: Callable[[], T]) -> T: ...
-    def relabel(self, label: Label) -> None: ...
+    def save_superblock(self, superblock: Superblock) -> None: ...
     def enter(self, fence: int, term: int, lost_term: int) -> None: ...
     def give_up(self, term: int) -> None: ...
     def handle(self, requests: Sequence[Request[Any]]) -> list[Message]: ...
@@ -40,20 +40,20 @@ class Storage(Protocol):
 
 
 class CopyDetector(Protocol):
-    """As `Anchor`."""
+    """What the core needs of `CopyMarker`."""
 
-    def holds(self) -> bool: ...
+    def is_original(self) -> bool: ...
     def renew(self) -> None: ...
 
 
 class Shell(Protocol):
-    """Carries out the core's effects. It calls `turn` after it has given the router anything."""
+    """Carries out the core's effects. It calls `run_once` after it has given the router anything."""
 
     def now(self) -> float: ...
 
     def send(self, fence: int, calls: list[tuple[str, Call]]) -> None: ...
 
-    def start_chore(self, call: Call) -> None: ...
+    def start_job(self, call: Call) -> None: ...
 
     def sync_soon(self) -> None:
         """Calls `sync` once what was sent is on its way, so that all replicas sync at the same time."""
@@ -75,7 +75,7 @@ class NodeCore:
         self,
         shell: Shell,
         disk: Storage,
-        anchor: CopyDetector,
+        copy_marker: CopyDetector,
         options: StoreOptions,
         random: Random,
         shards: int = SHARDS,
@@ -83,7 +83,7 @@ class NodeCore:
         self.router = Router("", options)
         self.state = group.State(reason="The storage node is starting.")
         self.serving = False
-        self._shell, self._disk, self._anchor = shell, disk, anchor
+        self._shell, self._disk, self._copy_marker = shell, disk, copy_marker
         self._random, self._shards = random, shards
         self._epoch = group.Epoch()
         self._wake_at: float | None = None
@@ -95,18 +95,19 @@ class NodeCore:
 
     def start(self, node_id: str, served_term: int) -> int:
         """Call before the node can become a member. Returns the term from which to give it the epochs."""
-        disk, old = self._disk, self._disk.shelf.label
+        disk, old = self._disk, self._disk.index.superblock
         self.router.node = node_id
-        copied = not self._anchor.holds()
+        copied = not self._copy_marker.is_original()
         if copied and not old.stopped_cleanly:
-            # The files may be from different moments, and a tally must not hide that rows are missing.
-            disk.change(disk.shelf.recount)
-        disk.relabel(
-            vouching.at_start(old, node_id, served_term, disk.marked_fence(), disk.missing_fences(), copied)
+            # The files may have been copied at different moments, so the summaries may count rows that are
+            # gone.
+            disk.change(disk.index.recount)
+        disk.save_superblock(
+            doubts.at_start(old, node_id, served_term, disk.marked_fence(), disk.store_missing_at(), copied)
         )
-        # A new anchor hides that the files were copied, so the label must say so first.
-        self._anchor.renew()
-        return vouching.first_term_to_read(old, served_term)
+        # A new marker hides that the files were copied, so it comes after the superblock has recorded that.
+        self._copy_marker.renew()
+        return doubts.first_term_to_read(old, served_term)
 
     def stop(self) -> None:
         """Unless the node has failed, marks the store as holding all that it ever acknowledged."""
@@ -114,14 +115,18 @@ class NodeCore:
         self._ended, self.serving = True, False
 
     def _mark_clean_stop(self) -> None:
-        self._anchor.renew()
+        self._copy_marker.renew()
         if self._member_since and self._may_be_dropped:
             self._doubt_membership()
-        self._disk.relabel(replace(self._disk.shelf.label, stopped_cleanly=True))
+        self._disk.save_superblock(replace(self._disk.index.superblock, stopped_cleanly=True))
 
     def _doubt_membership(self) -> None:
-        """A machine that goes back to a snapshot with its memory does not restart. It only gets dropped."""
-        self._disk.relabel(vouching.interrupted(self._disk.shelf.label, self._member_since))
+        """Doubts the terms of a membership that ended while this process ran.
+
+        A virtual machine that goes back to a snapshot with its memory does not restart. Being dropped from
+        the group is the only sign of it.
+        """
+        self._disk.save_superblock(doubts.interrupted(self._disk.index.superblock, self._member_since))
         self._member_since = 0
 
     def fail(self, error: BaseException) -> None:
@@ -152,17 +157,17 @@ class NodeCore:
             self._member_since = self._member_since or epoch.term
 
     def _is_new(self, epoch: group.Epoch) -> bool:
-        return make_fence(epoch.forced_starts, epoch.term) > self._disk.shelf.label.fence
+        return make_fence(epoch.forced_starts, epoch.term) > self._disk.index.superblock.fence
 
     def _is_member(self, epoch: group.Epoch) -> bool:
         return any(node.id == self.router.node for node in epoch.members)
 
     def _give_up_if_removed(self, epoch: group.Epoch) -> None:
-        if vouching.must_give_up(self._disk.shelf.label, epoch.term, _removed(epoch)):
+        if doubts.must_give_up(self._disk.index.superblock, epoch.term, _removed(epoch)):
             self.router.close()
             self._sync()
             self._disk.give_up(epoch.term)
-            self._anchor.renew()
+            self._copy_marker.renew()
 
     def on_state(self, state: group.State) -> None:
         self.state = state
@@ -175,44 +180,46 @@ class NodeCore:
     def _enter_if_running(self, epoch: group.Epoch) -> None:
         running = self.state.status == group.STATUS_RUNNING
         fence = make_fence(epoch.forced_starts, epoch.term)
-        # A term in which an earlier process took part is over, though the daemon may not know it yet.
+        # Never enter a term twice: an earlier process may have used its stamps. The group will start a new
+        # one.
         if running and self._is_new(epoch) and self._is_member(epoch):
             self._disk.enter(fence, epoch.term, self.state.lost_term)
             self._member_since = epoch.term
             (term,) = TermReader(self._shards).read([epoch])
-            # A cluster that is restored whole goes through its terms again, and must repeat no version.
+            # A cluster that is restored from backups repeats its terms. A random first count keeps versions
+            # unique.
             self.router.enter(term, self._shell.now(), self._random.getrandbits(COUNT_BITS - 1))
             self._shell.entered(epoch, term)
             self._start_reporting()
-            self._turn()
+            self._run_once()
         self.serving = running and fence == self.router.fence
 
     def _start_reporting(self) -> None:
-        assert self.router.duties
-        primary = self.router.duties.primary
+        assert self.router.term_state
+        primary = self.router.term_state.primary
         probes = Probes(primary)
         primary.tasks.spawn(probes.run())
         primary.tasks.spawn(keep_reporting(primary, probes, self._disk.status, self._shell.report_data))
 
-    def preview(self, term: int) -> Report:
+    def preview(self, term: int) -> PeerInfo:
         """The answer to `Preview`. A forced start ends any membership, which is then doubted."""
-        label = self._disk.shelf.label
+        superblock = self._disk.index.superblock
         if self._member_since:
-            label = vouching.interrupted(label, self._member_since)
-        return self._disk.replica.preview(term, label, self.state.lost_term)
+            superblock = doubts.interrupted(superblock, self._member_since)
+        return self._disk.replica.preview(term, superblock, self.state.lost_term)
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         """Runs the router, and hands what it wants done to the shell."""
-        self._guarded(self._turn)
+        self._guarded(self._run_once)
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         router, shell = self.router, self._shell
         wake_at = router.run(shell.now())
         if router.sends:
             sends, router.sends = router.sends, []
             shell.send(router.fence, sends)
-        while router.chores:
-            shell.start_chore(router.chores.pop())
+        while router.jobs:
+            shell.start_job(router.jobs.pop())
         if router.disk and not self._syncing:
             self._syncing = True
             shell.sync_soon()
@@ -222,30 +229,30 @@ class NodeCore:
 
     def woken(self) -> None:
         self._wake_at = None
-        self.turn()
+        self.run_once()
 
     def sync(self) -> None:
         self._guarded(self._sync)
 
     def _sync(self) -> None:
-        """All that arrived during the last sync shares this one."""
+        """Handles all the requests that arrived during the last sync in one commit."""
         calls, self.router.disk, self._syncing = self.router.disk, [], False
         for call, answer in zip(calls, self._disk.handle([call.request for call in calls]), strict=True):
             call.respond(answer)
         self.after_disk_work()
 
     def after_disk_work(self) -> None:
-        """Tells the primaries of any bad copies that the work has found."""
+        """Tells the primaries of each copy that the work has found damaged, or good after all."""
         replica = self._disk.replica
         damaged, replica.damaged = replica.damaged, []
         restored, replica.restored = replica.restored, []
         for shard in (*(shard for shard, _ in damaged), *restored):
             self.router.report_damage(shard)
-        lacked_bytes, self._lacks_bytes = self._lacks_bytes, bool(self._disk.shelf.total.hollow)
-        if self.router.duties and lacked_bytes != self._lacks_bytes:
-            self.router.duties.primary.note_change()
+        lacked_bytes, self._lacks_bytes = self._lacks_bytes, bool(self._disk.index.total.missing)
+        if self.router.term_state and lacked_bytes != self._lacks_bytes:
+            self.router.term_state.primary.note_change()
         self._shell.disk_changed([key for _, key in damaged])
-        self.turn()
+        self.run_once()
 
 
 class TermReader:
@@ -253,16 +260,16 @@ class TermReader:
 
     def __init__(self, shards: int = SHARDS) -> None:
         self._shards = shards
-        self._shared: dict[tuple[Seat, ...], tuple[Layout, dict[str, str]]] = {}
+        self._shared: dict[tuple[StorageMember, ...], tuple[Layout, dict[str, str]]] = {}
 
     def read(self, epochs: Iterable[group.Epoch]) -> list[Term]:
         return [self._term(epoch) for epoch in epochs]
 
     def _term(self, epoch: group.Epoch) -> Term:
-        if (seats := seats_of(epoch)) not in self._shared:
+        if (storage_members := storage_members_of(epoch)) not in self._shared:
             names = {node.id: node.name for node in epoch.members}
-            self._shared[seats] = Layout(seats, epoch.copies, self._shards), names
-        layout, names = self._shared[seats]
+            self._shared[storage_members] = Layout(storage_members, epoch.copies, self._shards), names
+        layout, names = self._shared[storage_members]
         forced = epoch.start == group.START_FORCED
         return Term(epoch.term, epoch.forced_starts, layout, names, _removed(epoch), epoch.time_ms, forced)
 

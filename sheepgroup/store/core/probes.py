@@ -1,7 +1,7 @@
 """Finds the storage nodes that this one needs and cannot reach. An idle connection would never show that."""
 
 from sheepgroup.store.core.primary import Primary
-from sheepgroup.store.messages import Room
+from sheepgroup.store.messages import CheckSpace
 
 PROBE_EVERY_S = 1.0
 ROUNDS_BEFORE_COMPLAINT = 2
@@ -35,12 +35,12 @@ class Probes:
         # Every listing asks every member, so each must be probed by someone, even if it has no shard.
         nodes = {min(primary.members, key=lambda node: (node <= primary.node, node))}
         for shard in primary.shards.values():
-            nodes.update(shard.view.sources if shard.view else shard.replicas)
+            nodes.update(shard.plan.sources if shard.plan else shard.replicas)
         if primary.shards:
-            nodes.update(node for node in primary.members if node not in primary.reports)
+            nodes.update(node for node in primary.members if node not in primary.infos)
         return nodes - {primary.node}
 
     async def _probe(self, node: str) -> None:
-        await self._primary.insist(node, Room())
+        await self._primary.ask_until_answered(node, CheckSpace())
         if self._waited_rounds.pop(node) >= ROUNDS_BEFORE_COMPLAINT:
             self._primary.note_change()

@@ -1,4 +1,4 @@
-"""Background work on served shards: level the replicas, release other copies, collect tombstones."""
+"""Background work on served shards: bring the replicas in sync, drop stray copies, collect tombstones."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,29 +6,31 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from sheepgroup.store.core import peering
-from sheepgroup.store.core.keys import Keys, Survey
+from sheepgroup.store.core.keys import Keys, KeyState
 from sheepgroup.store.core.primary import Primary
-from sheepgroup.store.core.shard import Findings, Shard, View
+from sheepgroup.store.core.shard import Findings, ReadPlan, Shard
 from sheepgroup.store.core.tasks import Signal
+from sheepgroup.store.core.throttle import Throttle
 from sheepgroup.store.messages import (
     Collect,
-    Record,
     Refusal,
     Refused,
     Release,
     Row,
+    SaveHistories,
     ScanShard,
     ScanTombstones,
     Stamps,
 )
 
 LISTING = sentinel("LISTING")
-"""A turn that is held to list, since copies must not be released under a listing."""
+"""The lock that a listing holds, so that no copy is dropped while it is being listed."""
 
 _WORKERS = 4
 _KEYS_AT_ONCE = 32
 _LEAST_COST_BYTES = 32 << 10
-"""What the throttle charges for a small object, whose cost is not in its bytes."""
+"""The least that the throttle charges for an object, since a small one costs mostly seeks and syncs."""
+_LEAST_SLEEP_S = 0.02
 _MAX_BACKOFF_S = 30.0
 
 
@@ -50,7 +52,7 @@ class Recovery:
         self.repaired = 0
         self._moved_bytes = 0
         self._moving_since = 0.0
-        self._throttled_until = 0.0
+        self._throttle = Throttle(primary.options.recovery_bytes_per_s, lambda: self._tasks.now)
         self._workers = 0
         self._collecting = False
 
@@ -76,7 +78,7 @@ class Recovery:
 
     async def _recover(self, shard: Shard) -> None:
         findings = Findings()
-        compare, shard.suspect = shard.suspect, False
+        compare, shard.needs_compare = shard.needs_compare, False
         try:
             if compare:
                 await self._compare(shard, findings)
@@ -85,7 +87,7 @@ class Recovery:
         except Refused as refused:
             findings.trouble = refused.refusal.reason
         if findings.trouble:
-            shard.suspect, shard.failures = True, shard.failures + 1
+            shard.needs_compare, shard.failures = True, shard.failures + 1
             backoff_s = min(0.05 * 2 ** min(shard.failures, 20), _MAX_BACKOFF_S)
             shard.due = shard.due or self._tasks.now + backoff_s
         else:
@@ -97,83 +99,86 @@ class Recovery:
         self._primary.work.fire()
 
     async def _compare(self, shard: Shard, findings: Findings) -> None:
-        view, after = await self._primary.view(shard), ""
+        plan, after = await self._primary.plan(shard), ""
         while True:
-            pages = await self._tasks.ask_each(view.sources, ScanShard(shard.number, after, self.page_rows))
+            pages = await self._tasks.ask_each(plan.sources, ScanShard(shard.number, after, self.page_rows))
             through = nearest(page.through for page in pages.values())
-            keys = _unlevel_keys(view, pages, through, findings)
+            keys = _keys_to_recover(plan, pages, through, findings)
             for start in range(0, len(keys), _KEYS_AT_ONCE):
                 batch = keys[start : start + _KEYS_AT_ONCE]
-                for outcome in await self._tasks.join(self._mend(shard, key, findings) for key in batch):
+                for outcome in await self._tasks.join(
+                    self._recover_key(shard, key, findings) for key in batch
+                ):
                     if isinstance(outcome, Refusal):
                         raise Refused(outcome.failure, outcome.reason)
             if through is None:
                 return
             after = through
 
-    async def _mend(self, shard: Shard, key: str, findings: Findings) -> None:
-        before = await self._keys.survey(shard, key)
+    async def _recover_key(self, shard: Shard, key: str, findings: Findings) -> None:
+        before = await self._keys.read_state(shard, key)
         copying = len(before.lacking) if before.holders else 0
         if before.live and copying:
             if not self._moved_bytes:
                 self._moving_since = self._tasks.now
             if before.live.file:
-                # Outside the key's turn, so that a slow copy holds up no write.
-                await self._tasks.holding(shard, lambda: self._keys.stage(before, throttled=True))
+                # Copy without the key's lock, so that a slow copy holds up no write.
+                await self._tasks.with_lock(shard, lambda: self._keys.stage(before, throttled=True))
             else:
-                await self._throttle(copying * max(before.live.size, _LEAST_COST_BYTES))
-        after = await self._tasks.holding(key, lambda: self._keys.settle(shard, key, repair=True))
+                await self._pace(copying * max(before.live.size, _LEAST_COST_BYTES))
+        after = await self._tasks.with_lock(key, lambda: self._keys.read_repair(shard, key, copy_bytes=True))
         if after.live:
             self._count(shard, after, after.live.size * max(copying - len(after.lacking), 0), findings)
             if copying > len(after.lacking):
                 self.repaired += 1
                 self._totals.objects += 1
 
-    def _count(self, shard: Shard, survey: Survey, moved_bytes: int, findings: Findings) -> None:
+    def _count(self, shard: Shard, state: KeyState, moved_bytes: int, findings: Findings) -> None:
         findings.objects += 1
         self._moved_bytes += moved_bytes
         self._totals.size += moved_bytes
         shard.bytes_left = max(shard.bytes_left - moved_bytes, 0)
-        if survey.live and not survey.holders:
-            shard.unreadable_keys.add(survey.live.key)
+        if state.live and not state.holders:
+            shard.unreadable_keys.add(state.live.key)
             findings.unreadable += 1
-        elif survey.lacking:
+        elif state.lacking:
             findings.degraded += 1
-            names = ", ".join(map(self._primary.name, survey.lacking))
-            why = "its disk is full" if self._primary.full.intersection(survey.lacking) else "a copy failed"
+            names = ", ".join(map(self._primary.name, state.lacking))
+            why = "its disk is full" if self._primary.full.intersection(state.lacking) else "a copy failed"
             findings.trouble = f"Recovery cannot copy to {names}: {why}."
 
-    async def _throttle(self, size: int) -> None:
-        start = max(self._throttled_until, self._tasks.now)
-        self._throttled_until = start + size / self._primary.options.recovery_bytes_per_s
-        if start > self._tasks.now + 0.02:
-            await self._tasks.alarm(start)
+    async def _pace(self, size: int) -> None:
+        if (wait_s := self._throttle.reserve(size)) > _LEAST_SLEEP_S:
+            await self._tasks.sleep(wait_s)
 
     async def _finish(self, shard: Shard, findings: Findings) -> None:
         primary = self._primary
-        if shard.view and not shard.view.level:
-            shard.view, shard.copies = View(shard.replicas, shard.replicas, level=True), len(shard.replicas)
+        if shard.plan and not shard.plan.in_sync:
+            shard.plan, shard.copies = (
+                ReadPlan(shard.replicas, shard.replicas, in_sync=True),
+                len(shard.replicas),
+            )
         # An absent node may have the only good copy of an unreadable object.
-        hopeful = findings.unreadable and peering.absent(shard.lineage, primary.layout)
-        if shard.lineage.whole != primary.term.number:
-            if hopeful or not peering.may_become_whole(shard.lineage, primary.layout.copies):
+        may_find_copy = findings.unreadable and peering.absent(shard.history, primary.layout)
+        if shard.history.last_clean != primary.term.number:
+            if may_find_copy or not peering.may_become_clean(shard.history, primary.layout.copies):
                 return
-            whole = peering.made_whole(shard.lineage)
-            await self._tasks.ask_each(shard.replicas, Record({shard.number: whole}))
-            shard.lineage = whole
+            clean = peering.marked_clean(shard.history)
+            await self._tasks.ask_each(shard.replicas, SaveHistories({shard.number: clean}))
+            shard.history = clean
         while shard.strays:
-            release = Release(shard.number, shard.lineage)
-            done = await self._tasks.holding(LISTING, lambda: self._tasks.ask(shard.strays[0], release))  # noqa: B023
+            release = Release(shard.number, shard.history)
+            done = await self._tasks.with_lock(LISTING, lambda: self._tasks.ask(shard.strays[0], release))  # noqa: B023
             if not done.more:
                 del shard.strays[0]
 
     async def _collect_all(self) -> None:
-        """Only a whole shard may forget a delete: from then on no other node's older rows count."""
+        """Drops old tombstones, but only in clean shards, where no old row can bring a key back."""
         primary = self._primary
         while shards := [shard for shard in primary.shards.values() if shard.has_tombstones]:
             await self._tasks.sleep(min(max(primary.options.tombstone_s / 4, 0.2), 60))
             for shard in shards:
-                if shard.view and shard.lineage.whole == primary.term.number:
+                if shard.plan and shard.history.last_clean == primary.term.number:
                     await self._tasks.join([self._collect(shard)])
         self._collecting = False
 
@@ -183,22 +188,22 @@ class Recovery:
             page = await self._tasks.ask(self._primary.node, ScanTombstones(shard.number, _KEYS_AT_ONCE))
             shard.has_tombstones = bool(page.rows)
             old = [row for row in page.rows if row.time_ms <= before_ms]
-            await self._throttle(len(old) * _LEAST_COST_BYTES)
+            await self._pace(len(old) * _LEAST_COST_BYTES)
             if not old or any(await self._tasks.join(self._forget(shard, row) for row in old)):
                 return
 
     async def _forget(self, shard: Shard, tombstone: Row) -> None:
-        async def in_turn() -> None:
-            row = (await self._keys.settle(shard, tombstone.key)).row
+        async def locked() -> None:
+            row = (await self._keys.read_repair(shard, tombstone.key)).row
             if row and row.version == tombstone.version:
-                shard.lineage = replace(shard.lineage, collected=max(shard.lineage.collected, row.stamp))
+                shard.history = replace(shard.history, collected=max(shard.history.collected, row.stamp))
                 try:
                     await self._tasks.ask_each(shard.replicas, Collect(row.key, row.stamp))
                 except Refused:
-                    self._primary.suspect(shard)
+                    self._primary.request_compare(shard)
                     raise
 
-        await self._tasks.holding(tombstone.key, in_turn)
+        await self._tasks.with_lock(tombstone.key, locked)
 
 
 def nearest(throughs: Iterable[str | None]) -> str | None:
@@ -206,26 +211,28 @@ def nearest(throughs: Iterable[str | None]) -> str | None:
     return min((key for key in throughs if key is not None), default=None)
 
 
-def _unlevel_keys(view: View, pages: dict[str, Stamps], through: str | None, findings: Findings) -> list[str]:
-    """The keys that need work. The others are counted."""
+def _keys_to_recover(
+    plan: ReadPlan, pages: dict[str, Stamps], through: str | None, findings: Findings
+) -> list[str]:
+    """The keys whose copies differ or lack their bytes. The other objects are counted in `findings`."""
     first, *others = pages.values()
-    if all(page == first for page in others) and view.level and not any(e[3] for e in first.entries):
+    if all(page == first for page in others) and plan.in_sync and not any(e[3] for e in first.entries):
         findings.objects += sum(not deleted for _, _, deleted, _ in first.entries)
         return []
     stamps: dict[str, dict[str, bytes]] = {}
-    hollow_keys, tombstones = set(), set()
+    missing_keys, tombstones = set(), set()
     for node, page in pages.items():
-        for key, stamp, deleted, hollow in page.entries:
+        for key, stamp, deleted, missing in page.entries:
             if through is None or key <= through:
                 stamps.setdefault(key, {})[node] = stamp
-                if hollow and node in view.replicas:
-                    hollow_keys.add(key)
+                if missing and node in plan.replicas:
+                    missing_keys.add(key)
                 if deleted:
                     tombstones.add(stamp)
     keys = []
     for key, its_stamps in stamps.items():
-        newest = view.newest(its_stamps)
-        if key in hollow_keys or not view.settled(its_stamps, newest):
+        newest = plan.newest(its_stamps)
+        if key in missing_keys or not plan.consistent(its_stamps, newest):
             keys.append(key)
         elif newest and newest not in tombstones:
             findings.objects += 1

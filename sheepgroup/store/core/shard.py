@@ -3,68 +3,75 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sheepgroup.store.core.peering import Past
-from sheepgroup.store.messages import Lineage, Refusal, term_of
+from sheepgroup.store.core.peering import PriorSet
+from sheepgroup.store.messages import Refusal, ShardHistory, term_of
 
 
 @dataclass(frozen=True, slots=True)
-class View:
-    """Whom to ask about a key, and what their answers mean."""
+class ReadPlan:
+    """Which nodes to ask about a key, and how to read their answers."""
 
     replicas: tuple[str, ...]
     sources: tuple[str, ...]
-    level: bool
-    """Each replica holds all there is, so no other node matters."""
+    in_sync: bool
+    """Each replica has all the data, so no other node matters."""
     base: Mapping[str, bytes] = field(default_factory=dict)
-    """The keepers of the set on which the shard was last whole, each with its `Tally.collected`."""
-    lineage: Lineage = field(default_factory=Lineage)
-    witnesses: tuple[list[str], ...] = ()
+    """The intact nodes of the last clean set, each with its `ShardSummary.collected`."""
+    history: ShardHistory = field(default_factory=ShardHistory)
+    ack_groups: tuple[list[str], ...] = ()
     """Groups of nodes, such that each acknowledged write has reached every node of some group."""
     doubted_base: tuple[str, ...] = ()
-    """All nodes of the set on which the shard was last whole, if each keeper may have gone back in time.
-    One that cannot vouch for that term may then still have its last write."""
+    """All nodes of the last clean set, if every intact one may have gone back in time. A node that has lost
+    some of that term's data may then still be the only one with its last write."""
 
     def _counted(self, stamps: Mapping[str, bytes]) -> Mapping[str, bytes]:
-        """What another node has from before the shard was last whole is only a cache: the key may have been
-        deleted since, and its tombstone collected."""
-        if self.level:
+        """The stamps that can be relied on.
+
+        Outside the last clean set, a row from before the shard was clean is ignored: the key may have been
+        deleted since, and its tombstone collected.
+        """
+        if self.in_sync:
             return stamps
-        whole = self.lineage.whole
+        last_clean = self.history.last_clean
         # A forced start may use term numbers again, so a greater number alone does not prove a row later.
-        least = self.lineage.collected if whole else b""
+        least = self.history.collected if last_clean else b""
         return {
             node: stamp
             for node, stamp in stamps.items()
             if node in self.base
-            or (stamp > least and term_of(stamp) >= (whole if node in self.doubted_base else whole + 1))
+            or (
+                stamp > least
+                and term_of(stamp) >= (last_clean if node in self.doubted_base else last_clean + 1)
+            )
         }
 
     def newest(self, stamps: Mapping[str, bytes]) -> bytes:
         """The stamp of the key's value, or b"" if it has none."""
         newest = max(self._counted(stamps).values(), default=b"")
-        # A node that has had this row and dropped its tombstone knows better than a restored snapshot.
+        # A node that lacks the row and has collected a later tombstone saw it deleted. It is from a snapshot.
         if any(newest <= collected and node not in stamps for node, collected in self.base.items()):
             return b""
         return newest
 
-    def floor(self, stamps: Mapping[str, bytes]) -> bytes:
-        """A stamp above which nothing was ever acknowledged or shown, since no set has had it throughout."""
+    def greatest_acknowledged(self, stamps: Mapping[str, bytes]) -> bytes:
+        """No later write was ever acknowledged or shown, since no group has it on all its nodes."""
         counted = self._counted(stamps)
         return max(
-            min(counted.get(node, b"") for node in nodes) for nodes in self.witnesses or [self.replicas]
+            min(counted.get(node, b"") for node in nodes) for nodes in self.ack_groups or [self.replicas]
         )
 
-    def settled(self, stamps: Mapping[str, bytes], newest: bytes) -> bool:
-        """Whether the value may be shown as it is. If not, it must be written anew first.
+    def consistent(self, stamps: Mapping[str, bytes], newest: bytes) -> bool:
+        """Whether the value may be shown as it is. If not, it must first be written again with a new stamp.
 
-        Every replica must have it. And an absent node may have an unfinished write with a greater stamp;
-        that is harmless only if its primary knew this value, which a holder in each set proves.
+        Every replica must have it. Also, an absent node may have an unfinished write with a greater stamp,
+        which would win when it returns. That is harmless only if the write came after this value, as is
+        proved by a node in each past set having the value.
         """
         if any(stamps.get(node, b"") != newest for node in self.replicas):
             return False
-        if self.level or not newest or term_of(newest) == self.lineage.at:
+        if self.in_sync or not newest or term_of(newest) == self.history.at:
             return True
-        return all(any(stamps.get(node) == newest for node in each.nodes) for each in self.lineage.sets)
+        return all(any(stamps.get(node) == newest for node in each.nodes) for each in self.history.sets)
 
 
 @dataclass(slots=True)
@@ -81,10 +88,10 @@ class Findings:
 class Shard:
     number: int
     replicas: tuple[str, ...]
-    past: Past | None = None
-    lineage: Lineage = field(default_factory=Lineage)
-    """With `at` in this term once peering is decided."""
-    view: View | None = None
+    prior: PriorSet | None = None
+    history: ShardHistory = field(default_factory=ShardHistory)
+    """Its `at` is this term once peering has decided to serve the shard."""
+    plan: ReadPlan | None = None
     """Set once the shard is served."""
     blocked: Refusal | None = None
     """Why the shard cannot be served with these members."""
@@ -92,8 +99,8 @@ class Shard:
     copies: int = 0
     """The fewest copies at hand that any of its data has."""
     strays: list[str] = field(default_factory=list)
-    """The nodes that have rows of it, and are no replicas."""
-    suspect: bool = False
+    """The nodes that have rows of the shard but are not its replicas."""
+    needs_compare: bool = False
     """The replicas may differ, and are to be compared."""
     due: float | None = None
     """When recovery should next look at it."""
@@ -104,6 +111,6 @@ class Shard:
     """How many rounds of recovery have ended."""
     findings: Findings = field(default_factory=Findings)
     unreadable_keys: set[str] = field(default_factory=set)
-    """Those that recovery found no good copy of. A write to one calls for a new count."""
+    """The keys of which recovery found no good copy. A write to one has the shard compared again."""
     bytes_left: int = 0
     has_tombstones: bool = False

@@ -14,24 +14,24 @@ Send = Callable[[str, Request[Any], Respond], None]
 TERM_ENDED = Refusal(Failure.RETRY, "The members of the cluster changed.")
 
 
-class Promise[T]:
-    """A value that comes later. Only the first `keep` counts."""
+class Future[T]:
+    """A value that comes later. Only the first `set_result` counts."""
 
-    __slots__ = ("_ready", "_waiters", "kept", "value")
+    __slots__ = ("_ready", "_waiters", "done", "value")
     value: T
 
     def __init__(self, tasks: Tasks) -> None:
         self._ready = tasks._ready
         self._waiters: list[Task] = []
-        self.kept = False
+        self.done = False
 
-    def keep(self, value: T) -> None:
-        if not self.kept:
-            self.kept, self.value = True, value
+    def set_result(self, value: T) -> None:
+        if not self.done:
+            self.done, self.value = True, value
             self._ready.extend(self._waiters)
 
-    def __await__(self) -> Generator[Promise[T], None, T]:
-        if not self.kept:
+    def __await__(self) -> Generator[Future[T], None, T]:
+        if not self.done:
             yield self
         return self.value
 
@@ -44,19 +44,19 @@ class Signal:
 
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
-        self._waiting: list[Promise[None]] = []
+        self._waiting: list[Future[None]] = []
 
     def fire(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for promise in waiting:
-            promise.keep(None)
+        for future in waiting:
+            future.set_result(None)
 
     async def wait(self, until: float | None = None) -> None:
-        promise = Promise[None](self._tasks) if until is None else self._tasks.alarm(until)
-        self._waiting.append(promise)
-        await promise
-        if promise in self._waiting:
-            self._waiting.remove(promise)
+        future = Future[None](self._tasks) if until is None else self._tasks.sleep_until(until)
+        self._waiting.append(future)
+        await future
+        if future in self._waiting:
+            self._waiting.remove(future)
 
 
 class Tasks:
@@ -67,9 +67,9 @@ class Tasks:
         self._send = send
         self._ready: deque[Task] = deque()
         self._running: dict[Task, Respond | None] = {}
-        self._alarms: list[tuple[float, int, Promise[None]]] = []
+        self._timers: list[tuple[float, int, Future[None]]] = []
         self._order = itertools.count()
-        self._queues: dict[object, deque[Promise[None]]] = {}
+        self._queues: dict[object, deque[Future[None]]] = {}
 
     def spawn(self, task: Task, respond: Respond | None = None) -> None:
         """`respond` gets the result, or the refusal that the task raised."""
@@ -79,9 +79,9 @@ class Tasks:
     def run(self, now: float) -> float | None:
         """Runs all that can run, and says when it next wants to be called."""
         self.now = now
-        alarms, ready = self._alarms, self._ready
-        while alarms and alarms[0][0] <= now:
-            heapq.heappop(alarms)[2].keep(None)
+        timers, ready = self._timers, self._ready
+        while timers and timers[0][0] <= now:
+            heapq.heappop(timers)[2].set_result(None)
         while ready:
             task = ready.popleft()
             try:
@@ -93,9 +93,9 @@ class Tasks:
                 result = refused.refusal
             if respond := self._running.pop(task):
                 respond(result)
-        while alarms and alarms[0][2].kept:
-            heapq.heappop(alarms)
-        return alarms[0][0] if alarms else None
+        while timers and timers[0][2].done:
+            heapq.heappop(timers)
+        return timers[0][0] if timers else None
 
     def close(self) -> None:
         running, self._running = self._running, {}
@@ -104,20 +104,20 @@ class Tasks:
             if respond:
                 respond(TERM_ENDED)
 
-    def alarm(self, time: float) -> Promise[None]:
-        promise: Promise[None] = Promise(self)
-        heapq.heappush(self._alarms, (time, next(self._order), promise))
-        return promise
+    def sleep_until(self, time: float) -> Future[None]:
+        future: Future[None] = Future(self)
+        heapq.heappush(self._timers, (time, next(self._order), future))
+        return future
 
-    def sleep(self, seconds: float) -> Promise[None]:
-        return self.alarm(self.now + seconds)
+    def sleep(self, seconds: float) -> Future[None]:
+        return self.sleep_until(self.now + seconds)
 
     async def poll[T](self, requests: Mapping[str, Request[T]]) -> dict[str, T | Refusal]:
         """Asks each node, and waits for every answer."""
         return await self._gather({node: self.post(node, request) for node, request in requests.items()})
 
     async def ask_each[T](self, nodes: Iterable[str], request: Request[T]) -> dict[str, T]:
-        return granted(await self._gather({node: self.post(node, request) for node in nodes}))
+        return raise_if_refused(await self._gather({node: self.post(node, request) for node in nodes}))
 
     async def ask[T](self, node: str, request: Request[T]) -> T:
         answer = await self.post(node, request)
@@ -125,40 +125,40 @@ class Tasks:
             raise Refused(answer.failure, answer.reason)
         return answer
 
-    def post[T](self, node: str, request: Request[T]) -> Promise[T | Refusal]:
-        promise: Promise[T | Refusal] = Promise(self)
-        self._send(node, request, promise.keep)
-        return promise
+    def post[T](self, node: str, request: Request[T]) -> Future[T | Refusal]:
+        future: Future[T | Refusal] = Future(self)
+        self._send(node, request, future.set_result)
+        return future
 
     async def join[T](self, tasks: Iterable[Coroutine[Any, None, T]]) -> list[T | Refusal]:
-        promises = []
+        futures = []
         for task in tasks:
-            promises.append(Promise[T | Refusal](self))
-            self.spawn(task, promises[-1].keep)
-        return [await promise for promise in promises]
+            futures.append(Future[T | Refusal](self))
+            self.spawn(task, futures[-1].set_result)
+        return [await future for future in futures]
 
     @staticmethod
-    async def _gather[T](promises: dict[str, Promise[T]]) -> dict[str, T]:
-        return {node: promise.value if promise.kept else await promise for node, promise in promises.items()}
+    async def _gather[T](futures: dict[str, Future[T]]) -> dict[str, T]:
+        return {node: future.value if future.done else await future for node, future in futures.items()}
 
-    async def holding[T](self, name: object, work: Callable[[], Coroutine[Any, None, T]]) -> T:
-        """Does the work when all that came earlier under this name is done."""
+    async def with_lock[T](self, name: object, work: Callable[[], Coroutine[Any, None, T]]) -> T:
+        """Does the work while holding the lock of this name. Those who wait for it are served in order."""
         if (queue := self._queues.get(name)) is None:
             queue = self._queues[name] = deque()
         else:
-            queue.append(Promise(self))
+            queue.append(Future(self))
             await queue[-1]
         try:
             return await work()
         finally:
             if queue:
-                queue.popleft().keep(None)
+                queue.popleft().set_result(None)
             else:
                 del self._queues[name]
 
 
-def granted(answers: dict[str, Any]) -> dict[str, Any]:
-    """The answers, if none is a refusal."""
+def raise_if_refused(answers: dict[str, Any]) -> dict[str, Any]:
+    """Returns the answers, or raises the first that is a refusal."""
     answer: Message
     for answer in answers.values():
         if type(answer) is Refusal:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 import pytest
 
 from sheepgroup import errors
-from sheepgroup.store.anchor import Anchor
+from sheepgroup.store.copy_marker import CopyMarker
 from sheepgroup.store.disk import Disk
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store_protocol import BLOCK_BYTES
@@ -46,7 +46,7 @@ def test_what_only_an_absent_node_has_is_unavailable_until_it_is_given_up(make_c
     assert read_all(store) == kept, "the node that was given up brings nothing back"
     assert list(folder(cluster, 1).glob("removed-*/store.db"))
     with closing(Disk(folder(cluster.kill(1), 1), StoreOptions())) as disk:
-        assert Anchor(disk).holds(), "a crash does not make its new store pass for a copy"
+        assert CopyMarker(disk).is_original(), "a crash does not make its new store pass for a copy"
 
 
 def test_a_live_node_is_emptied_before_it_is_removed(make_cluster, connect):

@@ -8,17 +8,17 @@ import pytest
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Lookup, Refusal
 from sheepgroup.store.options import StoreOptions
-from simulators.store.checks import untidiness
+from simulators.store.checks import placement_error
 from simulators.store.cluster import Cluster
-from simulators.store.host import Site
+from simulators.store.host import Environment
 from simulators.world import World
 
 
 def started(hosts, copies):
     """With one shard, and the hosts in the order of its replicas."""
-    cluster = Cluster(Site(World(1), StoreOptions(tombstone_s=0), shards=1), hosts, copies)
+    cluster = Cluster(Environment(World(1), StoreOptions(tombstone_s=0), shards=1), hosts, copies)
     change(cluster, cluster.hosts)
-    return cluster, [cluster.site.hosts[node] for node in cluster.site.log[-1].layout.replicas(0)]
+    return cluster, [cluster.env.hosts[node] for node in cluster.env.log[-1].layout.replicas(0)]
 
 
 def change(cluster, members):
@@ -27,7 +27,7 @@ def change(cluster, members):
 
 
 def ask(cluster, start):
-    primary, answers = cluster.site.hosts[cluster.site.log[-1].layout.primaries[0]], []
+    primary, answers = cluster.env.hosts[cluster.env.log[-1].layout.primaries[0]], []
     primary.guard(lambda: start(primary.router, primary.router.fence, answers.append))()
     cluster.world.run(2, lambda: answers)
     return answers[0]
@@ -56,7 +56,7 @@ def test_a_put_that_full_disks_refused_is_undone_and_costs_no_copy(before):
         host.disk.space.full = True
     refusal = write(cluster, b"refused")
     assert refusal.failure == Failure.UNAVAILABLE and "full. The write may or may not" in refusal.reason
-    assert first.disk.shelf.find("key").row.size == len(b"refused")
+    assert first.disk.index.find("key").row.size == len(b"refused")
     assert read(cluster) == before
     first.crash()
     change(cluster, others)
@@ -69,11 +69,11 @@ def test_a_snapshot_from_the_same_term_does_not_bring_a_deleted_object_back():
     first.disk.database.backup(snapshot := sqlite3.connect(":memory:"))
     write(cluster, b"delete", delete=True)
     cluster.world.run(1)
-    assert not first.disk.shelf.find("key"), "the tombstone is collected"
+    assert not first.disk.index.find("key"), "the tombstone is collected"
     snapshot.backup(first.disk.database)
     first.crash()
     change(cluster, cluster.hosts)
-    assert read(cluster) == Failure.NOT_FOUND and not untidiness(cluster)
+    assert read(cluster) == Failure.NOT_FOUND and not placement_error(cluster)
 
 
 def test_a_snapshot_from_the_same_term_does_not_undo_a_later_put():
@@ -101,7 +101,7 @@ def test_the_only_copy_is_shown_as_lost_though_an_emptied_node_shares_its_set():
 def test_many_retries_on_one_key_after_a_failover_are_each_applied_once():
     cluster, (first, *others) = started(3, 3)
     write(cluster, b"before")
-    clock = first.router.duties.primary.clock
+    clock = first.router.term_state.primary.clock
     first.crash()
     change(cluster, others)
     versions = [write(cluster, b"%d" % number, retry_after=clock).version for number in range(40)]
@@ -128,13 +128,13 @@ def test_a_failed_put_whose_only_copy_is_damaged_gives_way_to_the_acknowledged_o
     cluster, (first, *others) = started(3, 3)
     write(cluster, b"acknowledged")
     first.guard(first.router.write)(first.router.fence, request(b"unfinished"), lambda _: None)
-    cluster.site.cut_off = {first.id}
-    cluster.world.run(1, lambda: first.disk.shelf.find("key").row.size == len(b"unfinished"))
-    assert first.disk.shelf.find("key").row.size == len(b"unfinished")
+    cluster.env.cut_off = {first.id}
+    cluster.world.run(1, lambda: first.disk.index.find("key").row.size == len(b"unfinished"))
+    assert first.disk.index.find("key").row.size == len(b"unfinished")
     first.disk.database.execute("UPDATE bodies SET data = x'00'")
     first.disk.database.commit()
     first.crash()
-    cluster.site.cut_off = set()
+    cluster.env.cut_off = set()
     change(cluster, [first, *others])
     assert read(cluster) == b"acknowledged"
 
@@ -149,7 +149,7 @@ def test_a_conditional_put_does_not_slip_past_a_failed_one_that_another_replica_
         first.router.write(first.router.fence, request(b"conditional", if_version=version), lambda _: None)
 
     first.guard(first.router.write)(first.router.fence, request(b"failed"), failed)
-    cluster.world.run(1, lambda: first.disk.shelf.find("key").row.version != version)
+    cluster.world.run(1, lambda: first.disk.index.find("key").row.version != version)
     first.crash()
     second.disk.space.full = False
     change(cluster, [second])
@@ -164,7 +164,7 @@ def test_a_node_that_has_given_up_its_data_answers_no_more_in_its_old_term():
     others, old = [host for host in cluster.hosts if host not in (first, second)], first.router.fence
     cluster.new_term(others, removed=(first.id,))
     cluster.new_term([*others, first])
-    cluster.world.run(1, lambda: not first.disk.shelf.find("key"))
+    cluster.world.run(1, lambda: not first.disk.index.find("key"))
     answers = []
     first.guard(first.router.write)(old, request(b"other", if_version=b""), answers.append)
     first.guard(first.router.receive)(old, Lookup("key"), answers.append)
@@ -220,7 +220,7 @@ def test_a_retry_that_meets_a_full_disk_is_not_reported_as_unapplied():
     cluster, (first, *_) = started(3, 3)
     first.disk.space.full = True
     assert write(cluster, b"first attempt").failure == Failure.FULL
-    clock = first.router.duties.primary.clock
+    clock = first.router.term_state.primary.clock
     assert write(cluster, b"retry", retry_after=clock).failure == Failure.UNAVAILABLE
 
 
@@ -232,7 +232,7 @@ def test_a_put_if_absent_does_not_overwrite_a_row_that_its_primary_cannot_find()
     assert read(cluster) == b"value"
 
 
-def test_a_store_that_vouches_for_nothing_still_corrects_a_snapshot():
+def test_a_store_that_has_lost_every_term_still_corrects_a_snapshot():
     cluster, (rolled_back, other) = started(2, 2)
     write(cluster, b"old")
     snapshot = rolled_back.back_up()
@@ -242,20 +242,20 @@ def test_a_store_that_vouches_for_nothing_still_corrects_a_snapshot():
     rolled_back.restore(snapshot)
     other.stored_term = other.served_term = 0
     change(cluster, cluster.hosts)
-    assert other.disk.shelf.label.lost_through and read(cluster) == b"new"
+    assert other.disk.index.superblock.lost_through and read(cluster) == b"new"
 
 
-def test_a_copy_that_has_a_late_label_and_lacks_earlier_rows_is_mended():
+def test_a_copy_that_has_a_late_superblock_and_lacks_earlier_rows_is_mended():
     cluster, (torn, other) = started(3, 2)
     write(cluster, b"value")
     torn.crash()
     torn.disk.database.executescript("DELETE FROM objects; DELETE FROM bodies")
     torn.disk.copied = True
     change(cluster, cluster.hosts)
-    assert torn.disk.shelf.find("key").row == other.disk.shelf.find("key").row
+    assert torn.disk.index.find("key").row == other.disk.index.find("key").row
 
 
-def test_a_store_that_is_put_back_does_not_vouch_for_what_another_served_in_its_place():
+def test_a_store_that_is_put_back_is_not_trusted_for_what_another_served_in_its_place():
     cluster, (holder,) = started(2, 1)
     (other,) = [host for host in cluster.hosts if host is not holder]
     other.stop()

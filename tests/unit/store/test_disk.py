@@ -12,16 +12,16 @@ from sheepgroup.errors import Damaged, SheepgroupError
 from sheepgroup.store.disk import Disk, marked_fence
 from sheepgroup.store.files import Reader
 from sheepgroup.store.messages import (
-    Lineage,
     Lookup,
     Query,
-    Record,
     ReplicaSet,
     Row,
     Save,
+    SaveHistories,
     ScanPrefix,
     ScanShard,
     ScanTombstones,
+    ShardHistory,
     make_fence,
     make_stamp,
 )
@@ -123,7 +123,7 @@ def test_a_damaged_row_is_a_failed_disk_and_not_an_answer(tmp_path):
 def test_files_that_a_crash_left_without_a_row_are_removed(tmp_path):
     with opened(tmp_path) as disk:
         write_file(disk, b"half")
-        disk.change(lambda: disk.shelf.add_file(bytes(16)))
+        disk.change(lambda: disk.index.add_file(bytes(16)))
         disk.files.place(write_file(disk, b"whole"), bytes(16))
     with opened(tmp_path) as disk:
         for descriptor in disk.sweep():
@@ -131,7 +131,7 @@ def test_files_that_a_crash_left_without_a_row_are_removed(tmp_path):
         assert not [
             *disk.folder.glob("files/*/*"),
             *disk.folder.glob("incoming/*"),
-            *disk.shelf.loose_files(9),
+            *disk.index.orphan_files(9),
         ]
 
 
@@ -155,11 +155,11 @@ def test_no_flipped_byte_of_a_file_is_served(tmp_path):
                 reader.read(min(offset // (BLOCK_BYTES + 4), 2), 1)
 
 
-def test_a_start_forced_from_an_older_log_brings_lineages_back_within_it(tmp_path):
+def test_a_start_forced_from_an_older_log_brings_histories_back_within_it(tmp_path):
     with opened(tmp_path) as disk:
-        disk.handle([Record({0: Lineage(9, ("a",), 9, (ReplicaSet(9, ("a",)),))})])
+        disk.handle([SaveHistories({0: ShardHistory(9, ("a",), 9, (ReplicaSet(9, ("a",)),))})])
         disk.change(lambda: disk.replica.enter(make_fence(1, 5), 5, 0))
-        assert disk.shelf.lineages[0] == Lineage(4, ("a",), 4, (ReplicaSet(4, ("a",)),))
+        assert disk.index.histories[0] == ShardHistory(4, ("a",), 4, (ReplicaSet(4, ("a",)),))
 
 
 def test_a_report_made_while_old_data_is_set_aside_does_not_call_the_disk_failed(tmp_path, monkeypatch):
@@ -200,13 +200,13 @@ def test_damage_before_the_last_commit_of_the_write_ahead_log_is_refused(tmp_pat
 
 def test_a_last_commit_that_lacks_any_sector_is_only_torn(tmp_path):
     wal, last_commit = crashed_store(tmp_path)
-    whole = wal.read_bytes()
-    frames = range(last_commit, len(whole), 4120)
+    last_clean = wal.read_bytes()
+    frames = range(last_commit, len(last_clean), 4120)
     straddling = next(frame for frame in frames if frame % 512 == 504)
-    for offset in (straddling, frames[1], frames[-2], frames[-1], len(whole) - 600):
+    for offset in (straddling, frames[1], frames[-2], frames[-1], len(last_clean) - 600):
         shutil.copytree(tmp_path / "crashed", wal.parent, dirs_exist_ok=True)
         sector = offset - offset % 512
-        wal.write_bytes(whole[:sector] + b"\xff" * 512 + whole[sector + 512 :])
+        wal.write_bytes(last_clean[:sector] + b"\xff" * 512 + last_clean[sector + 512 :])
         with opened(tmp_path) as disk:
             found = disk.handle([Lookup("first"), Lookup("last 0")])
             assert [bool(each.row) for each in found] == [True, False]
@@ -214,7 +214,7 @@ def test_a_last_commit_that_lacks_any_sector_is_only_torn(tmp_path):
 
 def enter(folder, fence):
     with opened(folder) as disk:
-        disk.shelf.label.node = "a" * 32
+        disk.index.superblock.node = "a" * 32
         disk.enter(fence, fence, 0)
 
 
@@ -236,4 +236,4 @@ def test_the_terms_file_remembers_when_a_store_went_missing(tmp_path):
     shutil.rmtree(tmp_path / "store")
     (tmp_path / "away").rename(tmp_path / "store")
     with opened(tmp_path) as disk:
-        assert (disk.marked_fence(), disk.missing_fences()) == (7, (5, 7))
+        assert (disk.marked_fence(), disk.store_missing_at()) == (7, (5, 7))

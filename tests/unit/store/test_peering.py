@@ -1,25 +1,25 @@
 """Whom a shard waits for. Nodes are letters, and a term is written as replicas+other members."""
 
 from sheepgroup.store.core import peering
-from sheepgroup.store.core.shard import View
-from sheepgroup.store.messages import Lineage, ReplicaSet, Report, Tally, make_fence, make_stamp
-from sheepgroup.store.placement import Layout, Seat
+from sheepgroup.store.core.shard import ReadPlan
+from sheepgroup.store.messages import PeerInfo, ReplicaSet, ShardHistory, ShardSummary, make_fence, make_stamp
+from sheepgroup.store.placement import Layout, StorageMember
 
 
 def whole_on(nodes):
-    return Lineage(1, tuple(nodes), 1, (ReplicaSet(1, tuple(nodes)),))
+    return ShardHistory(1, tuple(nodes), 1, (ReplicaSet(1, tuple(nodes)),))
 
 
-def waits(lineage, later, here, copies=1, removals=None, emptied=""):
+def waits(history, later, here, copies=1, removals=None, emptied=""):
     terms = []
-    for number, text in enumerate(later, lineage.at + 1):
+    for number, text in enumerate(later, history.at + 1):
         replicas, _, others = text.partition("+")
-        seats = [Seat(node, "", float(node in replicas)) for node in replicas + others]
-        terms.append(peering.Term(number, 0, Layout(seats, copies, 1), {}))
-    reports = {node: Report(99 if node in emptied else 0, {}, {}) for node in here}
+        storage_members = [StorageMember(node, "", float(node in replicas)) for node in replicas + others]
+        terms.append(peering.Term(number, 0, Layout(storage_members, copies, 1), {}))
+    infos = {node: PeerInfo(99 if node in emptied else 0, {}, {}) for node in here}
     return [
         "".join(sorted(each.nodes))
-        for each in peering.trace(0, lineage, terms, removals or {}, reports).unheard
+        for each in peering.trace(0, history, terms, removals or {}, infos).unheard
     ]
 
 
@@ -48,7 +48,7 @@ def test_a_set_that_never_served_may_still_have_passed_the_shard_on():
     assert waits(whole_on("ab"), ["cd+a", "ef+d"], here="ac", copies=2) == ["ef"]
 
 
-def test_a_node_that_has_lost_its_data_vouches_for_nothing():
+def test_a_node_that_has_lost_its_data_has_lost_every_term():
     assert waits(whole_on("a"), [], here="a", emptied="a") == ["a"]
 
 
@@ -57,50 +57,52 @@ def test_a_removed_node_is_not_waited_for_but_whoever_took_over_is():
     assert waits(whole_on("a"), ["b"], here="c", removals={"a": 2}) == ["b"]
 
 
-def test_a_hundred_thousand_terms_leave_a_short_lineage():
-    layouts = [Layout([Seat(node, "", 1) for node in nodes], 2, 1) for nodes in ("ab", "ac", "bc")]
-    lineage = Lineage()
+def test_a_hundred_thousand_terms_leave_a_short_history():
+    layouts = [Layout([StorageMember(node, "", 1) for node in nodes], 2, 1) for nodes in ("ab", "ac", "bc")]
+    history = ShardHistory()
     for number in range(1, 100_001):
         layout = layouts[number % 3]
-        lineage = peering.extend(lineage, peering.Term(number, 0, layout, {}), layout.replicas(0), 1)
-    assert len(lineage.sets) == 3
+        history = peering.extend(history, peering.Term(number, 0, layout, {}), layout.replicas(0), 1)
+    assert len(history.sets) == 3
 
 
 def test_equal_digests_spare_a_comparison_only_if_every_set_has_them():
-    lineage = Lineage(2, ("b",), 1, (ReplicaSet(1, ("a",)), ReplicaSet(2, ("b",))))
+    history = ShardHistory(2, ("b",), 1, (ReplicaSet(1, ("a",)), ReplicaSet(2, ("b",))))
 
-    def level(a, b):
-        return peering.already_level(
-            0, lineage, "ba", {"a": Report(0, {}, {0: a}), "b": Report(0, {}, {0: b})}
+    def in_sync(a, b):
+        return peering.already_in_sync(
+            0, history, "ba", {"a": PeerInfo(0, {}, {0: a}), "b": PeerInfo(0, {}, {0: b})}
         )
 
-    some = Tally(rows=1, digest=5)
-    assert level(some, some) and level(Tally(), Tally())
-    assert not level(some, Tally()) and not level(Tally(), some)
-    assert not level(Tally(rows=1, hollow=1), Tally(rows=1, hollow=1))
+    some = ShardSummary(rows=1, digest=5)
+    assert in_sync(some, some) and in_sync(ShardSummary(), ShardSummary())
+    assert not in_sync(some, ShardSummary()) and not in_sync(ShardSummary(), some)
+    assert not in_sync(ShardSummary(rows=1, missing=1), ShardSummary(rows=1, missing=1))
 
 
 def test_a_value_that_an_earlier_primary_may_have_missed_is_written_anew():
-    lineage = Lineage(3, ("b", "d"), 1, (ReplicaSet(1, ("a", "b", "d")), ReplicaSet(2, ("a", "c"))))
-    view = View(("b", "d"), ("b", "d", "a"), False, dict.fromkeys("abd", b""), lineage)
+    history = ShardHistory(3, ("b", "d"), 1, (ReplicaSet(1, ("a", "b", "d")), ReplicaSet(2, ("a", "c"))))
+    plan = ReadPlan(("b", "d"), ("b", "d", "a"), False, dict.fromkeys("abd", b""), history)
     old, unfinished = make_stamp(1, 1), make_stamp(1, 2)
-    assert not view.settled({"a": old, "b": unfinished, "d": unfinished}, unfinished)
-    assert view.settled(dict.fromkeys("abd", old), old)
+    assert not plan.consistent({"a": old, "b": unfinished, "d": unfinished}, unfinished)
+    assert plan.consistent(dict.fromkeys("abd", old), old)
 
 
 def test_a_row_from_a_term_that_a_forced_start_gave_up_does_not_undo_a_delete():
     given_up, deleted, later = (make_stamp(make_fence(*term), 1) for term in ((0, 9), (1, 6), (1, 8)))
     sets = (ReplicaSet(7, ("b",), 7), ReplicaSet(8, ("a",), 8))
-    view = View(("a",), ("a", "b"), False, {"b": b""}, Lineage(8, ("a",), 7, sets, collected=deleted))
-    assert view.newest({"a": given_up}) == b"" and view.newest({"a": later}) == later
+    plan = ReadPlan(
+        ("a",), ("a", "b"), False, {"b": b""}, ShardHistory(8, ("a",), 7, sets, collected=deleted)
+    )
+    assert plan.newest({"a": given_up}) == b"" and plan.newest({"a": later}) == later
 
 
 def test_a_copied_node_counts_only_beside_another_or_when_no_other_is_left():
-    lineage = Lineage(5, ("a", "b"), 3, (ReplicaSet(3, ("a", "b"), 5),))
+    history = ShardHistory(5, ("a", "b"), 3, (ReplicaSet(3, ("a", "b"), 5),))
 
     def awaited(removals=None, **copied_in):
-        reports = {node: Report(0, {}, {}, copied=((term, term),)) for node, term in copied_in.items()}
-        return peering.trace(0, lineage, [], removals or {}, reports).awaited
+        infos = {node: PeerInfo(0, {}, {}, copied=((term, term),)) for node, term in copied_in.items()}
+        return peering.trace(0, history, [], removals or {}, infos).awaited
 
     assert awaited(a=3) == awaited(a=5) == [["b"]]
     assert awaited(a=2) == awaited(a=6) == [], "the set did not serve then"
@@ -108,22 +110,24 @@ def test_a_copied_node_counts_only_beside_another_or_when_no_other_is_left():
 
 
 def test_a_removed_node_is_not_named_as_absent():
-    past = peering.trace(0, whole_on("abc"), [], {"b": 2}, {"a": Report(0, {}, {})})
-    assert peering.absent(past.lineage, Layout([Seat("a", "", 1)], 3)) == ["c"]
+    prior = peering.trace(0, whole_on("abc"), [], {"b": 2}, {"a": PeerInfo(0, {}, {})})
+    assert peering.absent(prior.history, Layout([StorageMember("a", "", 1)], 3)) == ["c"]
 
 
 def test_the_nodes_that_a_forced_start_left_out_count_as_heard_until_they_serve_again():
-    lineage = Lineage(5, tuple("abc"), 5, (ReplicaSet(5, tuple("abc"), 5),))
-    here = {"a": Report(0, {}, {}, interrupted=((5, 99),))}
+    history = ShardHistory(5, tuple("abc"), 5, (ReplicaSet(5, tuple("abc"), 5),))
+    here = {"a": PeerInfo(0, {}, {}, interrupted=((5, 99),))}
 
     def term(number, nodes, forced=False):
-        return peering.Term(number, 1, Layout([Seat(n, "", 1) for n in nodes], 3, 1), {}, forced=forced)
+        return peering.Term(
+            number, 1, Layout([StorageMember(n, "", 1) for n in nodes], 3, 1), {}, forced=forced
+        )
 
-    assert peering.trace(0, lineage, [], {}, here).awaited == [["b", "c"]]
-    assert peering.trace(0, lineage, [], {}, here, [term(6, "ab", forced=True)]).awaited == [["b"]]
-    assert peering.trace(0, lineage, [], {}, {}, [term(6, "d", forced=True)]).awaited == [[*"abc"]]
-    past = peering.trace(0, lineage, [], {}, here, [term(6, "a", forced=True)])
-    later = peering.extend(past.lineage, term(6, "a"), ("a",), 1)
-    assert past.awaited == peering.trace(0, later, [], {}, here).awaited == []
+    assert peering.trace(0, history, [], {}, here).awaited == [["b", "c"]]
+    assert peering.trace(0, history, [], {}, here, [term(6, "ab", forced=True)]).awaited == [["b"]]
+    assert peering.trace(0, history, [], {}, {}, [term(6, "d", forced=True)]).awaited == [[*"abc"]]
+    prior = peering.trace(0, history, [], {}, here, [term(6, "a", forced=True)])
+    later = peering.extend(prior.history, term(6, "a"), ("a",), 1)
+    assert prior.awaited == peering.trace(0, later, [], {}, here).awaited == []
     again = peering.extend(later, term(7, "abc"), tuple("abc"), 1)
     assert peering.trace(0, again, [], {}, here).awaited == [["b", "c"]]

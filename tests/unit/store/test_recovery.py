@@ -2,9 +2,9 @@
 
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store_protocol import shard_of
-from simulators.store.checks import untidiness
+from simulators.store.checks import placement_error
 from simulators.store.cluster import Cluster
-from simulators.store.host import Site
+from simulators.store.host import Environment
 from simulators.world import World
 
 SHARDS = 64
@@ -12,7 +12,7 @@ KEYS = [f"key {number}" for number in range(300)]
 
 
 def filled(hosts, members, copies, **options):
-    cluster = Cluster(Site(World(1), StoreOptions(**options), SHARDS), hosts, copies)
+    cluster = Cluster(Environment(World(1), StoreOptions(**options), SHARDS), hosts, copies)
     cluster.new_term(cluster.hosts[:members])
     cluster.world.run(0.1)
     for key in KEYS:
@@ -22,7 +22,7 @@ def filled(hosts, members, copies, **options):
 
 
 def copies_of(cluster):
-    return {key: sum(bool(host.disk.shelf.find(key)) for host in cluster.members) for key in KEYS}
+    return {key: sum(bool(host.disk.index.find(key)) for host in cluster.members) for key in KEYS}
 
 
 def test_old_data_moves_when_the_grace_time_ends_however_many_terms_pass():
@@ -38,7 +38,7 @@ def test_old_data_moves_when_the_grace_time_ends_however_many_terms_pass():
 def test_data_with_the_fewest_copies_is_recovered_first():
     cluster = filled(5, 5, 3, grace_s=0, recovery_bytes_per_s=64 << 10)
     cluster.new_term(cluster.hosts[:3])
-    before, layout = copies_of(cluster), cluster.site.log[-1].layout
+    before, layout = copies_of(cluster), cluster.env.log[-1].layout
     keys = [key for key in KEYS if layout.primaries[shard_of(key, SHARDS)] == cluster.hosts[0].id]
     finished = {}
     while len(finished) < len(keys):
@@ -62,4 +62,4 @@ def test_recovery_keeps_to_its_throttle_and_shows_what_is_left():
     assert 20 <= cluster.hosts[1].disk.database.execute(small_rows).fetchone()[0] <= 32
     assert early.counts["recovering"] and early.counts["bytes_left"] and early.seconds_left
     cluster.world.run(30)
-    assert not untidiness(cluster) and not cluster.health().counts["bytes_left"]
+    assert not placement_error(cluster) and not cluster.health().counts["bytes_left"]

@@ -9,26 +9,26 @@ from sheepgroup.rpc.admin_pb2 import ClusterInfo
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Epoch, Node
 from sheepgroup.rpc.store_pb2 import ShardMap
 from sheepgroup.store.core.peering import Term
-from sheepgroup.store.core.primary import PATIENCE_S
+from sheepgroup.store.core.primary import PEERING_WAIT_S
 from sheepgroup.store.core.router import Router
 from sheepgroup.store.messages import (
     REQUESTS,
     Done,
-    Inspect,
-    Lineage,
+    GetStats,
+    PeerInfo,
     Query,
-    Record,
     ReplicaSet,
-    Report,
-    Tally,
+    SaveHistories,
+    ShardHistory,
+    ShardSummary,
 )
 from sheepgroup.store.options import StoreOptions
-from sheepgroup.store.placement import Layout, Seat
+from sheepgroup.store.placement import Layout, StorageMember
 from sheepgroup.store_protocol import SHARDS
 from sheepgroup_drivers.zookeeper.membership import MAX_MEMBERS
 
 IDS = [f"{number:032x}" for number in range(MAX_MEMBERS)]
-EMPTY = Report(0, {}, {})
+EMPTY = PeerInfo(0, {}, {})
 
 
 def entered(layout, term):
@@ -45,66 +45,70 @@ def calls(router, now=0):
     return found
 
 
-def peer(router, report_of):
+def peer(router, info_of):
     """Answers the queries and records, and returns the records for each node."""
     records = {}
-    while found := [each for each in calls(router) if isinstance(each[1].request, Query | Record)]:
+    while found := [each for each in calls(router) if isinstance(each[1].request, Query | SaveHistories)]:
         for node, (request, respond) in found:
-            if isinstance(request, Record):
+            if isinstance(request, SaveHistories):
                 records.setdefault(node, []).append(request)
-            respond(report_of(node) if isinstance(request, Query) else Done())
+            respond(info_of(node) if isinstance(request, Query) else Done())
     return records
 
 
-def test_lineages_that_outgrow_one_request_are_recorded_in_several():
+def test_histories_that_outgrow_one_request_are_recorded_in_several():
     members, absent = IDS[:MAX_COPIES], IDS[-8:]
-    layout = Layout([Seat(node, "", MAX_WEIGHT if node == IDS[0] else 1) for node in members], MAX_COPIES)
+    layout = Layout(
+        [StorageMember(node, "", MAX_WEIGHT if node == IDS[0] else 1) for node in members], MAX_COPIES
+    )
     sets = tuple(ReplicaSet(term, (*members[:-1], node), term) for term, node in enumerate(absent, 1))
-    lineage = Lineage(len(sets), sets[-1].nodes, 1, sets)
-    report = Report(0, dict.fromkeys(range(SHARDS), lineage), dict.fromkeys(range(SHARDS), Tally(1, 0, 1)))
-    router = entered(layout, lineage.at + 1)
-    records = peer(router, lambda _: report)
+    history = ShardHistory(len(sets), sets[-1].nodes, 1, sets)
+    info = PeerInfo(
+        0, dict.fromkeys(range(SHARDS), history), dict.fromkeys(range(SHARDS), ShardSummary(1, 0, 1))
+    )
+    router = entered(layout, history.at + 1)
+    records = peer(router, lambda _: info)
     sizes = [len(REQUESTS.encode(record)) for record in records[IDS[1]]]
     assert max(sizes) < MAX_RPC_BYTES < sum(sizes)
     for node in members:
-        assert sorted(shard for record in records[node] for shard in record.lineages) == [*range(SHARDS)]
-    assert all(shard.view for shard in router.duties.primary.shards.values())
+        assert sorted(shard for record in records[node] for shard in record.histories) == [*range(SHARDS)]
+    assert all(shard.plan for shard in router.term_state.primary.shards.values())
     router.close()
 
 
 def test_health_during_recovery_asks_only_the_nodes_that_have_the_shard():
-    layout = Layout([Seat(node, "", 1) for node in IDS], 3, shards=1)
+    layout = Layout([StorageMember(node, "", 1) for node in IDS], 3, shards=1)
     replicas = layout.replicas(0)
     earlier = tuple(node for node in IDS if node not in replicas)[:3]
-    lineages = {0: Lineage(1, earlier, 1, (ReplicaSet(1, earlier, 1),))}
+    histories = {0: ShardHistory(1, earlier, 1, (ReplicaSet(1, earlier, 1),))}
 
-    def report_of(node):
-        return Report(0, lineages, {0: Tally(rows=7)} if node in earlier else {})
+    def info_of(node):
+        return PeerInfo(0, histories, {0: ShardSummary(rows=7)} if node in earlier else {})
 
     router, answers = entered(layout, 2), []
-    peer(router, report_of)
-    router.receive(router.fence, Inspect(), answers.append)
+    peer(router, info_of)
+    router.receive(router.fence, GetStats(), answers.append)
     queries = dict(calls(router))
     assert queries.keys() == {*replicas, *earlier}
     for node, call in queries.items():
-        call.respond(report_of(node))
+        call.respond(info_of(node))
     router.run(0)
     assert (answers[0].counts["recovering"], answers[0].counts["objects"]) == (1, 7)
     router.close()
 
 
 def test_a_new_node_whose_peers_answer_late_does_not_read_the_whole_epoch_log():
-    layout = Layout([Seat(node, "", 1) for node in IDS[:3]], 3, shards=1)
+    layout = Layout([StorageMember(node, "", 1) for node in IDS[:3]], 3, shards=1)
     router = entered(layout, 100_000)
     queries = dict(calls(router))
     queries.pop(router.node).respond(EMPTY)
-    calls(router, PATIENCE_S)
-    assert router.chores == []
-    lineage = Lineage(99_999, tuple(queries), 99_999, (ReplicaSet(99_999, tuple(queries), 99_999),))
+    calls(router, PEERING_WAIT_S)
+    assert router.jobs == []
+    history = ShardHistory(99_999, tuple(queries), 99_999, (ReplicaSet(99_999, tuple(queries), 99_999),))
     for call in queries.values():
-        call.respond(Report(0, {0: lineage}, {}))
+        call.respond(PeerInfo(0, {0: history}, {}))
     peer(router, None)
-    assert router.duties.primary.shards[0].view and router.chores == []
+    assert router.term_state.primary.shards[0].plan and router.jobs == []
     router.close()
 
 

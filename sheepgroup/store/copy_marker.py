@@ -19,20 +19,25 @@ from sheepgroup.store.messages import Refused
 from sheepgroup.store.space import unless_full
 
 
-class Anchor:
+class CopyMarker:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
 
-    def holds(self) -> bool:
-        return self._disk.shelf.label.anchor in map(self._describe, self._files())
+    def is_original(self) -> bool:
+        return self._disk.index.superblock.copy_marker in map(self._describe, self._files())
 
     def renew(self) -> None:
-        """Call only once the label says what `holds` has found, since this hides it."""
+        """Makes a new marker.
+
+        That hides any earlier copying, so first save in the superblock what `is_original` said.
+        """
         if file := self._make():
             with suppress(Refused):
-                self._disk.relabel(replace(self._disk.shelf.label, anchor=self._describe(file)))
+                self._disk.save_superblock(
+                    replace(self._disk.index.superblock, copy_marker=self._describe(file))
+                )
         for each in self._files():
-            if not self._disk.shelf.label.anchor.startswith(each.name):
+            if not self._disk.index.superblock.copy_marker.startswith(each.name):
                 each.unlink()
 
     def _files(self) -> list[Path]:

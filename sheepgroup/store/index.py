@@ -1,4 +1,4 @@
-"""A node's rows, small objects and lineages, in SQLite. Nothing lasts until `commit`."""
+"""A node's rows, small objects and shard histories, in SQLite. Nothing lasts until `commit`."""
 
 import hashlib
 import sqlite3
@@ -13,11 +13,12 @@ from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.codec import Codec, DecodeError
 from sheepgroup.errors import Damaged
-from sheepgroup.store.messages import STAMP_BYTES, Lineage, Row, Spans, Tally
+from sheepgroup.store.messages import STAMP_BYTES, Row, ShardHistory, ShardSummary, TermRanges
 
 FORMAT = 2
 APPLICATION_ID = 0x53475354
 
+# The tables `tallies`, `lineages` and `label` hold the summaries, the histories and the superblock.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE objects (
@@ -37,27 +38,27 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-HOLLOW = -1
+MISSING = -1
 """In `body`: this node lacks the bytes."""
-ELSEWHERE = 0
+NOT_INLINE = 0
 """In `body`: the bytes are in a file, or there are none. Any greater number is a row of `bodies`."""
 
 
-class Label(Struct, array_like=True):
-    """Facts about the store as a whole."""
+class Superblock(Struct, array_like=True):
+    """Facts about the store as a whole. It is kept in the table `label`."""
 
     node: str = ""
     fence: int = 0
-    """Of the last term in which it took part."""
+    """The fence of the last term in which the store took part."""
     lost_through: int = 0
     removed_in: int = 0
     scrubbed_through: str = ""
     scrubbed_ms: int = 0
-    copied: Spans = ()
-    """As in `Report`, like `interrupted` and `missed`."""
-    anchor: str = ""
-    interrupted: Spans = ()
-    missed: Spans = ()
+    copied: TermRanges = ()
+    """This, `lost_through`, `interrupted` and `missed` are as in `PeerInfo`."""
+    copy_marker: str = ""
+    interrupted: TermRanges = ()
+    missed: TermRanges = ()
     stopped_cleanly: bool | None = None
     """Set by the last commit of a clean stop, and cleared by the first of a start. Format 1 did not say."""
 
@@ -67,26 +68,30 @@ class Entry(NamedTuple):
     body: int
 
 
-_ROW, _LINEAGE, _LABEL = Codec[Row](Row), Codec[Lineage](Lineage), Codec[Label](Label)
-_TALLY = struct.Struct(f">5Q{STAMP_BYTES}s")
-"""All shards' tallies are one value, of which SQLite rewrites only the pages that differ."""
+_ROW, _HISTORY, _SUPERBLOCK = (
+    Codec[Row](Row),
+    Codec[ShardHistory](ShardHistory),
+    Codec[Superblock](Superblock),
+)
+_SUMMARY = struct.Struct(f">5Q{STAMP_BYTES}s")
+"""The summaries of all shards are one value, of which SQLite rewrites only the pages that differ."""
 
 
-def _seal(record: bytes) -> bytes:
+def _with_checksum(record: bytes) -> bytes:
     return record + crc32(record).to_bytes(4)
 
 
-def _unseal(sealed: object) -> bytes:
-    if not isinstance(sealed, bytes) or crc32(sealed[:-4]).to_bytes(4) != sealed[-4:]:
+def _verified(stored: object) -> bytes:
+    if not isinstance(stored, bytes) or crc32(stored[:-4]).to_bytes(4) != stored[-4:]:
         raise Damaged("a record in its database does not match its checksum")
-    return sealed[:-4]
+    return stored[:-4]
 
 
 def _fingerprint(stamp: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(stamp, digest_size=8).digest())
 
 
-class Shelf:
+class Index:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._execute = database.execute
@@ -98,58 +103,62 @@ class Shelf:
         return int(self._execute("PRAGMA user_version").fetchone()[0])
 
     def migrate(self) -> None:
-        """Format 2 only appends fields to records. This keeps out a release that would drop them."""
+        """Format 2 only adds fields. The new number keeps out a release that would drop them."""
         if self._format() < FORMAT:
             self._execute(f"PRAGMA user_version = {FORMAT}")
 
     def rollback(self) -> None:
         self._database.rollback()
-        self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
+        self.summaries: defaultdict[int, ShardSummary] = defaultdict(ShardSummary)
         self._changed: set[int] = set()
         try:
-            self._packed = bytearray(_unseal(self._execute("SELECT record FROM tallies").fetchone()[0]))
-            for shard, fields in enumerate(_TALLY.iter_unpack(self._packed)):
+            self._packed = bytearray(_verified(self._execute("SELECT record FROM tallies").fetchone()[0]))
+            for shard, fields in enumerate(_SUMMARY.iter_unpack(self._packed)):
                 if any(fields[:-1]) or any(fields[-1]):
-                    self.tallies[shard] = Tally(*fields)
-            self._sum_tallies()
+                    self.summaries[shard] = ShardSummary(*fields)
+            self._sum_summaries()
             records = self._execute("SELECT shard, record FROM lineages")
-            self.lineages = {shard: _LINEAGE.decode(_unseal(record)) for shard, record in records}
-            label = self._execute("SELECT record FROM label").fetchone()
-            self.label = _LABEL.decode(_unseal(label[0])) if label else Label()
+            self.histories = {shard: _HISTORY.decode(_verified(record)) for shard, record in records}
+            superblock = self._execute("SELECT record FROM label").fetchone()
+            self.superblock = _SUPERBLOCK.decode(_verified(superblock[0])) if superblock else Superblock()
         except DecodeError as error:
             raise Damaged(f"a record in its database cannot be read: {error}") from None
 
-    def _sum_tallies(self) -> None:
-        parts = self.tallies.values()
-        self.total = Tally(
+    def _sum_summaries(self) -> None:
+        parts = self.summaries.values()
+        self.total = ShardSummary(
             rows=sum(part.rows for part in parts),
             tombstones=sum(part.tombstones for part in parts),
-            hollow=sum(part.hollow for part in parts),
+            missing=sum(part.missing for part in parts),
             size=sum(part.size for part in parts),
         )
         """The counts and the size of all shards together."""
 
     def commit(self) -> None:
         if self._changed:
-            self._packed += bytes(max((max(self._changed) + 1) * _TALLY.size - len(self._packed), 0))
+            self._packed += bytes(max((max(self._changed) + 1) * _SUMMARY.size - len(self._packed), 0))
             for shard in self._changed:
-                _TALLY.pack_into(self._packed, shard * _TALLY.size, *astuple(self.tallies[shard]))
-            self._execute("UPDATE tallies SET record = ?", (_seal(bytes(self._packed)),))
+                _SUMMARY.pack_into(self._packed, shard * _SUMMARY.size, *astuple(self.summaries[shard]))
+            self._execute("UPDATE tallies SET record = ?", (_with_checksum(bytes(self._packed)),))
             self._changed.clear()
         self._database.commit()
 
-    def save_label(self) -> None:
-        self._execute("REPLACE INTO label VALUES (1, ?)", (_seal(_LABEL.encode(self.label)),))
+    def save_superblock(self) -> None:
+        self._execute(
+            "REPLACE INTO label VALUES (1, ?)", (_with_checksum(_SUPERBLOCK.encode(self.superblock)),)
+        )
 
-    def save_lineage(self, shard: int, lineage: Lineage) -> None:
-        self.lineages[shard] = lineage
-        self._execute("REPLACE INTO lineages VALUES (?, ?)", (shard, _seal(_LINEAGE.encode(lineage))))
+    def save_history(self, shard: int, history: ShardHistory) -> None:
+        self.histories[shard] = history
+        self._execute(
+            "REPLACE INTO lineages VALUES (?, ?)", (shard, _with_checksum(_HISTORY.encode(history)))
+        )
 
     def find(self, key: str) -> Entry | None:
         found = self._execute("SELECT record, body FROM objects WHERE key = ?", (key,)).fetchone()
         if not found:
             return None
-        row = _ROW.decode(_unseal(found[0]))
+        row = _ROW.decode(_verified(found[0]))
         if row.key != key:
             raise Damaged("a record in its database is filed under another key")
         return Entry(row, found[1])
@@ -190,54 +199,54 @@ class Shelf:
                     row.stamp,
                     row.time_ms if row.deleted else None,
                     new.body,
-                    _seal(_ROW.encode(row)),
+                    _with_checksum(_ROW.encode(row)),
                 ),
             )
-            if new_file and new.body != HOLLOW:
+            if new_file and new.body != MISSING:
                 self._execute("REPLACE INTO files VALUES (?, ?)", (new_file, row.key))
 
     def _count(self, shard: int, entry: Entry, sign: int) -> None:
-        self.tallies[shard].digest ^= _fingerprint(entry.row.stamp)
-        for tally in (self.tallies[shard], self.total):
-            tally.rows += sign
+        self.summaries[shard].digest ^= _fingerprint(entry.row.stamp)
+        for summary in (self.summaries[shard], self.total):
+            summary.rows += sign
             if entry.row.deleted:
-                tally.tombstones += sign
-            elif entry.body == HOLLOW:
-                tally.hollow += sign
+                summary.tombstones += sign
+            elif entry.body == MISSING:
+                summary.missing += sign
             else:
-                tally.size += sign * entry.row.size
+                summary.size += sign * entry.row.size
 
     def recount(self) -> None:
-        """Makes the tallies anew from the rows."""
-        self._changed.update(self.tallies)
-        for shard, tally in self.tallies.items():
-            self.tallies[shard] = Tally(collected=tally.collected)
-        self._sum_tallies()
+        """Works out the summaries again from the rows."""
+        self._changed.update(self.summaries)
+        for shard, summary in self.summaries.items():
+            self.summaries[shard] = ShardSummary(collected=summary.collected)
+        self._sum_summaries()
         for shard, record, body in self._execute("SELECT shard, record, body FROM objects"):
             self._changed.add(shard)
-            self._count(shard, Entry(self.open_record(record), body), 1)
+            self._count(shard, Entry(self.decode_row(record), body), 1)
 
     def stamps(self, shard: int, after: str, limit: int) -> list[tuple[str, bytes, bool, bool]]:
         query = "SELECT key, stamp, deleted_ms, body FROM objects INDEXED BY objects_by_shard "
         query += "WHERE shard = ? AND key > ? ORDER BY key LIMIT ?"
         found = self._execute(query, (shard, after, limit))
         return [
-            (key, stamp, deleted_ms is not None, body == HOLLOW) for key, stamp, deleted_ms, body in found
+            (key, stamp, deleted_ms is not None, body == MISSING) for key, stamp, deleted_ms, body in found
         ]
 
     def scan(self, start: str, limit: int) -> list[tuple[str, int, bytes]]:
-        """The key, shard and sealed record of the rows from `start` on."""
+        """The key, shard and stored record of the rows from `start` on."""
         query = "SELECT key, shard, record FROM objects WHERE key >= ? ORDER BY key LIMIT ?"
         return self._execute(query, (start, limit)).fetchall()
 
     @staticmethod
-    def open_record(sealed: bytes) -> Row:
-        return _ROW.decode(_unseal(sealed))
+    def decode_row(stored: bytes) -> Row:
+        return _ROW.decode(_verified(stored))
 
     def tombstones(self, shard: int, limit: int) -> Iterator[Row]:
         query = "SELECT record FROM objects WHERE shard = ? AND deleted_ms IS NOT NULL "
         query += "ORDER BY deleted_ms LIMIT ?"
-        return (self.open_record(record) for (record,) in self._execute(query, (shard, limit)).fetchall())
+        return (self.decode_row(record) for (record,) in self._execute(query, (shard, limit)).fetchall())
 
     def add_file(self, name: bytes) -> None:
         """Call and commit before the file appears, so that a crash cannot leave it unaccounted for."""
@@ -247,7 +256,7 @@ class Shelf:
         found = self._execute("SELECT key FROM files WHERE name = ?", (name,)).fetchone()
         return found[0] if found else None
 
-    def loose_files(self, limit: int) -> list[bytes]:
+    def orphan_files(self, limit: int) -> list[bytes]:
         return [
             name for (name,) in self._execute("SELECT name FROM files WHERE key IS NULL LIMIT ?", (limit,))
         ]

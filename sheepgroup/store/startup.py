@@ -9,7 +9,7 @@ from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.store.options import StoreOptions
 
 
-class Orders(Struct, frozen=True):
+class StartupSettings(Struct, frozen=True):
     node: str
     """HOST:PORT of the group daemon."""
     credentials: Credentials
