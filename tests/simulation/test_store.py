@@ -189,7 +189,7 @@ def wait_for_removed_nodes(patch):
         (trust_copied_files, 179, NotLinearizable),
         (overlook_lost_terms, 88, NotLinearizable),
         (ignore_zones, 276, Violation),
-        (promise_that_nothing_is_lost, 46, NotLinearizable),
+        (promise_that_nothing_is_lost, 458, NotLinearizable),
         (end_a_drain_at_once, 14, NotLinearizable),
         (accept_old_terms, 65, NotLinearizable),
         (show_unfinished_writes, 734, NotLinearizable),

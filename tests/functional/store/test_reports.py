@@ -26,4 +26,4 @@ def test_a_disk_that_puts_fill_is_reported_and_logged_before_and_once_it_is_full
     wait_for("disk-full")
     junk.unlink()
     wait_for()
-    assert cluster[0].log.count("is full, so puts that need this node are refused") == 1
+    assert cluster[0].log().count("is full, so puts that need this node are refused") == 1
