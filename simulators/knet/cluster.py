@@ -24,6 +24,8 @@ class Machine:
         self.history = History(name, b"", ended=True)
         self.evictions: list[str] = []
         self.running = False
+        self.zone = 0
+        """0 is a zone of its own. A change is in force from the next announcement of the voters."""
 
     @property
     def active(self) -> KnetProcess | None:
@@ -102,7 +104,9 @@ class Machine:
             running = self.cluster.may_run and (
                 self.running or len(view.members) == len(self.cluster.machines)
             )
-            self.send_message(bytes((1 + running, non_voters)))
+            zones = {machine.history.incarnation: machine.zone for machine in self.cluster.machines}
+            numbers = (zones.get(member, 0) for member in view.members)
+            self.send_message(bytes((1 + running, non_voters, *numbers)))
 
     def _on_message(self, process: KnetProcess, message: Message) -> None:
         delivered, number = self.history.views[-1], int.from_bytes(message.payload[:_NUMBER_BYTES])
@@ -112,6 +116,8 @@ class Machine:
         if mode:
             self.running = mode == 2
             members = delivered.view.members
+            zones = zip(members, message.payload[_NUMBER_BYTES + 2 :], strict=False)
+            process.set_zones({member: f"zone{zone}" for member, zone in zones if zone})
             process.set_standing(frozenset(members[: max(1, len(members) - non_voters)]), self.running)
 
 

@@ -1,6 +1,6 @@
 """The shipped knet core in virtual time, with the plain methods of a driver."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sheepgroup.driver import Event, Incarnation, Report
@@ -52,6 +52,9 @@ class KnetProcess:
     def expel(self, member: Incarnation) -> None:
         self.core.expel(self._world.now, member)
         self._step_soon()
+
+    def set_zones(self, zones: Mapping[Incarnation, str]) -> None:
+        self.core.set_zones(zones)
 
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
         self.core.set_standing(admitted, running)

@@ -34,6 +34,7 @@ def contract_schedule(world: World) -> None:
     cluster.network.closed_ports_refuse = rng.random() < 0.7
     cluster.network.tcp_passes = rng.random() < 0.7
     cluster.may_run = rng.random() < 0.85
+    _change_zones(cluster)
     if rng.random() < 0.2:
         cluster.contacts = cluster.addresses[:1]
     for machine in cluster.machines:
@@ -84,12 +85,83 @@ def one_bad_node_schedule(world: World) -> None:
     cluster.check()
 
 
+def zone_loss_schedule(world: World) -> None:
+    """Zones change at will. Whenever they have settled and there are three or more, any one may be lost."""
+    rng = world.random
+    cluster = SimulatedCluster(world, rng.randint(4, 7), random_timing(world))
+    cluster.network.closed_ports_refuse = rng.random() < 0.5
+    for machine in cluster.machines:
+        machine.start()
+    for _ in range(2):
+        _heal(cluster)
+        zones: dict[object, list[Machine]] = {}
+        while len(zones) < 3:
+            _change_zones(cluster)
+            cluster.machines[0].announce_voters(non_voters=0)
+            cluster.run(cluster.network.delay_s * rng.uniform(0, 5))
+            zones = {}
+            for machine in cluster.machines:
+                zones.setdefault(machine.zone or machine.name, []).append(machine)
+        cluster.run(TIMEOUT_S / 10)
+        lost = zones[rng.choice([machine.zone or machine.name for machine in cluster.machines])]
+        rest = [machine for machine in cluster.machines if machine not in lost]
+        histories = [machine.history for machine in rest]
+        world.note("the zone of %s is lost", [machine.name for machine in lost])
+        if rng.random() < 0.5:
+            partition(cluster.network, *([machine.address for machine in side] for side in (lost, rest)))
+        else:
+            for machine in lost:
+                machine.kill()
+        cluster.run(3 * cluster.timing.patience_s)
+        if any(history.ended for history in histories) or not cluster.together(rest):
+            raise Violation("The loss of one zone stopped the others.")
+    cluster.check()
+
+
+def zone_change_schedule(world: World) -> None:
+    """The network splits at some moment during a change of zones, and both sides try to go on."""
+    rng = world.random
+    cluster = SimulatedCluster(world, rng.randint(4, 6), random_timing(world))
+    _change_zones(cluster)
+    for machine in cluster.machines:
+        machine.start()
+    _heal(cluster)
+    order = rng.sample(cluster.addresses, len(cluster.addresses))
+    split = rng.randint(2, len(order) - 2)
+    sequencer = cluster.by_age()[0].process
+    assert sequencer
+
+    def maybe_split(packet: Packet) -> None:
+        if rng.random() < (0.5 if isinstance(packet, Order) and packet.standing else 0.03):
+            sequencer.before_send = None
+            partition(cluster.network, order[:split], order[split:])
+
+    sequencer.before_send = maybe_split
+    _change_zones(cluster)
+    rng.choice(cluster.machines).announce_voters(non_voters=0)
+    cluster.run(2 * TIMEOUT_S)
+    _heal(cluster)
+    cluster.check()
+
+
+def _change_zones(cluster: SimulatedCluster) -> None:
+    """Often one zone is large, since only then are zones counted."""
+    for machine in cluster.machines:
+        machine.zone = cluster.world.random.choice((0, 0, 1, 1, 1, 2))
+
+
 def _send_traffic(cluster: SimulatedCluster) -> None:
     rng = cluster.world.random
     for machine in rng.choices(cluster.machines, k=2):
         machine.send_message(large=rng.random() < 0.3)
     if rng.random() < 0.3:
-        rng.choice(cluster.machines).announce_voters(non_voters=rng.randint(0, 3))
+        _change_standing(cluster, rng.choice(cluster.machines))
+
+
+def _change_standing(cluster: SimulatedCluster, announcer: Machine) -> None:
+    rng = cluster.world.random
+    _change_zones(cluster)
+    announcer.announce_voters(non_voters=rng.choice((0, 0, 1, 2, 3, 4)))
 
 
 def _random_fault(cluster: SimulatedCluster) -> None:
@@ -124,7 +196,7 @@ def _random_fault(cluster: SimulatedCluster) -> None:
             for one in cluster.machines:
                 _fail_mid_send(cluster, one, kind)
             if kind in (Order, Stable):
-                other.announce_voters(non_voters=rng.randint(0, 4))
+                _change_standing(cluster, other)
             else:
                 rng.choice((other.kill, other.stop, other.stop))()
                 cluster.world.after(TIMEOUT_S * rng.random(), other.start)

@@ -7,7 +7,12 @@ import pytest
 from sheepgroup.testing.conformance.rules import ContractBroken
 from sheepgroup_drivers.knet import lease, ordered_log, paxos, quorum, send_queue, sequencer
 from simulators.knet.network import PacketNetwork
-from simulators.knet.schedule import contract_schedule, one_bad_node_schedule
+from simulators.knet.schedule import (
+    contract_schedule,
+    one_bad_node_schedule,
+    zone_change_schedule,
+    zone_loss_schedule,
+)
 from simulators.knet.under_group import group_schedule
 from simulators.world import Violation, World, run_batch
 
@@ -21,7 +26,8 @@ def schedule_with_any_windows(world):
             patch.setattr(sequencer, "UNSTABLE_BYTES", 1)
             patch.setattr(ordered_log, "_GROUP_WINDOW_BYTES", 1)
             patch.setattr(ordered_log, "_SMALLEST_WINDOW_BYTES", 50)
-        (one_bad_node_schedule if world.seed % 11 == 10 else contract_schedule)(world)
+        special = {8: zone_change_schedule, 9: zone_loss_schedule, 10: one_bad_node_schedule}
+        special.get(world.seed % 11, contract_schedule)(world)
 
 
 @pytest.mark.soak
@@ -36,7 +42,7 @@ def test_the_group_keeps_its_guarantees_over_knet():
 
 def any_half_is_a_quorum(patch):
     patch.setattr(
-        quorum, "votes_lacking", lambda voters, present: 2 * len(present & set(voters)) < len(voters)
+        quorum, "majority_lacking", lambda ranks, present: 2 * len(present & set(ranks)) < len(ranks)
     )
 
 
@@ -64,7 +70,24 @@ def voters_change_at_once(patch):
 
 
 def any_echo_renews_the_lease(patch):
-    patch.setattr(lease, "is_quorum", lambda voter_sets, present: len(present) > 1 or len(voter_sets[0]) < 2)
+    patch.setattr(
+        lease, "is_quorum", lambda voter_sets, present: len(present) > 1 or len(voter_sets[0].ranks) < 2
+    )
+
+
+def zones_are_never_counted(patch):
+    patch.setattr(quorum, "zones_to_count", lambda zone_of: ())
+
+
+def any_voter_stands_for_its_zone(patch):
+    votes_lacking = quorum.votes_lacking
+
+    def with_whole_zones(voters, present):
+        return votes_lacking(
+            voters, set(present).union(*(zone for zone in voters.zones if present & set(zone)))
+        )
+
+    patch.setattr(quorum, "votes_lacking", with_whole_zones)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +99,9 @@ def any_echo_renews_the_lease(patch):
         (proposers_ignore_what_was_accepted, contract_schedule, "The group split"),
         (voters_change_at_once, contract_schedule, "The group split"),
         (any_echo_renews_the_lease, contract_schedule, "The lease of"),
+        (zones_are_never_counted, zone_loss_schedule, "The loss of one zone"),
+        (any_voter_stands_for_its_zone, zone_change_schedule, "The group split"),
+        (voters_change_at_once, zone_change_schedule, "The group split"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from sheepgroup.driver import Departure
+from sheepgroup_drivers.knet.messages import Prepare, Promise
 from sheepgroup_drivers.knet.timing import Timing
 from simulators.knet.cluster import Machine, SimulatedCluster
 from simulators.knet.faults import block, partition
@@ -346,3 +347,31 @@ def test_a_member_of_a_large_group_that_gets_no_answers_does_not_flood_it(monkey
     block(cluster.network, cluster.addresses, [deaf.address])
     cluster.run(TIMEOUT_S)
     assert posted.count(deaf.process.transport) - usual < 1.5 * usual
+
+
+def zoned(*zones):
+    cluster, nodes = running(len(zones))
+    for machine, zone in zip(nodes, zones, strict=True):
+        machine.zone = zone
+    nodes[0].announce_voters(non_voters=0)
+    cluster.run(0.1)
+    return cluster, nodes
+
+
+def test_two_zones_go_on_without_the_one_that_has_most_nodes_which_says_why_it_stops():
+    cluster, nodes = zoned(1, 1, 1, 2, 3)
+    partition(cluster.network, addresses(nodes[:3]), addresses(nodes[3:]))
+    cluster.settle(nodes[3:], TIMEOUT_S + 0.4)
+    trouble = nodes[0].process.report().trouble
+    assert "1 of 3 zones, and lacks 1" in trouble and f"; {nodes[3].name}; {nodes[4].name}." in trouble
+
+
+@pytest.mark.parametrize(("zones", "promises"), [((1, 1, 2, 3), 0), ((1, 2, 3, 4), 1)])
+def test_a_proposer_that_knows_no_zones_gets_no_promise_while_zones_are_counted(zones, promises):
+    cluster, nodes = zoned(*zones)
+    sent = []
+    nodes[1].process.before_send = sent.append
+    group, view = nodes[0].history.view.members[0], nodes[0].history.view.number
+    nodes[3].process.transport.send(nodes[1].process.transport.id, Prepare(group, view, ballot=259))
+    cluster.run(0.01)
+    assert sum(isinstance(packet, Promise) and packet.ballot == 259 for packet in sent) == promises

@@ -3,7 +3,7 @@
 Call `advance` soon after any other method. It does the sending, so that a burst of calls makes one batch.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -27,6 +27,7 @@ from sheepgroup_drivers.knet.messages import (
 )
 from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.peer_table import PeerTable
+from sheepgroup_drivers.knet.quorum import pack_admitted
 from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER, Timing
 
 _MERGING = "This node's group has met another, and dissolves to join it."
@@ -54,6 +55,7 @@ class Core:
         self._discovery: Discovery | None = None
         self._membership: Membership | None = None
         self._merging_peers: tuple[PeerId, ...] = ()
+        self._zones: Mapping[Incarnation, str] = {}
         self._tick_at = NEVER
         self._hello_at = NEVER
         self._warn_no_answer_at = NEVER
@@ -102,9 +104,12 @@ class Core:
         if self._membership:
             self._membership.expel(now, member)
 
+    def set_zones(self, zones: Mapping[Incarnation, str]) -> None:
+        self._zones = zones
+
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
         if self._membership:
-            self._membership.set_standing(admitted, running)
+            self._membership.set_standing(pack_admitted(admitted, self._zones), running)
 
     def give_up(self, now: float) -> None:
         if self._membership and not self._membership.group_info(now).open:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -116,6 +116,9 @@ class KnetDriver(Driver):
 
     def confirmed_at(self) -> float:
         return self._core.confirmed_at(time.monotonic())
+
+    def set_zones(self, zones: Mapping[Incarnation, str]) -> None:
+        self._core.set_zones(zones)
 
     def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
         self._core.set_standing(admitted, running)

@@ -90,10 +90,10 @@ class Membership:
             *view_state.channel.key, len(view_state.channel.members), self.running, takes_joiners
         )
 
-    def set_standing(self, admitted: frozenset[Incarnation], running: bool) -> None:
+    def set_standing(self, admitted: tuple[bytes, ...], running: bool) -> None:
         view_state = self.view_state
         basis = view_state.channel.config.view, view_state.log.delivered
-        self._standing = view_state.log.unsent_standing = Standing(tuple(sorted(admitted)), running, basis)
+        self._standing = view_state.log.unsent_standing = Standing(admitted, running, basis)
 
     def expel(self, now: float, incarnation: Incarnation) -> None:
         if any(state.member.incarnation == incarnation for state in self.view_state.detector.states.values()):

@@ -41,7 +41,8 @@ class Member(_Value, frozen=True):
 class Standing(_Value, frozen=True):
     """What the group layer last gave to `set_standing`: which members vote, and whether the group runs."""
 
-    admitted: tuple[Incarnation, ...] = ()
+    admitted: tuple[bytes, ...] = ()
+    """The voters' incarnations. If zones are counted, each comes once more, followed by its zone's number."""
     running: bool = False
     basis: tuple[int, int] = (0, 0)
     """The view and slot that its author had delivered, so a slow member cannot undo a newer standing."""
@@ -187,6 +188,8 @@ class Stable(InView, frozen=True, tag=11):
 
 class Prepare(InView, frozen=True, tag=12):
     ballot: int
+    knows_zones: bool = False
+    """False from a daemon of 0.1.1, which takes any plain majority for a quorum."""
 
 
 class Promise(InView, frozen=True, tag=13):

@@ -64,7 +64,7 @@ class Proposer:
         self.began_at = now
         self.ballot = (max(above, acceptor.promised) // MAX_MEMBERS + 1) * MAX_MEMBERS + channel.me
         self.receive(channel.me, acceptor.prepare(now, self.ballot))
-        channel.send(channel.others, Prepare(*channel.key, self.ballot))
+        channel.send(channel.others, Prepare(*channel.key, self.ballot, knows_zones=True))
 
     def receive(self, rank: int, answer: Promise | Accepted | None) -> None:
         if answer is None or answer.ballot != self.ballot:

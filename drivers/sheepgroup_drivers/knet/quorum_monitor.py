@@ -3,7 +3,7 @@
 from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.failure_detector import FailureDetector, Suspicion
 from sheepgroup_drivers.knet.ordered_log import OrderedLog
-from sheepgroup_drivers.knet.quorum import is_quorum, votes_lacking
+from sheepgroup_drivers.knet.quorum import is_quorum, majority_lacking, votes_lacking
 from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER
 
 
@@ -29,7 +29,7 @@ class QuorumMonitor:
 
     def note_restart(self, now: float, rank: int) -> None:
         """Notes the first voter that is seen to have restarted. Its old vote will never come back."""
-        if self._restarted is None and any(rank in voters for voters in self._log.voter_sets):
+        if self._restarted is None and any(rank in voters.ranks for voters in self._log.voter_sets):
             self._restarted = now, rank
 
     def advance(self, now: float, running: bool) -> str | None:
@@ -60,17 +60,23 @@ class QuorumMonitor:
         if not lacking:
             return "This node waits for a majority to answer it."
         reached = channel.names(present - {channel.me}) or "no other member"
-        text = (
-            f"This node reaches {reached}, and cannot reach {channel.names(set(channel.others) - present)}: "
-            f"it has {len(present & set(voters))} of {len(voters)} votes, and lacks {lacking}."
-        )
-        if len(voters) % 2 == 0 and lacking > 1 and voters[0] not in present:
-            text += f" Half will do with {channel.names(voters[:1])}, the oldest."
+        unreached = channel.names(set(channel.others) - present)
+        text = f"This node reaches {reached}, and cannot reach {unreached}: "
+        if zones := voters.zones:
+            counted = sum(not majority_lacking(zone, present) for zone in zones)
+            return text + (
+                f"it has {counted} of {len(zones)} zones, and lacks {lacking} of their nodes. Each zone has "
+                f"one vote, cast by a majority of its nodes: {'; '.join(map(channel.names, zones))}."
+            )
+        ranks = voters.ranks
+        text += f"it has {len(present & set(ranks))} of {len(ranks)} votes, and lacks {lacking}."
+        if len(ranks) % 2 == 0 and lacking > 1 and ranks[0] not in present:
+            text += f" Half will do with {channel.names(ranks[:1])}, the oldest."
         return text
 
     def warning(self) -> str | None:
         """With two voters, tells the operator which one the cluster cannot lose."""
-        voters = self._log.voter_sets[-1]
+        voters = self._log.voter_sets[-1].ranks
         if len(voters) != 2:
             return None
         oldest, other = (self._channel.members[rank].name for rank in voters)

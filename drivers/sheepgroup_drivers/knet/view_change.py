@@ -101,7 +101,7 @@ class ViewChange:
         if any(reports.values()) and not healths[me].recently_isolated:
             for rank in unreachable_by_all(me, reports):
                 departures.setdefault(rank, Departure.GONE if states[rank].port_refused else Departure.SILENT)
-            voters = self._log.voter_sets[-1]
+            voters = self._log.voter_sets[-1].ranks
 
             def tie_break(rank: int) -> object:
                 return healths[rank].recently_isolated, rank not in voters, rank

@@ -91,7 +91,7 @@ class ViewState:
                 self.log.on_ack(rank, packet.slot)
             case Stable():
                 self.log.on_stable(packet.slot)
-            case Prepare():
+            case Prepare() if packet.knows_zones or not any(voters.zones for voters in self.log.voter_sets):
                 self._answer(now, rank, self.acceptor.prepare(now, packet.ballot))
             case Accept():
                 self._answer(now, rank, self.acceptor.accept(now, packet.ballot, packet.config))
