@@ -12,11 +12,12 @@ import json
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from sheepgroup.client import AsyncClient
 from sheepgroup.errors import SheepgroupError, Unavailable
-from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, StorageReport
+from sheepgroup.rpc import group_pb2 as pb
 
 FILE = Path("board.json")
 
@@ -28,46 +29,46 @@ async def post(client: AsyncClient, topic: str, text: str) -> None:
 
 async def serve(client: AsyncClient) -> None:
     board = json.loads(FILE.read_text()) if FILE.exists() else {}
-    await wait_for_daemon(client)
-    events = client.watch(notes=True)
-    await anext(events)  # Subscribed before joining, so that nothing sent to a newcomer is missed.
-    async with client.attach(report=check_disk):
+    while True:  # Subscribes before joining, so that nothing sent to a newcomer is missed.
+        with suppress(Unavailable):
+            epoch = (await anext(events := client.watch(notes=True))).epoch
+            break
+        await asyncio.sleep(0.1)
+    async with client.attach(report=check_disk, reports_data=True) as node:
+        heard, owing = set(), {node.node_id}  # Who has shared its board in this term, and who has yet to.
         async for event in events:
             if event.HasField("epoch"):
-                print(f"epoch {event.epoch.epoch}: {event.epoch.cause}", flush=True)
-            elif event.state.status == STATUS_RUNNING:
-                await share(client, board)
+                epoch, heard = event.epoch, set()
+                owing = owing - {c.id for c in epoch.changes if c.kind == "removed"} | {node.node_id}
+                print(f"epoch {epoch.epoch}: {epoch.cause}", flush=True)
+            elif event.state.status == pb.STATUS_RUNNING:
+                owing |= {member.id for member in epoch.members if member.storage}
+                await share(client, board, epoch.term)
             elif merge(board, event.notes.payloads):
                 await asyncio.to_thread(save, board)
+            if b"%d" % epoch.term in event.notes.payloads:
+                heard.add(event.notes.sender_id)
+            owing -= heard
+            state = pb.DATA_STATE_RECOVERING if owing else pb.DATA_STATE_RECOVERED
+            when = {"forced_starts": epoch.forced_starts, "term": epoch.term}
+            node.report_data(pb.DataReport(**when, state=state, redundant=True))
 
 
-async def wait_for_daemon(client: AsyncClient) -> None:
-    for _ in range(600):
-        try:
-            await client.info()
-            return
-        except Unavailable:
-            await asyncio.sleep(0.1)
+def check_disk() -> pb.StorageReport:  # If this raises or hangs, the node leaves the cluster.
+    return pb.StorageReport(free_bytes=shutil.disk_usage(".").free)
 
 
-def check_disk() -> StorageReport:
-    """If this raises or hangs, the node leaves the cluster."""
-    return StorageReport(free_bytes=shutil.disk_usage(".").free)
-
-
-async def share(client: AsyncClient, board: dict) -> None:
-    """Brings those who were away up to date."""
-    try:
+async def share(client: AsyncClient, board: dict, term: int) -> None:
+    with suppress(Unavailable):  # It is shared again when the cluster runs.
         async with client.sender() as sender:
             for topic, (version, text) in board.items():
                 await sender.send(json.dumps([topic, version, text]).encode())
-    except Unavailable as error:
-        print(f"will share again when the cluster runs: {error}", flush=True)
+            await sender.send(b"%d" % term)  # Marks the end.
 
 
 def merge(board: dict, payloads: list[bytes]) -> bool:
     changed = False
-    for topic, version, text in map(json.loads, payloads):
+    for topic, version, text in (json.loads(each) for each in payloads if not each.isdigit()):
         if topic not in board or version > board[topic][0]:
             board[topic], changed = [version, text], True
     return changed

@@ -2,22 +2,50 @@
 
 import os
 import time
-from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from sheepgroup.cli import storage
-from sheepgroup.cli.describe import left_lately, name_order, names, node_json, nodes_json, status_word
+from sheepgroup.cli.formatting import (
+    health_json,
+    health_word,
+    left_lately,
+    name_order,
+    names,
+    node_json,
+    nodes_json,
+    status_word,
+)
 from sheepgroup.cli.options import Noun, Seconds, connect, json_option, node_option
-from sheepgroup.cli.output import count, duration, iso_time, listed, say, say_fields, say_json, say_prose
+from sheepgroup.cli.output import count, duration, iso_time, say, say_fields, say_json, say_prose
+from sheepgroup.cli.progress import progress_bar
 from sheepgroup.errors import Unavailable
 from sheepgroup.limits import MAX_COPIES
-from sheepgroup.rpc.admin_pb2 import Absentee, ClusterInfo, Recovery
+from sheepgroup.rpc.admin_pb2 import (
+    HEALTH_OK,
+    HEALTH_UNAVAILABLE,
+    Absentee,
+    ClusterHealth,
+    ClusterInfo,
+    Recovery,
+)
+from sheepgroup.rpc.group_pb2 import Forecast
 from sheepgroup.rpc.keys import key_path
-lazy from sheepgroup.cli.roll_call import ask_each
+lazy from sheepgroup.client import Client
 
-_COLORS = {"running": "green", "waiting": "red", "isolated": "red"}
+_COLORS = {"ok": "green", "degraded": "yellow", "unavailable": "red"}
+_HEALTH_MEANS = {
+    "ok": "Every object can be read and written, and has all its copies.",
+    "degraded": "All data is served, but something needs attention.",
+    "unavailable": "Some data cannot be read or written, or this node cannot know.",
+}
+_SAID_BY_THE_STATUS = ("not-running", "changing")
+_FORECASTS = {
+    Forecast.OUTCOME_ALL_AVAILABLE: ("available", "All data would be available.", "green"),
+    Forecast.OUTCOME_SOME_UNAVAILABLE: ("unavailable", "Some data would be unavailable.", "red"),
+    Forecast.OUTCOME_UNKNOWN: ("unknown", "It is unknown whether data would be unavailable.", "yellow"),
+}
 _INFO_TIMEOUT_S = 5
 
 
@@ -30,17 +58,47 @@ def cluster() -> None:
 @node_option
 @json_option
 def info(as_json: bool) -> None:
-    """Say whether the cluster runs, why not, and what to do.
+    """Say whether the cluster runs, how its data is, and what to do.
 
-    It exits 0 whenever the node answers; `cluster wait` is the test for running.
+    It exits 0 whenever the node answers; `cluster wait` and `cluster health` are the tests.
     """
     client = connect(_INFO_TIMEOUT_S)
-    found = client.info()
-    health = storage.storage_health(client, found)
+    found = _settled_info(client)
+    figures = storage.storage_health(client, found)
     if as_json:
-        say_json(_info_json(found) | {"storage": health})
+        say_json(_info_json(found) | {"storage": figures})
     else:
-        _say_info(found, left_lately(client, found), health)
+        _say_info(found, left_lately(client, found), figures)
+
+
+@cluster.command()
+@node_option
+@json_option
+def health(as_json: bool) -> int:
+    """Say how the data is; exit 0 only if all is served, with all its copies, and no node is sick."""
+    found = connect().health(confirm=True)
+    if as_json:
+        say_json(health_json(found) | {"recovered": found.recovered})
+    else:
+        word = health_word(found)
+        say_prose(_HEALTH_MEANS.get(word, ""), f"{word.upper()}:", _COLORS.get(word))
+        _say_troubles(found)
+    return 0 if found.health == HEALTH_OK else 1
+
+
+def _settled_info(client: Client) -> ClusterInfo:
+    """Just after a change of members the reports are not in. `health` waits for them, and `info` does not."""
+    if (found := client.info()).health.health != HEALTH_UNAVAILABLE:
+        return found
+    client.health()
+    return client.info()
+
+
+def _say_troubles(found: ClusterHealth, leave_out: tuple[str, ...] = ()) -> None:
+    for trouble in found.troubles:
+        if trouble.code not in leave_out:
+            color = "red" if trouble.health == HEALTH_UNAVAILABLE else "yellow"
+            say_prose(f"{trouble.text} [{trouble.code}]", "Trouble:", color)
 
 
 def _absentees(found: ClusterInfo) -> list[Absentee]:
@@ -50,6 +108,7 @@ def _absentees(found: ClusterInfo) -> list[Absentee]:
 def _info_json(found: ClusterInfo) -> dict[str, object]:
     return {
         "status": status_word(found.status),
+        **health_json(found.health),
         "reason": found.reason,
         "next_steps": list(found.next_steps),
         "notices": list(found.notices),
@@ -68,22 +127,13 @@ def _info_json(found: ClusterInfo) -> dict[str, object]:
     }
 
 
-def _say_info(found: ClusterInfo, away: str, health: dict[str, Any] | None) -> None:
-    status, last = status_word(found.status), found.last
-    if health and health["unavailable"]:
-        say_prose(f"{found.reason} But some data is unavailable.", f"{status.upper()}:", "red")
-    else:
-        say_prose(found.reason, f"{status.upper()}:", _COLORS.get(status, "yellow"))
+def _say_info(found: ClusterInfo, away: str, figures: dict[str, Any] | None) -> None:
+    status, word, last = status_word(found.status), health_word(found.health), found.last
+    color = "yellow" if status in ("unformatted", "changing", "shutdown") else _COLORS.get(word)
+    say_prose(f"Health is {word}. {found.reason}", f"{status.upper()}:", color)
     for step in found.next_steps:
         say_prose(step, "Next:", "cyan")
-    if health and health["unavailable"]:
-        absent = listed(node["name"] for node in health["waits_for"]) or "the nodes that have left"
-        say_prose(
-            f"Start {absent}; for a node that is lost for good, "
-            "`sheepgroup node remove NAME` shows what would be given up.",
-            "Next:",
-            "red",
-        )
+    _say_troubles(found.health, () if status == "running" else _SAID_BY_THE_STATUS)
     _say_notices(found)
     say()
     say_fields(
@@ -97,7 +147,7 @@ def _say_info(found: ClusterInfo, away: str, health: dict[str, Any] | None) -> N
             ("Strangers", names(found.strangers)),
             *(
                 (label.capitalize(), text)
-                for label, text in (storage.describe_health(health) if health else ())
+                for label, text in (storage.describe_health(figures) if figures else ())
             ),
             ("Cluster", f"{last.cluster_id}, {count(last.copies, 'copy', 'copies')}" if last.term else ""),
             ("Asked", f"{found.node.name} at {found.node.address}, version {found.version}"),
@@ -127,7 +177,7 @@ def format_cluster(copies: int | None, as_json: bool) -> None:
     """
     client = connect()
     first = client.format(copies or 0)
-    found = client.info()
+    found = _settled_info(client) if as_json else client.info()
     if as_json:
         say_json(_info_json(found))
         return
@@ -154,17 +204,28 @@ def wait(timeout: float, recovered: bool, as_json: bool) -> None:
         return max(0, timeout - round(time.monotonic() - started, 1))
 
     # The first `serve` makes the key, and may have been started only a moment ago.
-    while not os.environ.get("SHEEPGROUP_CERT_DIR") and not os.path.exists(key_path()) and left_s():
+    while "SHEEPGROUP_CERT_DIR" not in os.environ and not os.path.exists(key_path()) and left_s():
         time.sleep(0.05)
     patience_s = left_s()  # Before the client is imported, which may take a while.
     client = connect()
     found = client.wait(patience_s)
     if recovered:
-        storage.wait_recovered(client, left_s())
+        _wait_recovered(client, left_s())
     if as_json:
-        say_json(_info_json(found))
+        say_json(_info_json(_settled_info(client)))
     else:
         say_prose(found.reason)
+
+
+def _wait_recovered(client: Client, timeout_s: float) -> None:
+    with progress_bar("Recovering", in_bytes=False) as update:
+
+        def show(found: ClusterHealth) -> None:
+            shards = found.shards
+            left = shards.peering + shards.unavailable + shards.recovering + shards.deferred
+            update(shards.total - left, shards.total, found.troubles[0].code)
+
+        client.wait_recovered(timeout_s, show)
 
 
 @cluster.command()
@@ -202,26 +263,36 @@ def recover(force: bool, as_json: bool) -> None:
                 "epoch": recovery.started.epoch if force else None,
                 "kept": nodes_json(recovery.kept),
                 "left_out": nodes_json(recovery.left_out),
+                "running": nodes_json(recovery.running),
+                "data": _verdict(recovery.forecast)[0],
+                "unavailable_shards": recovery.forecast.unavailable_shards
+                if recovery.forecast.shards
+                else None,
+                "data_reason": recovery.forecast.reason,
             }
         )
     elif force:
         _say_forced(recovery)
     else:
-        _say_dry_run(recovery, ask_each(recovery.left_out, client.credentials).values())
+        _say_dry_run(recovery)
 
 
-def _say_dry_run(recovery: Recovery, answers: Iterable[ClusterInfo]) -> None:
+def _verdict(forecast: Forecast) -> tuple[str, str, str]:
+    return _FORECASTS.get(forecast.outcome, _FORECASTS[Forecast.OUTCOME_UNKNOWN])
+
+
+def _say_dry_run(recovery: Recovery) -> None:
     epoch, left_out = recovery.last.epoch, names(recovery.left_out)
     say_prose(
         f"Nothing was changed. A forced start would go on from epoch {epoch} with {names(recovery.kept)}."
     )
-    if left_out:
-        say_prose(
-            f"It would leave out {left_out}. Whatever was done there after epoch {epoch} would be given up, "
-            "and objects with no copy elsewhere would be unavailable.",
-            "Risk:",
-            "yellow",
-        )
+    forecast = recovery.forecast
+    _, verdict, color = _verdict(forecast)
+    if forecast.unavailable_shards:
+        verdict = f"{forecast.unavailable_shards} of {forecast.shards} shards would be unavailable."
+    say_prose(f"{verdict} {forecast.reason}".strip(), "Data:", color)
+    leaving = f"It would leave out {left_out}. " if left_out else ""
+    say_prose(f"{leaving}Whatever was done after epoch {epoch} would be given up.", "Risk:", "yellow")
     say_prose(
         "The nodes that are left out, or left earlier, would count as heard: a replica that crashed "
         "would serve its objects "
@@ -230,7 +301,7 @@ def _say_dry_run(recovery: Recovery, answers: Iterable[ClusterInfo]) -> None:
         "Risk:",
         "yellow",
     )
-    if running := names(answer.node for answer in answers if status_word(answer.status) == "running"):
+    if running := names(recovery.running):
         say_prose(
             f"The cluster is running now on {running}, and a forced start would split it in two. "
             "Do not force: mend the path between the nodes, or their --driver.",
@@ -251,7 +322,7 @@ def _say_forced(recovery: Recovery) -> None:
     say_prose(f"Forced a start: epoch {recovery.started.epoch} runs with {names(recovery.kept)}{without}.")
     if recovery.left_out:
         say_prose(
-            "`sheepgroup cluster check` shows whether objects are unavailable. A node that was left out may "
+            "`sheepgroup cluster health` shows whether objects are unavailable. A node that was left out may "
             "still be started; `sheepgroup node remove NAME` declares it lost for good.",
             "Next:",
             "cyan",

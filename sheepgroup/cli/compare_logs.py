@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sheepgroup.cli.describe import name_order
+from sheepgroup.cli.formatting import name_order
 from sheepgroup.cli.history import DirectoryHistory
 from sheepgroup.cli.output import iso_time, listed
 from sheepgroup.disk.directory import Identity, read_identity, read_log

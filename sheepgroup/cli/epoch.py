@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from sheepgroup.cli.compare_logs import Directory, compare_logs
-from sheepgroup.cli.describe import AnyNode, by_name, names
-from sheepgroup.cli.history import Epoch, History, NodeHistory
+from sheepgroup.cli.formatting import AnyNode, by_name, names
+from sheepgroup.cli.history import Epoch, History, NodeHistory, is_restart
 from sheepgroup.cli.options import PATH, Moment, Noun, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import (
     iso_time,
@@ -134,7 +134,10 @@ def show(number: int, folders: list[Path], as_json: bool) -> None:
             ("Epoch", f"{number}, term {first.term}"),
             ("Time", iso_time(first.time_ms)),
             ("Cause", first.cause),
-            *(("Restart", f"{iso_time(r.time_ms)}, term {r.term}: {r.cause}") for r in shown.records[1:]),
+            *(
+                ("Restart" if is_restart(r) else "Then", f"{iso_time(r.time_ms)}, term {r.term}: {r.cause}")
+                for r in shown.records[1:]
+            ),
         ]
     )
     say()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sheepgroup.cli.describe import AnyNode, by_name, node_json, nodes_json
+from sheepgroup.cli.formatting import AnyNode, by_name, node_json, nodes_json
 from sheepgroup.cli.history import Activation
 from sheepgroup.cli.output import say
 from sheepgroup.rpc import group_pb2

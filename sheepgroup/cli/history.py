@@ -3,13 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
-from sheepgroup.cli.describe import AnyNode, nodes_json, status_word
+from sheepgroup.cli.formatting import AnyNode, nodes_json, status_word
 from sheepgroup.cli.output import count, iso_time, say_to_stderr
 from sheepgroup.disk.directory import LOG_FILE, read_log
 from sheepgroup.disk.epoch_log import EpochLog
@@ -23,6 +24,7 @@ Activation = Record | group_pb2.Epoch
 
 _RECORDS_AT_ONCE = 256
 _POLL_S = 0.2
+_CAUSES_SHOWN = 3
 
 
 def start_of(record: Activation) -> Start:
@@ -31,9 +33,14 @@ def start_of(record: Activation) -> Start:
     return Start[group_pb2.Start.Name(record.start).removeprefix("START_")]
 
 
+def is_restart(record: Activation) -> bool:
+    """Whether the cluster or a member started anew, as against a removal, a failed join or a new setting."""
+    return start_of(record) is not Start.NONE or any(change.kind == "rejoined" for change in record.changes)
+
+
 @dataclass(slots=True)
 class Epoch:
-    """The records that share an epoch number: the one that began it, and then its restarts."""
+    """The records that share an epoch number: the one that began it, and then restarts and the like."""
 
     records: Sequence[Activation]
 
@@ -51,11 +58,19 @@ class Epoch:
         return self.records[-1].members
 
     def summary(self) -> str:
-        if len(self.records) == 1:
-            return self.first.cause
-        forced = sum(start_of(record) is Start.FORCED for record in self.records[1:])
-        restarts = count(len(self.records) - 1, "restart")
-        return f"{self.first.cause}; then {restarts}" + (f", {forced} forced" if forced else "")
+        restarts = [record for record in self.records[1:] if is_restart(record)]
+        others = Counter(
+            record.cause
+            for record in self.records[1:]
+            if not is_restart(record) or any(change.kind == "removed" for change in record.changes)
+        )
+        later = [cause + (f", {times} times" if times > 1 else "") for cause, times in others.items()]
+        if len(later) > _CAUSES_SHOWN:
+            later[_CAUSES_SHOWN:] = [f"{len(later) - _CAUSES_SHOWN} more"]
+        if restarts:
+            forced = sum(start_of(record) is Start.FORCED for record in restarts)
+            later.append(count(len(restarts), "restart") + (f", {forced} forced" if forced else ""))
+        return self.first.cause + (f"; then {'; '.join(later)}" if later else "")
 
     def as_json(self) -> dict[str, object]:
         return {

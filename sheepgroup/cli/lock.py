@@ -4,7 +4,7 @@ import asyncio
 
 import click
 
-from sheepgroup.cli.describe import name_order
+from sheepgroup.cli.formatting import name_order
 from sheepgroup.cli.options import Noun, Seconds, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import duration, say_json, say_prose, say_table, say_to_stderr
 from sheepgroup.rpc.admin_pb2 import Lock

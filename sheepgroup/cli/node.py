@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
-from sheepgroup.cli.describe import by_name, left_lately, name_order, node_json, status_word
+from sheepgroup.cli.formatting import by_name, left_lately, name_order, node_json, status_word
 from sheepgroup.cli.options import PATH, Noun, connect, json_option, node_option
-from sheepgroup.cli.output import say_json, say_prose, say_table, say_to_stderr, size
+from sheepgroup.cli.output import listed, say_json, say_prose, say_table, say_to_stderr, size
 from sheepgroup.rpc.admin_pb2 import ClusterInfo, Links
 from sheepgroup.rpc.group_pb2 import Node
-lazy from sheepgroup.cli.roll_call import ask_each
+lazy from sheepgroup.client.node_info import ask_each
+lazy from sheepgroup.client.runner import run
 lazy from sheepgroup.disk.directory import reset_node
 
 
@@ -33,26 +34,30 @@ def list_nodes(as_json: bool) -> None:
         found.node,
     )
     nodes = by_name({each.id: each for each in known}.values())
-    answers = ask_each([each for each in nodes if each.id != found.node.id], client.credentials)
+    answers = run(ask_each([each for each in nodes if each.id != found.node.id], client.credentials))
     answers[found.node.id] = found
     states = {id_: status_word(answer.status) for id_, answer in answers.items()}
     if status_word(found.status) == "waiting":
         states |= {a.node.id: "missing" for a in found.missing if states.get(a.node.id) != "running"}
     states |= {each.id: "stranger" for each in found.strangers}
     names = {each.name for each in nodes}
-    replaced = [a.node for a in client.absent_nodes() if a.node.name in names and a.node.id not in states]
+    absent, draining = client.absent_nodes(), set(found.last.draining)
+    replaced = [a.node for a in absent if a.node.name in names and a.node.id not in states]
     states |= {each.id: "replaced" for each in replaced}
-    nodes = by_name({each.id: each for each in (*nodes, *replaced)}.values())
+    away = [a.node for a in absent if a.node.id in draining]
+    nodes = by_name({each.id: each for each in (*away, *nodes, *replaced)}.values())
     rows = [(each, states.get(each.id, "unreachable"), answers.get(each.id)) for each in nodes]
     if as_json:
-        say_json([_row_json(*row) for row in rows])
+        say_json([_row_json(*row) | {"draining": row[0].id in draining} for row in rows])
     else:
         # Ids are long, and needed only to tell namesakes apart.
         columns = ("NAME", "STATE", "ADDRESS", "ZONE", "WEIGHT", "VERSION", "USED", "FREE", "ID")
-        shown = slice(None if len(names) < len(nodes) else -1)
+        shown = slice(None if len({each.name for each in nodes}) < len(nodes) else -1)
         say_table(columns[shown], (_row_cells(*row)[shown] for row in rows))
-        if away := left_lately(client, found):
-            say_to_stderr(f"Left lately, and not back: {away}.")
+        if emptying := listed(each.name for each in nodes if each.id in draining):
+            say_to_stderr(f"Being emptied, to be removed: {emptying}.")
+        if left := left_lately(client, found):
+            say_to_stderr(f"Left lately, and not back: {left}.")
 
 
 def _disk_use(answer: ClusterInfo | None) -> tuple[int, int] | None:
@@ -110,6 +115,24 @@ def _link_cells(link: Links.Link) -> list[object]:
     return [link.peer, link.link, link.address, "active" if link.active else "up", *measures, link.last_error]
 
 
+@node.command("can-stop")
+@click.argument("name")
+@node_option
+@json_option
+def can_stop(name: str, as_json: bool) -> int:
+    """Exit 0 only if all data stays available while this member is stopped.
+
+    It reserves nothing, so stop one node at a time.
+    """
+    reply = connect().can_stop(name)
+    if as_json:
+        asked = node_json(reply.node) if reply.HasField("node") else None
+        say_json({"node": asked, "can_stop": reply.can_stop, "reason": reply.reason})
+    else:
+        say_prose(reply.reason, *(("YES:", "green") if reply.can_stop else ("NO:", "red")))
+    return 0 if reply.can_stop else 1
+
+
 @node.command("set")
 @click.argument("name")
 @click.option("--zone", help="Nodes that fail together share a zone. '' is a zone of its own.")
@@ -117,7 +140,10 @@ def _link_cells(link: Links.Link) -> list[object]:
 @node_option
 @json_option
 def set_placement(name: str, zone: str | None, weight: float | None, as_json: bool) -> None:
-    """Change the zone or weight of a live node. Data moves to match."""
+    """Change the zone or weight of a live node. Data moves to match.
+
+    Any --weight cancels a removal that is under way.
+    """
     if not name or (zone is None and weight is None):
         raise click.UsageError("Name a node, and give --zone, --weight or both.")
     epoch = connect().set_placement(name, zone=zone, weight=weight)

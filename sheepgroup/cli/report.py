@@ -7,7 +7,7 @@ from importlib.resources import files
 from itertools import groupby
 from typing import Self
 
-from sheepgroup.cli.describe import name_order, names
+from sheepgroup.cli.formatting import name_order, names
 from sheepgroup.cli.history import Activation, History, start_of
 from sheepgroup.cli.output import count, iso_time
 from sheepgroup.group.records import Start

@@ -1,8 +1,5 @@
-"""The state of the stored data as a whole: its health, the progress of recovery, and `cluster check`."""
+"""The built-in store's figures, and `cluster check`."""
 
-import math
-import time
-from collections.abc import Callable
 from typing import Any
 lazy import asyncio
 
@@ -11,7 +8,7 @@ import click
 from sheepgroup.cli import output
 from sheepgroup.cli.options import connect, json_option, node_option
 from sheepgroup.cli.progress import progress_bar
-from sheepgroup.errors import SheepgroupError, TimedOut, Unavailable
+from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Epoch
 lazy from sheepgroup.client import Client
 lazy from sheepgroup.client.runner import run
@@ -19,7 +16,6 @@ lazy from sheepgroup.client.store import StoreClient
 lazy from sheepgroup.rpc.admin_pb2 import ClusterInfo
 lazy from sheepgroup.rpc.store_pb2 import StoreHealth
 
-_POLL_S = 0.1
 _GLANCE_S = 0.5
 _COUNTS = (
     "objects",
@@ -88,45 +84,7 @@ def describe_health(health: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(
             ("short", f"{shards('undersized')} have fewer copies than they should, for want of zones")
         )
-    return rows + [("trouble", trouble) for trouble in health["troubles"]]
-
-
-def _unfinished(health: StoreHealth) -> int:
-    return health.peering + health.unavailable + health.recovering + health.deferred
-
-
-def follow(
-    store: StoreClient,
-    title: str,
-    left: Callable[[StoreHealth], int],
-    timeout_s: float,
-    without: str = "",
-) -> None:
-    deadline, most = time.monotonic() + timeout_s, 0
-    with progress_bar(title, in_bytes=False) as update:
-        while True:
-            try:
-                health = store.health(without)
-            except Unavailable as error:
-                if timeout_s == math.inf:
-                    raise
-                story = str(error)
-            else:
-                if not (shards := left(health)):
-                    return
-                rows = [f"{label}: {text.rstrip('.')}" for label, text in describe_health(_plain(health))[1:]]
-                most, story = max(most, shards), "; ".join(rows) + "."
-                update(most - shards, most, "".join(rows[:1]))
-            if time.monotonic() >= deadline:
-                raise TimedOut(f"The data has not recovered in time. {story[:1].upper()}{story[1:]}")
-            time.sleep(_POLL_S)
-
-
-def wait_recovered(client: Client, timeout_s: float) -> None:
-    """Returns when every shard is served, and no data is left to move."""
-    if stores_data(client.info().last):
-        with open_store(client, min(max(timeout_s, 1), 10)) as store:
-            follow(store, "Recovering", _unfinished, timeout_s)
+    return rows + [("store", trouble) for trouble in health["troubles"]]
 
 
 @click.command()

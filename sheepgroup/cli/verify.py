@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sheepgroup.cli.compare_logs import Directory, LogComparison, compare_logs
-from sheepgroup.cli.describe import AnyNode, names, nodes_json
+from sheepgroup.cli.formatting import AnyNode, names, nodes_json
 from sheepgroup.cli.output import count, listed, say, say_prose, say_table
 from sheepgroup.errors import Damaged
 from sheepgroup.group.gather import History

@@ -1036,9 +1036,9 @@ Global___DataReport: _TypeAlias = DataReport  # noqa: Y015
 
 @_typing.final
 class Complaint(_message.Message):
-    """About another member, whose storage node this one needs. Complain only of what has lasted for twice
-    Attachment.timeout_s, since a node that is dead is dropped by then. Try each node that you need every few
-    seconds even when there is nothing to send, or a broken path goes unseen.
+    """About another member, whose storage node this one needs. Complain only of what has lasted for 2 s or more,
+    or every failover brings complaints. Try each node that you need every few seconds even when there is
+    nothing to send, or a broken path goes unseen.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

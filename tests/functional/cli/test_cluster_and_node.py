@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from sheepgroup.errors import WrongState
 from sheepgroup.testing.cluster import wait_until
 
 HOSTILE = "[bold red]a\x1b[2J\n\x9b\u202eb"
@@ -18,7 +19,7 @@ def test_each_status_leads_with_a_verdict_and_the_next_step(idle):
     assert verdict.startswith("UNFORMATTED: ") and "`sheepgroup cluster format`" in step
 
     assert "epoch 1 has n0, n1, and keeps 2 copies" in idle.run("cluster", "format", "--copies", 2).stdout
-    assert idle.run("cluster", "info").stdout.startswith("RUNNING: ")
+    assert idle.run("cluster", "info").stdout.startswith("RUNNING: Health is ok. ")
     assert names(idle.json("cluster", "shutdown")["stopped"]) == ["n0", "n1"]
     assert (idle.wait_exit(0), idle.wait_exit(1)) == (0, 0)
 
@@ -49,12 +50,18 @@ def test_recover_warns_when_the_missing_nodes_are_running(idle):
     idle.launch(0).wait_status("waiting", 0)
     told = idle.run("cluster", "recover", node=0).stdout
     assert "running now on n1" in told and "--force" not in told
+    assert names(idle.json("cluster", "recover", node=0)["running"]) == ["n1"]
+    with pytest.raises(WrongState, match="running now on n1"):
+        idle.client(0).recover(force=True)
+    assert idle.info(0).status == "waiting"
 
 
 def test_wait_outlasts_a_missing_key_and_a_node_that_is_not_up(idle):
     late_key = idle.folder / "late.key"
     waiter = idle.spawn("cluster", "wait", env={"SHEEPGROUP_KEY_FILE": str(late_key)})
     assert "No node listens" in idle.run("cluster", "wait", "--timeout", 0.3, status=1).stderr
+    no_key = {"SHEEPGROUP_KEY_FILE": str(late_key), "SHEEPGROUP_CERT_DIR": ""}
+    assert "is empty" in idle.run("cluster", "wait", "--timeout", 9999, env=no_key, status=None).stderr
     late_key.hardlink_to(idle.key_file)
     idle.start(0).format()
     assert waiter.wait() == 0 and "running" in waiter.stdout.read()

@@ -5,6 +5,7 @@ import io
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from unittest.mock import ANY
 
 import pytest
 
@@ -38,6 +39,7 @@ def test_what_only_an_absent_node_has_is_unavailable_until_it_is_given_up(make_c
     shown = cluster.json("node", "remove", "n1", status=1)
     assert shown["lost_shards"] == served(cluster, store).unavailable > 0 and cluster.info().term == term
     assert cluster.json("node", "remove", "n1", "--force")["removed"]
+    assert "then n1 removed for good" in cluster.run("epoch", "list").stdout.splitlines()[-1]
     kept = {key: data for key, data in objects.items() if key not in lost}
     assert read_all(store) == kept
 
@@ -58,6 +60,25 @@ def test_a_live_node_is_emptied_before_it_is_removed(make_cluster, connect):
     assert cluster.start(2).json("node", "remove", "n1")["lost_shards"] == 0
     cluster.wait_exit(1)
     assert read_all(connect(cluster.kill(0).wait_running(), 2)) == objects
+
+
+def test_health_and_the_dry_run_of_a_forced_start_know_what_the_store_lacks(make_cluster, connect):
+    cluster = make_cluster()
+    put_all(connect(cluster.start(0, 1, 2).format(copies=3)), sample("old", small=8, large=0))
+    cluster.run("cluster", "wait", "--recovered")
+    assert cluster.json("cluster", "health") == {"health": "ok", "troubles": [], "recovered": True}
+    assert cluster.client().can_stop("n2").can_stop
+
+    cluster.stop(2).wait_running()
+    info = cluster.json("cluster", "info")
+    assert {"code": "too-few-zones", "node": "n2", "text": ANY} in info["troubles"]
+    assert not cluster.json("node", "can-stop", "n1", status=1)["can_stop"]
+    assert "n2" in cluster.run("cluster", "wait", "--recovered", "--timeout", 0, status=1).stderr
+
+    shown = cluster.crash().start(0).json("cluster", "recover")
+    assert shown["data"] == "unavailable" and shown["unavailable_shards"] > 0
+    cluster.recover().wait_log(0, "Trouble data-unavailable")
+    assert cluster.run("cluster", "info").stdout.startswith("RUNNING: Health is unavailable. ")
 
 
 def test_copies_go_to_different_zones_and_none_to_a_witness(make_cluster, connect):

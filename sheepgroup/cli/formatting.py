@@ -9,7 +9,7 @@ from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc import group_pb2
 lazy from sheepgroup.client import Client
 lazy from sheepgroup.group.records import Member
-lazy from sheepgroup.rpc.admin_pb2 import ClusterInfo
+lazy from sheepgroup.rpc import admin_pb2
 
 type AnyNode = group_pb2.Node | Member
 """A node from the wire or from a directory; the two have the same fields."""
@@ -20,6 +20,15 @@ _RECENT_RECORDS = 50
 
 def status_word(status: group_pb2.Status.ValueType) -> str:
     return group_pb2.Status.Name(status).removeprefix("STATUS_").lower()
+
+
+def health_word(health: admin_pb2.ClusterHealth) -> str:
+    return admin_pb2.Health.Name(health.health).removeprefix("HEALTH_").lower()
+
+
+def health_json(health: admin_pb2.ClusterHealth) -> dict[str, object]:
+    troubles = [{"code": each.code, "node": each.node or None, "text": each.text} for each in health.troubles]
+    return {"health": health_word(health), "troubles": troubles}
 
 
 @lru_cache(maxsize=4096)
@@ -51,7 +60,7 @@ def nodes_json(nodes: Iterable[AnyNode]) -> list[dict[str, object]]:
     return [node_json(node) for node in by_name(nodes)]
 
 
-def left_lately(client: Client, info: ClusterInfo) -> str:
+def left_lately(client: Client, info: admin_pb2.ClusterInfo) -> str:
     """Who has left a running cluster and is not back. The current epoch alone would say that all is well."""
     if info.status != group_pb2.STATUS_RUNNING:
         return ""
