@@ -10,6 +10,9 @@ import msgpack
 from simulators.group.disk import Directory
 from simulators.world import Violation
 
+DRAINER = "drainer"
+"""Who orders the drains, so that their removals can be told from forced ones."""
+
 
 def require(holds: object, template: str, *values: object) -> None:
     if not holds:
@@ -27,6 +30,12 @@ class Fact:
     start: str
     placement: list[tuple[str, str, float]]
     names: list[str]
+    copies: int
+    draining: set[str]
+    removed: dict[str, str]
+    """With the detail, which says who ordered it."""
+    recovered: set[str] = field(default_factory=set)
+    """The nodes that have reported that they have all their copies in this term."""
     stored_by: set[bytes] = field(default_factory=set)
     """The incarnations that were asked to acknowledge it."""
     branch: Fact | None = None
@@ -40,9 +49,15 @@ class Fact:
 
     @staticmethod
     def of(raw: bytes) -> Fact:
-        term, epoch, parent, _, _, members, _, start, *_ = msgpack.unpackb(raw)
+        term, epoch, parent, _, copies, members, _, start, _, changes, _, _, marks, *_ = msgpack.unpackb(raw)
         placement = sorted((node_id, zone, weight) for node_id, _, zone, weight, *_ in members)
-        return Fact(raw, term, epoch, parent, start, placement, [member[1] for member in members])
+        names, draining = [member[1] for member in members], {node_id for node_id, _ in marks}
+        removed = {node_id: detail for node_id, _, kind, detail in changes if kind == "removed"}
+        return Fact(raw, term, epoch, parent, start, placement, names, copies, draining, removed)
+
+    @property
+    def has_zones_enough(self) -> bool:
+        return len({zone or node_id for node_id, zone, weight in self.placement if weight}) >= self.copies
 
 
 class HistoryChecker:
@@ -58,6 +73,8 @@ class HistoryChecker:
         """Whether a copy of a directory has acted for the original, which no protocol could notice."""
         self.directories: defaultdict[str, list[Directory]] = defaultdict(list)
         """For each node id the original, and then its copies."""
+        self.given_a_weight: set[str] = set()
+        """The nodes whose drain an operator may have cancelled."""
         self._by_hash: dict[bytes, Fact] = {}
         self._history: dict[tuple[Fact, int], Fact] = {}
         self._notes: dict[tuple[bytes, int], bytes] = {}
@@ -126,6 +143,7 @@ class HistoryChecker:
         if parent:
             epoch = parent.epoch + (fact.placement != parent.placement)
             require(fact.epoch == epoch, "%s has the epoch number %d, not %d", fact, fact.epoch, epoch)
+            self._check_drains(fact, parent)
             continues = not fact.stored_by.isdisjoint(parent.stored_by)
             require(
                 continues or forced or parent.ids <= fact.ids, "G2: %s starts without all of %s", fact, parent
@@ -133,6 +151,31 @@ class HistoryChecker:
         for node_id in sorted(fact.ids):
             synced = any(copy.has_synced(fact.raw) for copy in self.directories[node_id])
             require(synced, "%s is served, and one of its members has not synced it", fact)
+
+    def _check_drains(self, fact: Fact, parent: Fact) -> None:
+        weighted = {node_id for node_id, _, weight in fact.placement if weight}
+        require(weighted.isdisjoint(fact.draining), "%s gives a share to a node that is draining", fact)
+        dropped = parent.draining - fact.draining - fact.removed.keys() - self.given_a_weight
+        require(not dropped, "%s forgets a drain", fact)
+        require(fact.draining.isdisjoint(fact.removed), "%s drains a node that it has removed", fact)
+        for node_id in (node_id for node_id, detail in fact.removed.items() if detail == f"by {DRAINER}"):
+            require(self._was_emptied(node_id, parent), "%s removes a node that was not emptied", fact)
+
+    def _was_emptied(self, node_id: str, fact: Fact) -> bool:
+        """Whether all members of one placement have recovered since the node was last marked."""
+        recovered: defaultdict[int, set[str]] = defaultdict(set)
+        marked = []
+        while fact.term > 1:
+            recovered[fact.epoch] |= fact.recovered
+            if node_id in fact.draining and (not marked or marked[-1].term == fact.term + 1):
+                marked.append(fact)
+            elif not marked:
+                return False
+            fact = self._by_hash[fact.parent_hash]
+        return any(
+            node_id in each.ids and each.has_zones_enough and each.ids <= recovered[each.epoch]
+            for each in marked
+        )
 
 
 @dataclass(eq=False)

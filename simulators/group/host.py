@@ -12,9 +12,10 @@ from sheepgroup.group import effects
 from sheepgroup.group.context import Context
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.node import Node
-from sheepgroup.group.records import Member
+from sheepgroup.group.records import Member, Record, StorageKind
+from sheepgroup.group.reports import DataReport, DataState
 from sheepgroup.group.status import Status, status_of
-from simulators.group.checkers import HistoryChecker, LockChecker, require
+from simulators.group.checkers import Fact, HistoryChecker, LockChecker, require
 from simulators.group.disk import Directory, Interrupted
 from simulators.group.trace import describe
 from simulators.world import World
@@ -124,7 +125,7 @@ class Machine:
                 self.site.world.note("the operator wipes %s: %s", self.name, damage)
                 self.wipe()
                 return
-            process.step(process.node.enter)
+            process.step(process.enter)
 
     def lose_power(self) -> None:
         if self.process:
@@ -162,6 +163,9 @@ class Process:
     @property
     def status(self) -> Status:
         return status_of(self.node, leased=self.port.lease_until() > self.world.now)
+
+    def enter(self, now: float) -> None:
+        self.node.enter(now, "", StorageKind.REPORTING)
 
     def call(self, action: Callable[..., object], *arguments: Any) -> None:
         """Runs the action in this process: now, when it resumes, or never."""
@@ -244,6 +248,8 @@ class Process:
                 self.world.note("%s SERVES %s", self.name, history.facts[effect.entry.raw])
                 history.serving(self.name, self.directory, effect.entry.raw)
                 self._notes_in_term = 0
+                if effect.entry.record.draining:
+                    self._recover(effect.entry.record, history.facts[effect.entry.raw])
             case effects.Join():
                 self._incarnation = effect.incarnation
                 self.world.note("%s joins as %s", self.name, effect.incarnation[:2].hex())
@@ -262,6 +268,22 @@ class Process:
                 self.world.note("%s says: %s", self.name, effect.text)
             case effects.Exit():
                 self._exit(effect.refusal)
+
+    def _recover(self, record: Record, fact: Fact) -> None:
+        """Plays the storage node, whose reports matter here only to a drain."""
+
+        def report(state: DataState) -> None:
+            if self.log.served_term == record.term:
+                self.world.note("%s is %s in term %d", self.name, state.name, record.term)
+                if state is DataState.RECOVERED:
+                    fact.recovered.add(self.directory.node_id)
+                self.step(self.node.report_data, DataReport(record.forced_starts, record.term, state))
+
+        chance = self.world.random
+        self.world.after(0.001, self.call, report, DataState.RECOVERING)
+        self.world.after(
+            0.002 + chance.random() * chance.choice((0.01, 1)), self.call, report, DataState.RECOVERED
+        )
 
     def _exit(self, refusal: str | None) -> None:
         self.world.note("%s exits: %s", self.name, refusal or "done")

@@ -24,7 +24,7 @@ def format_cluster(process: Process) -> None:
     process.world.note("the operator formats at %s", process.name)
     site.rivals_possible |= site.formatted
     site.formatted = True
-    process.step(lambda _: process.node.order("operator"))
+    process.step(lambda _: process.node.order("operator", copies=process.world.random.randrange(3)))
 
 
 def force_start(process: Process) -> bool:

@@ -93,7 +93,10 @@ def _settles(site: Site, machines: Sequence[Machine], patience_s: float) -> bool
     def started_and_running() -> bool:
         # An order to stop may still have been on its way.
         _start_in_any_order(site, [machine for machine in machines if not machine.refused])
-        return all_run(machines)
+        if not all_run(machines):
+            return False
+        last = site.history.facts[machines[0].directory.served[-1]]
+        return not (last.draining & last.ids and last.has_zones_enough)  # Such a drain must end.
 
     return wait(site, started_and_running, patience_s)
 

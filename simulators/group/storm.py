@@ -7,6 +7,7 @@ from collections.abc import Callable
 from sheepgroup.group import messages
 from sheepgroup.group.status import status_report_of
 from simulators.group import operator
+from simulators.group.checkers import DRAINER
 from simulators.group.clients import LockClient
 from simulators.group.host import Machine, Process, Site
 
@@ -38,6 +39,7 @@ class Storm:
             self._break_lock: 0.15,
             self._notify: 0.3,
             self._place: 0.15,
+            self._drain: 0.25,
             self._cut_log: 0.2,
             self._wipe: 0.1,
             self._clone: 0.06,
@@ -153,7 +155,7 @@ class Storm:
 
     def _detach(self, process: Process) -> None:
         process.call(process.step, process.node.withdraw, "its storage node is gone")
-        self._world.after(self._chance.random(), process.call, process.step, process.node.enter)
+        self._world.after(self._chance.random(), process.call, process.step, process.enter)
 
     def _jump_clock(self, process: Process) -> None:
         self._world.note("the wall clock of %s jumps", process.name)
@@ -181,6 +183,16 @@ class Storm:
     def _place(self, process: Process) -> None:
         node_id = self._chance.choice(self._site.machines).directory.node_id
         operator.ask(process, messages.SetPlacement(node_id, self._chance.choice("xy"), None))
+
+    def _drain(self, process: Process) -> None:
+        chance, processes = self._chance, self._site.processes
+        for asked in (process, chance.choice(processes))[: chance.randint(1, 2)]:
+            node_id = chance.choice(self._site.machines).directory.node_id
+            operator.ask(asked, messages.Drain(node_id, DRAINER))
+            if chance.random() < 0.3:
+                self._site.history.given_a_weight.add(node_id)
+                cancel = messages.SetPlacement(node_id, None, 1.0)
+                self._later(chance.choice((0.1, 1)), operator.ask, chance.choice(processes), cancel)
 
     def _remove(self, process: Process) -> None:
         machine = self._chance.choice(self._site.machines)

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from sheepgroup.disk import frames
 from sheepgroup.disk.epoch_log import EpochLog
-from sheepgroup.group import gather, record_builder, tokens
+from sheepgroup.group import gather, proposals, record_builder, tokens
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.messages import Ack
@@ -157,3 +157,18 @@ def test_starting_though_the_driver_remembers_a_later_record_is_caught(monkeypat
 def test_tokens_that_follow_only_from_the_log_are_caught(monkeypatch):
     monkeypatch.setattr(tokens, "limit_at_start", lambda earlier, *_, forced: earlier + tokens.RESERVED)
     first_seed_that_shows("the tokens do not grow", restores)
+
+
+def test_ending_a_drain_before_all_have_recovered_is_caught(monkeypatch):
+    monkeypatch.setattr(proposals, "is_drained", lambda record, reports, node: True)
+    first_seed_that_shows("was not emptied")
+
+
+def test_a_drain_that_a_cold_start_forgets_is_caught(monkeypatch):
+    @replace(monkeypatch, GroupState, "_activate")
+    def forget_the_marks(activate, state, proposal, time_ms):
+        activate(state, proposal, time_ms)
+        if proposal.entry.record.start is not Start.NONE:
+            state.draining = {}
+
+    first_seed_that_shows("forgets a drain")
