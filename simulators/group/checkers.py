@@ -164,7 +164,7 @@ class HistoryChecker:
     def _was_emptied(self, node_id: str, fact: Fact) -> bool:
         """Whether all members of one placement have recovered since the node was last marked."""
         recovered: defaultdict[int, set[str]] = defaultdict(set)
-        marked = []
+        marked: list[Fact] = []
         while fact.term > 1:
             recovered[fact.epoch] |= fact.recovered
             if node_id in fact.draining and (not marked or marked[-1].term == fact.term + 1):

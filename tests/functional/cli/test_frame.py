@@ -30,7 +30,7 @@ def every_command(command=sheepgroup, words=()):
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
-        ("cluster status", "choose from info, format"),
+        ("cluster status", "choose from info, health, format"),
         ("cluster info --jsno", "--json"),
         ("cluster info --node nowhere", "HOST:PORT"),
         ("cluster format --copies 0", "--copies"),
