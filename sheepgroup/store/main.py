@@ -127,10 +127,11 @@ async def _run(
     for task in tasks:
         task.cancel()
     node.serving.clear()
-    if errors and isinstance(errors[0], Unavailable):
-        raise Unavailable(f"The storage node stops, because its group daemon is gone. {errors[0]}")
     if errors:
+        # No clean stop is marked: without its daemon, the node cannot know whether it had been dropped.
         node.fail(errors[0])
+        if isinstance(errors[0], Unavailable):
+            raise Unavailable(f"The storage node stops, because its group daemon is gone. {errors[0]}")
     if node.failure.done():
         failure = node.failure.result()
         await attachment.fail(str(failure) or type(failure).__name__)

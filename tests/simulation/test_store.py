@@ -191,7 +191,7 @@ def wait_for_removed_nodes(patch):
         (ignore_zones, 276, Violation),
         (promise_that_nothing_is_lost, 458, NotLinearizable),
         (end_a_drain_at_once, 14, NotLinearizable),
-        (accept_old_terms, 65, NotLinearizable),
+        (accept_old_terms, 1203, NotLinearizable),
         (show_unfinished_writes, 734, NotLinearizable),
     ],
 )

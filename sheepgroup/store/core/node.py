@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from sheepgroup.errors import WrongState
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import doubts
 from sheepgroup.store.core.data_report import DiskStatus, keep_reporting
@@ -16,7 +17,7 @@ from sheepgroup.store.core.peering import Term
 from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.router import Call, Router
 from sheepgroup.store.index import Index, Superblock
-from sheepgroup.store.messages import COUNT_BITS, Message, PeerInfo, Request, make_fence
+from sheepgroup.store.messages import COUNT_BITS, Message, PeerInfo, Request, make_fence, term_in
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.placement import Layout, StorageMember, storage_members_of
 from sheepgroup.store.replica import Replica
@@ -88,6 +89,7 @@ class NodeCore:
         self._epoch = group.Epoch()
         self._wake_at: float | None = None
         self._syncing = self._ended = self._lacks_bytes = False
+        self._served_at_start = 0
         self._member_since = 0
         """The last term that it entered, or else the first of this membership; 0 if it is no member."""
         self._may_be_dropped = False
@@ -96,11 +98,10 @@ class NodeCore:
     def start(self, node_id: str, served_term: int) -> int:
         """Call before the node can become a member. Returns the term from which to give it the epochs."""
         disk, old = self._disk, self._disk.index.superblock
-        self.router.node = node_id
+        self.router.node, self._served_at_start = node_id, served_term
         copied = not self._copy_marker.is_original()
         if copied and not old.stopped_cleanly:
-            # The files may have been copied at different moments, so the summaries may count rows that are
-            # gone.
+            # The files may be copies from different moments, so the summaries may count rows that are gone.
             disk.change(disk.index.recount)
         disk.save_superblock(
             doubts.at_start(old, node_id, served_term, disk.marked_fence(), disk.store_missing_at(), copied)
@@ -180,19 +181,28 @@ class NodeCore:
     def _enter_if_running(self, epoch: group.Epoch) -> None:
         running = self.state.status == group.STATUS_RUNNING
         fence = make_fence(epoch.forced_starts, epoch.term)
-        # Never enter a term twice: an earlier process may have used its stamps. The group will start a new
-        # one.
+        # Never enter a term twice: an earlier process may have used its stamps. The group starts a new one.
         if running and self._is_new(epoch) and self._is_member(epoch):
             self._disk.enter(fence, epoch.term, self.state.lost_term)
             self._member_since = epoch.term
             (term,) = TermReader(self._shards).read([epoch])
-            # A cluster that is restored from backups repeats its terms. A random first count keeps versions
-            # unique.
+            # A restored cluster repeats its terms, so a random first count keeps versions unique.
             self.router.enter(term, self._shell.now(), self._random.getrandbits(COUNT_BITS - 1))
             self._shell.entered(epoch, term)
             self._start_reporting()
             self._run_once()
+        elif running and fence != self.router.fence and self._is_member(epoch):
+            self._check_log_is_complete(epoch)
         self.serving = running and fence == self.router.fence
+
+    def _check_log_is_complete(self, epoch: group.Epoch) -> None:
+        """Call for a term that the store has seen. If it began after this process, the log repeats it."""
+        if epoch.term > self._served_at_start:
+            last = term_in(self._disk.index.superblock.fence)
+            raise WrongState(
+                f"its store took part in term {last}, but its group has now begun term {epoch.term}, so the "
+                "epoch log has lost records; compare the nodes' logs with `sheepgroup epoch verify`"
+            )
 
     def _start_reporting(self) -> None:
         assert self.router.term_state

@@ -1,7 +1,9 @@
 """A store that was copied, or did not stop cleanly, may be the present one or an old one."""
 
 import io
+import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -10,6 +12,7 @@ from sheepgroup import errors
 from sheepgroup.client.store import Conflict
 from sheepgroup.testing import needs
 from sheepgroup.testing.cluster import wait_until
+from sheepgroup.testing.cluster_host import is_alive
 from tests.functional.store.disks import put_all, read_all, recovered, sample, served
 
 
@@ -51,7 +54,7 @@ def test_a_backup_from_the_last_term_waits_for_another_copy(make_cluster, connec
     recovered(cluster.start(2), store)
     assert store.get(key) == b"new"
     served(cluster.stop(2), store)
-    assert store.get(key) == b"new", "once it is level again, it is trusted alone"
+    assert store.get(key) == b"new", "once it is in sync again, it is trusted alone"
 
 
 def test_a_cluster_that_is_moved_file_by_file_serves_at_once(make_cluster, connect, tmp_path):
@@ -130,7 +133,7 @@ def test_a_snapshot_of_a_running_replica_waits_for_another_copy(make_cluster, co
     assert store.get(key) == b"new"
     recovered(cluster.start(4), store)
     served(cluster.kill(3, 4), store)
-    assert store.get(key) == b"new", "once it is level again, it is trusted alone"
+    assert store.get(key) == b"new", "once it is in sync again, it is trusted alone"
 
 
 def test_a_backup_with_a_record_that_was_not_yet_served_waits_for_another_copy(
@@ -210,3 +213,14 @@ def test_a_replica_that_was_dropped_waits_for_another_copy(make_cluster, connect
         store.get(key)
     served(cluster.start(2), store)
     assert store.get(key) == b"value"
+
+
+def test_a_store_whose_daemon_was_killed_does_not_count_as_stopped_cleanly(make_cluster, connect):
+    """To kill the daemon is the remedy for a machine that went back to a snapshot with its memory."""
+    cluster = make_cluster("local")
+    connect(cluster.start(0).format(copies=1)).put("key", b"value")
+    daemon, store = cluster.pids(0)
+    os.kill(daemon, signal.SIGKILL)
+    cluster.wait_exit(0)
+    wait_until(lambda: not is_alive(store), "the storage node to end")
+    cluster.start(0).wait_log(0, "did not stop cleanly")

@@ -5,6 +5,7 @@ from zlib import crc32
 
 import pytest
 
+from sheepgroup.errors import WrongState
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Lookup, Refusal
 from sheepgroup.store.options import StoreOptions
@@ -268,3 +269,15 @@ def test_a_store_that_is_put_back_is_not_trusted_for_what_another_served_in_its_
     other.restore(store, store_only=True)
     change(cluster, cluster.hosts)
     assert read(cluster) == Failure.UNAVAILABLE
+
+
+@pytest.mark.parametrize("lost_terms", [1, 2])
+def test_a_store_that_is_ahead_of_the_epoch_log_fails_and_says_why(lost_terms):
+    cluster, (host,) = started(1, 1)
+    for _ in range(lost_terms):
+        change(cluster, [host])
+    host.stop()
+    del cluster.env.log[1:], cluster.env.epochs[1:]
+    host.stored_term = host.served_term = 1
+    with pytest.raises(WrongState, match=f"took part in term {1 + lost_terms}, .* has now begun term 2"):
+        change(cluster, [host])
