@@ -1,3 +1,3 @@
 """Cluster membership and epochs for distributed storage."""
 
-__version__ = "0.1.1"
+__version__ = "0.2.0.dev0"

@@ -1,5 +1,6 @@
 """A node's directory: its identity, its epoch log, and a folder for its storage node."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -23,6 +24,7 @@ TAIL_FILE = "epochs.tail"
 STORE_FOLDER = "store"
 ASIDE_PREFIX = "aside-"
 
+_BALLAST = f"{STORE_FOLDER}/ballast"
 _MAGIC = b"SHEEPGRP ID "
 _NOT_CONTENT = {"lost+found", *(name + files.DRAFT_SUFFIX for name in (IDENTITY_FILE, LOG_FILE, TAIL_FILE))}
 
@@ -78,8 +80,20 @@ def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochL
             log = EpochLog(file, str(folder / LOG_FILE), tail_file)
             # Migrate only at the first write, so that a refused node can still run its old version.
             log.create_tail_file = lambda: _migrate(folder, identity, version)
-            log.make_durable()
+            _make_durable(log, folder)
         yield identity, log
+
+
+def _make_durable(log: EpochLog, folder: Path) -> None:
+    """On a copy-on-write file system even writing again needs room, and the store keeps some for that."""
+    try:
+        log.make_durable()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not (folder / _BALLAST).exists():
+            raise
+        (folder / _BALLAST).unlink()
+        sync_folder(folder / STORE_FOLDER)
+        log.make_durable()
 
 
 def read_identity(folder: Path) -> Identity:
@@ -117,10 +131,10 @@ def read_log(folder: Path) -> EpochLog:
 
 
 def open_tail_file(folder: Path, *, writable: bool = False) -> files.RealFile | None:
-    try:
-        return files.RealFile(folder / TAIL_FILE, writable=writable)
-    except FileNotFoundError:
+    """A directory of format 1 has none. One that lies there is from an upgrade that a restore has undone."""
+    if not (folder / TAIL_FILE).exists() or _read_identity(folder)[1] < files.FORMAT_VERSION:
         return None
+    return files.RealFile(folder / TAIL_FILE, writable=writable)
 
 
 def reset_node(folder: Path) -> Path | None:
@@ -171,6 +185,8 @@ def _migrate(folder: Path, identity: Identity, version: int) -> files.RealFile:
     the log without updating the tail file.
     """
     if version < files.FORMAT_VERSION:
+        (folder / TAIL_FILE).unlink(missing_ok=True)
+        sync_folder(folder)
         _write_identity(folder, identity)
     files.write_whole(folder / TAIL_FILE, b"")
     return files.RealFile(folder / TAIL_FILE, writable=True)

@@ -23,6 +23,11 @@ class Hint(Struct, frozen=True, array_like=True):
             return False  # Another cluster, or a start that was forced without this record.
         return self.lineage != lineage or (self.term >= last.record.term and self.hash != last.hash)
 
+    def was_forced_without(self, last: Entry) -> bool:
+        """Whether this record's history left that of `last` by a forced start, and so never had `last`."""
+        known = len(last.record.lineage)
+        return len(self.lineage) > known and self.lineage[known].term <= last.record.term
+
 
 _HINTS = Codec[Hint](Hint)
 

@@ -84,7 +84,8 @@ def explain(refusal: Refuse, me: Member, log: Log, protocols: tuple[int, int], f
             advice = (
                 f"Its data is untouched, and it may hold the newer data: {compare}, with a running node's "
                 "directory, shows what each side did. To keep this side, stop the other and start this one's "
-                "nodes; to keep both, start them with a --driver of their own."
+                "nodes, with `cluster recover --force` if they wait; to keep both, start them with a "
+                "--driver of their own."
             )
             if refusal.detail:
                 advice += (

@@ -158,6 +158,17 @@ def _waiting(summary: GatherSummary, last_known_epoch: Entry | None) -> StatusRe
 
 
 def _behind(summary: GatherSummary, last: Entry, later: Hint) -> StatusReport:
+    if later.was_forced_without(last):
+        reason = (
+            f"The cluster is stopped. These nodes ran up to epoch {last.record.epoch}, but the driver "
+            f"remembers that a start was forced without that epoch, and ran with {names_of(later.members)}."
+        )
+        steps = [
+            f"To go on with that side, start {names_of(later.members)} on the directories that it used.",
+            "To go on with these nodes instead, and give that side up: `sheepgroup cluster recover --force`.",
+        ]
+        missing = [(member, "ran after a forced start") for member in later.members]
+        return StatusReport(Status.WAITING, reason, last, steps, summary.present, missing, summary.strangers)
     here = {member.id for member in summary.present + summary.strangers}
     absent = [member for member in later.members if member.id not in here]
     lost_state = [member for member in later.members if member.id in here]

@@ -13,7 +13,8 @@ from sheepgroup.rpc.group_pb2 import SPACE_ENOUGH, SPACE_FULL, SPACE_NEARLY_FULL
 from sheepgroup.store.files import NO_ROOM
 from sheepgroup.store.messages import Failure, Refusal
 
-BALLAST_BYTES = 4 << 20
+BALLAST_BYTES = 16 << 20
+"""More than the write-ahead log, which a start writes again: a copy-on-write disk needs room for that."""
 _ROW_BYTES = 8 << 10
 """What a write costs beside its data, in index pages and the write-ahead log."""
 _USEFUL_BYTES = 1 << 20

@@ -77,6 +77,16 @@ def test_a_forced_start_overrides_what_the_driver_remembers_for_good(cluster):
     assert cluster.start(0, 1).info().status == "running"
 
 
+@pytest.mark.drivers("local")
+def test_the_side_that_a_forced_start_left_out_is_not_called_a_backup(cluster):
+    restored_beside_a_node_that_had_left(cluster).recover().crash()
+    shutil.rmtree(cluster[0].dir)
+    (cluster.folder / "newest").rename(cluster[0].dir)
+    info = cluster.start(0, 2).info()
+    assert "forced" in info.reason and "backup" not in info.reason
+    assert cluster.recover().info().members == ["n0", "n2"]
+
+
 @pytest.mark.drivers("knet")
 def test_the_node_with_the_later_history_is_not_told_to_give_it_up(cluster):
     restored_beside_a_node_that_had_left(cluster).wait_running()

@@ -1,13 +1,14 @@
 """The released version 0.1.1 and this one do not mix, and a cluster goes from one to the other whole."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from sheepgroup.testing import needs
-from tests.functional.checks import exits_with, files_in
+from tests.functional.checks import back_up, exits_with, files_in
 
 RELEASED = "f1c4e45"
 
@@ -58,3 +59,20 @@ def test_the_later_comer_is_refused_either_way_and_an_upgrade_of_all_keeps_every
 
     cluster.stop(2)[2].env = released
     assert "format 2" in exits_with(cluster, 2, 1)
+
+
+@pytest.mark.drivers("knet")
+@pytest.mark.cluster(store=False)
+def test_an_upgrade_that_was_undone_with_a_backup_can_be_made_again(cluster, released):
+    cluster[0].env = released
+    back_up(cluster.start(0).format().stop(0), 0)
+    cluster[0].env = {}
+    cluster.start(0).stop(0).start(0).stop(0)
+    shutil.copytree(cluster.folder / "backup-0", cluster[0].dir, dirs_exist_ok=True)  # Leaves the tail file.
+    cluster[0].env = released
+    cluster.start(0).stop(0).start(0).stop(0)
+
+    cluster[0].env = {}
+    assert cluster.start(0).info().status == "running"
+    cluster.stop(0)[0].env = released
+    assert "format 2" in exits_with(cluster, 0, 1)

@@ -3,6 +3,7 @@
 import pytest
 
 from sheepgroup import errors
+from sheepgroup.testing import needs
 from tests.functional.store.disks import contents, put_all, read_all, sample
 from tests.functional.store.thin_disk import thin_disk
 
@@ -99,3 +100,15 @@ def test_an_upload_whose_sync_fails_is_refused_and_can_be_made_again(disk, node,
     connect(node.start(0)).put("large", objects["large"])
     node.kill(0)
     assert survivors(disk, node, connect, None) == objects
+
+
+def test_a_node_starts_on_a_full_disk_where_writing_again_needs_room(tmp_path, make_cluster, connect):
+    needs.program("mkfs.btrfs", "btrfs-progs")
+    with thin_disk(tmp_path, "mkfs.btrfs -q") as disk:
+        cluster = make_cluster("local")
+        disk.seat(cluster[0])
+        store = connect(cluster.start(0).format())
+        objects = put_all(store, {f"{n}": contents(f"{n}", 60_000) for n in range(120)})
+        cluster.kill(0)
+        disk.fill()
+        assert read_all(connect(cluster.start(0))) == objects

@@ -5,16 +5,18 @@ from contextlib import contextmanager
 
 from sheepgroup.testing import needs
 
+EXT4 = "mkfs.ext4 -q -b 4096 -E lazy_itable_init=0,lazy_journal_init=0"
+
 
 class ThinDisk:
-    """ext4 on a loop device, whose image lies on a tmpfs. Only nodes that are seated on it see the mounts."""
+    """A loop device whose image lies on a tmpfs. Only nodes that are seated on it see the mounts."""
 
-    def __init__(self, folder, namespace):
+    def __init__(self, folder, namespace, mkfs):
         self._folder = folder
         self._prefix = ["nsenter", f"--mount=/proc/{namespace}/ns/mnt"]
         self._run(
             "mkdir pool disk; mount -t tmpfs -o size=130m,huge=never none pool; truncate -s 128m pool/image;"
-            "mkfs.ext4 -q -b 4096 -E lazy_itable_init=0,lazy_journal_init=0 pool/image;"
+            f"{mkfs} pool/image;"
             "fallocate -l 128m pool/image; mount -o loop pool/image disk"
         )
 
@@ -28,6 +30,11 @@ class ThinDisk:
         """Of all that needs a new block. The journal has its blocks, so the file system stays writable."""
         self._run("sync -f disk; fstrim disk; ! cat /dev/zero >pool/junk 2>/dev/null")
 
+    def fill(self):
+        """As another program would, down to the last block."""
+        for size in ("1M", "4k", "4k"):
+            self._run(f"sync -f disk; ! dd if=/dev/zero bs={size} >>disk/junk 2>/dev/null")
+
     def mend(self):
         self._run("rm pool/junk")
 
@@ -37,7 +44,7 @@ class ThinDisk:
 
 
 @contextmanager
-def thin_disk(folder):
+def thin_disk(folder, mkfs=EXT4):
     needs.namespaces()
     needs.program("mkfs.ext4", "e2fsprogs")
     needs.require(subprocess.run(["losetup", "-f"], capture_output=True).stdout, "needs a loop device")
@@ -45,4 +52,4 @@ def thin_disk(folder):
     command = ["unshare", "--mount", "sh", "-c", "echo; read -r line"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as keeper:
         keeper.stdout.readline()
-        yield ThinDisk(folder, keeper.pid)
+        yield ThinDisk(folder, keeper.pid, mkfs)
