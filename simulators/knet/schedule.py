@@ -24,12 +24,18 @@ HEALING_FACTOR = 20
 def random_timing(world: World) -> Timing:
     """Heartbeats are most of a schedule's cost, so most schedules send fewer than the product does."""
     rng = world.random
-    return Timing(TIMEOUT_S, 10 if rng.random() < 0.05 else 4, adaptive=rng.random() < 0.2)
+    return Timing(TIMEOUT_S, 10 if rng.random() < 0.05 else 5, rng.random() < 0.2, _relays_above(world))
+
+
+def _relays_above(world: World) -> int:
+    """Often so low that a small group, which is cheap to run, has relays."""
+    return world.random.choice((3, 8))
 
 
 def contract_schedule(world: World) -> None:
     rng = world.random
-    cluster = SimulatedCluster(world, rng.choice((2, 3, 3, 3, 3, 4, 4, 4, 5, 5)), random_timing(world))
+    size = 20 if rng.random() < 0.005 else rng.choice((2, 3, 3, 3, 4, 4, 4, 5, 5, 6))
+    cluster = SimulatedCluster(world, size, random_timing(world))
     cluster.network.delay_s = TIMEOUT_S * rng.choice((0.0003, 0.003, 0.02))
     cluster.network.closed_ports_refuse = rng.random() < 0.7
     cluster.network.tcp_passes = rng.random() < 0.7
@@ -53,7 +59,8 @@ def contract_schedule(world: World) -> None:
 def one_bad_node_schedule(world: World) -> None:
     """One node has a lasting fault. The rest pause briefly, but must stay and get messages through."""
     rng = world.random
-    cluster = SimulatedCluster(world, rng.randint(3, 6), Timing(TIMEOUT_S))
+    timing = Timing(TIMEOUT_S, relays_above=_relays_above(world))
+    cluster = SimulatedCluster(world, rng.randint(3, 6), timing)
     cluster.network.closed_ports_refuse = rng.random() < 0.5
     for machine in cluster.machines:
         machine.start()
@@ -82,6 +89,25 @@ def one_bad_node_schedule(world: World) -> None:
         raise Violation(f"The fault of {bad.name} cost another node.")
     if not _heard_each_other(rest):
         raise Violation(f"The fault of {bad.name} still holds up the others.")
+    cluster.check()
+
+
+def split_schedule(world: World) -> None:
+    """A group with relays splits, and the relays may well be on the smaller side. The larger must go on."""
+    rng = world.random
+    cluster = SimulatedCluster(world, rng.choice((5, 7)), Timing(TIMEOUT_S, relays_above=3))
+    for machine in cluster.machines:
+        machine.start()
+    _heal(cluster)
+    cluster.run(TIMEOUT_S * rng.random())
+    order = rng.sample(cluster.machines, len(cluster.machines))
+    few, rest = order[: len(order) // 2], order[len(order) // 2 :]
+    histories = [machine.history for machine in rest]
+    partition(cluster.network, *([machine.address for machine in side] for side in (few, rest)))
+    cluster.run(3 * TIMEOUT_S)
+    if any(history.ended for history in histories) or not cluster.together(rest):
+        raise Violation("The majority did not go on.")
+    _heal(cluster)
     cluster.check()
 
 

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -6,10 +7,12 @@ import pytest
 
 from sheepgroup.testing.conformance.rules import ContractBroken
 from sheepgroup_drivers.knet import lease, ordered_log, paxos, quorum, send_queue, sequencer
+from sheepgroup_drivers.knet.failure_detector import FailureDetector
 from simulators.knet.network import PacketNetwork
 from simulators.knet.schedule import (
     contract_schedule,
     one_bad_node_schedule,
+    split_schedule,
     zone_change_schedule,
     zone_loss_schedule,
 )
@@ -26,8 +29,13 @@ def schedule_with_any_windows(world):
             patch.setattr(sequencer, "UNSTABLE_BYTES", 1)
             patch.setattr(ordered_log, "_GROUP_WINDOW_BYTES", 1)
             patch.setattr(ordered_log, "_SMALLEST_WINDOW_BYTES", 50)
-        special = {8: zone_change_schedule, 9: zone_loss_schedule, 10: one_bad_node_schedule}
-        special.get(world.seed % 11, contract_schedule)(world)
+        special = {
+            7: split_schedule,
+            8: zone_change_schedule,
+            9: zone_loss_schedule,
+            10: one_bad_node_schedule,
+        }
+        special.get(world.seed % 17, contract_schedule)(world)
 
 
 @pytest.mark.soak
@@ -75,6 +83,22 @@ def any_echo_renews_the_lease(patch):
     )
 
 
+def the_relays_echoes_alone_renew_the_lease(patch):
+    def or_a_relay(voter_sets, present):
+        return quorum.is_quorum(voter_sets, present) or (len(present) > 1 and not present.isdisjoint({0, 1}))
+
+    patch.setattr(lease, "is_quorum", or_a_relay)
+
+
+def a_relay_confirms_whatever_has_arrived(patch):
+    latest = lease.Confirmations.latest
+    patch.setattr(lease.Confirmations, "latest", lambda self, rank, renewed_at: latest(self, rank, math.inf))
+
+
+def members_rely_on_the_relays_whatever_happens(patch):
+    patch.setattr(FailureDetector, "_is_useful", lambda self, relay: True)
+
+
 def zones_are_never_counted(patch):
     patch.setattr(quorum, "zones_to_count", lambda zone_of: ())
 
@@ -99,6 +123,9 @@ def any_voter_stands_for_its_zone(patch):
         (proposers_ignore_what_was_accepted, contract_schedule, "The group split"),
         (voters_change_at_once, contract_schedule, "The group split"),
         (any_echo_renews_the_lease, contract_schedule, "The lease of"),
+        (the_relays_echoes_alone_renew_the_lease, split_schedule, "The lease of"),
+        (a_relay_confirms_whatever_has_arrived, split_schedule, "The lease of"),
+        (members_rely_on_the_relays_whatever_happens, split_schedule, "The majority did not go on"),
         (zones_are_never_counted, zone_loss_schedule, "The loss of one zone"),
         (any_voter_stands_for_its_zone, zone_change_schedule, "The group split"),
         (voters_change_at_once, zone_change_schedule, "The group split"),

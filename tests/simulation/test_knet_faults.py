@@ -259,7 +259,7 @@ def test_a_large_group_outlasts_heavy_loss_on_one_node_and_loses_only_a_dead_one
 def test_views_in_quick_succession_do_not_stop_the_heartbeats(monkeypatch):
     cluster, nodes = running(17)
     pair, send_datagram, posted_at = (
-        (nodes[3].process.transport, nodes[4].process.transport),
+        (nodes[0].process.transport, nodes[4].process.transport),
         cluster.network.send_datagram,
         [],
     )
@@ -343,10 +343,10 @@ def test_a_member_of_a_large_group_that_gets_no_answers_does_not_flood_it(monkey
         lambda *arguments: (posted.append(arguments[0]), send_datagram(*arguments)),
     )
     cluster.run(TIMEOUT_S)
-    usual = posted.count(deaf.process.transport)
+    usual, relayed = posted.count(deaf.process.transport), posted.count(nodes[0].process.transport)
     block(cluster.network, cluster.addresses, [deaf.address])
     cluster.run(TIMEOUT_S)
-    assert posted.count(deaf.process.transport) - usual < 1.5 * usual
+    assert posted.count(deaf.process.transport) - usual < relayed / 2
 
 
 def zoned(*zones):

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from sheepgroup_drivers.knet.effects import Output, Send
 from sheepgroup_drivers.knet.messages import InView, PeerId, ViewConfig
 
+# With one relay, its silence would end every lease before it could be dropped.
+_RELAYS = (0, 1)
+
 
 class ViewChannel:
     """A member ignores packets of a view that it lacks, so the configuration is sent ahead of them."""
 
-    def __init__(self, config: ViewConfig, me: PeerId, output: Output) -> None:
+    def __init__(self, config: ViewConfig, me: PeerId, output: Output, relays_above: int) -> None:
         self.config = config
         self.members = config.members
         self.key = config.group, config.view
@@ -17,6 +20,9 @@ class ViewChannel:
         self.ranks = {member.peer: rank for rank, member in enumerate(config.members)}
         self.me = self.ranks[me]
         self.others = [rank for rank in range(len(config.members)) if rank != self.me]
+        self.relays: tuple[int, ...] = _RELAYS if len(config.members) > relays_above else ()
+        """In a large group, the members that exchange heartbeats with all, so that the rest need not."""
+        self.relies_on_relays = bool(self.relays) and self.me not in self.relays
         self.is_pair = len(config.members) == 2
         """With two members, the receiver of a slot knows that both hold it, and needs no `Stable`."""
         self.lacking_config = set(self.others)

@@ -10,9 +10,12 @@ Reports = Mapping[int, Suspicions]
 """The suspicions of this member and of each member that it hears, by the reporter's rank."""
 
 
-def unreachable_by_all(me: int, reports: Reports) -> list[int]:
-    """The members that every reporter suspects, if one has timed them out or their port refuses all."""
-    levels = {rank: [suspicions.get(rank, 0) for suspicions in reports.values()] for rank in reports[me]}
+def unreachable_by_all(me: int, reports: Reports, watches: Callable[[int, int], bool]) -> list[int]:
+    """The members that all their watchers suspect, if one has timed them out or their port refuses all."""
+    levels = {
+        rank: [said.get(rank, 0) for author, said in reports.items() if author == me or watches(author, rank)]
+        for rank in reports[me]
+    }
     return [
         rank
         for rank, said in levels.items()

@@ -134,13 +134,13 @@ class Membership:
 
     def on_port_refused(self, now: float, peer: PeerId) -> None:
         self._join_queue.withdraw(peer)
-        state = self.view_state.detector.states.get(self.view_state.channel.ranks.get(peer, -1))
-        if state and not state.port_refused:
-            state.port_refused = True
+        detector, rank = self.view_state.detector, self.view_state.channel.ranks.get(peer, -1)
+        if rank in detector.states and not detector.states[rank].port_refused:
+            detector.note_refused(rank)
             self.view_state.review_at = now
 
     def on_incarnation_ended(self, now: float, rank: int, *, restarted: bool) -> None:
-        self.view_state.detector.states[rank].ended = True
+        self.view_state.detector.note_ended(rank)
         self.view_state.review_at = now
         if restarted:
             self.view_state.quorum_monitor.note_restart(now, rank)
@@ -185,7 +185,7 @@ class Membership:
         # A silent member holds up the log and makes healthy members look idle. Once it is dropped, requests
         # to expel them are void.
         self._expelling &= set() if Departure.SILENT in left.values() else set(incarnations)
-        channel = ViewChannel(config, self._me.peer, self._output)
+        channel = ViewChannel(config, self._me.peer, self._output, self._timing.relays_above)
         for rank in channel.others:
             member = config.members[rank]
             self._peer_table.add(now, member.peer, member.name, member.addresses)
@@ -226,5 +226,5 @@ class Membership:
         detector = self.view_state.detector
         return any(
             not (state.leaving and self._goodbye) and detector.suspicions.get(rank, 0) <= Suspicion.LATE
-            for rank, state in detector.states.items()
+            for rank, state in detector.watched.items()
         )

@@ -65,6 +65,10 @@ class HealthReport(_Value, frozen=True):
     promised: int = 0
     recently_isolated: bool = False
     leaving: bool = False
+    watches_all: bool = False
+    """From a member that would rely on the relays, but cannot now."""
+    excluded: bool = False
+    """From a relay that expects the next view to leave it out, and so will not propose it."""
 
 
 HEALTHY = HealthReport()
@@ -156,6 +160,8 @@ class Heartbeat(InView, frozen=True, tag=7):
     health: HealthReport
     timeout_s: float = 0.0
     """How long the sender may be silent. 0 stands for its patience."""
+    confirmed: float | None = None
+    """From a relay: a timestamp of the receiver's from which its lease may count."""
 
 
 class Submit(InView, frozen=True, tag=8):

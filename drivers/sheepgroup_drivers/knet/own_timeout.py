@@ -28,7 +28,7 @@ class OwnTimeout:
         seconds = self.adaptive.seconds(now, members)
         # Over a far link a short lease is spent when it arrives. That drops nobody, so no false alarm would
         # ever lengthen it.
-        needed_s = min(self._patience_s, _AGE_MARGIN * self._least_age_s(now, renewed_at))
+        needed_s = min(self._patience_s, _AGE_MARGIN * self._ages[0][1]) if self._ages else 0.0
         while seconds < needed_s:
             seconds = min(self._patience_s, 2 * seconds)
         if seconds != self.seconds:
@@ -38,7 +38,7 @@ class OwnTimeout:
         """A new timeout counts only for a renewal from after the change, since the others then know of it."""
         return self.seconds if renewed_at >= self._changed_at else self._before_s
 
-    def _least_age_s(self, now: float, renewed_at: float) -> float:
+    def note_renewal(self, now: float, renewed_at: float) -> None:
         ages = self._ages
         if renewed_at > self._renewed_at:
             self._renewed_at = renewed_at
@@ -48,4 +48,3 @@ class OwnTimeout:
             ages.append((now, now - renewed_at))
             while ages[0][0] < now - _AGE_WINDOW_S:
                 ages.popleft()
-        return ages[0][1] if ages else 0.0

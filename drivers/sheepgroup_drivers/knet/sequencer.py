@@ -23,6 +23,7 @@ class Sequencer:
         self._standing = channel.config.standing
         self._standing_changed = False
         self._parts: deque[tuple[Part, int]] = deque()
+        self._waiting_bytes = 0
         self._unstable: deque[int] = deque()
         """The size of each slot that some member has not yet acknowledged."""
         self._unstable_bytes = 0
@@ -40,6 +41,7 @@ class Sequencer:
             self._standing_changed |= (new.admitted, new.running) != (old.admitted, old.running)
         if submit.payloads:
             self._parts.append((Part(sender, submit.payloads), batch_bytes(submit.payloads)))
+            self._waiting_bytes += self._parts[-1][1]
         return True
 
     def acknowledge(self, member: int, slot: int) -> None:
@@ -48,16 +50,24 @@ class Sequencer:
     def order(self) -> list[Order]:
         """Sends the submitted messages out in new slots, and returns those for this member's own log."""
         orders = []
-        while (self._parts or self._standing_changed) and self._unstable_bytes < UNSTABLE_BYTES:
+        while (self._parts or self._standing_changed) and self._may_open_slot():
             parts, size = [], 0
             while self._parts and size < BATCH_BYTES:
                 parts.append(self._parts.popleft())
                 size += parts[-1][1]
+            self._waiting_bytes -= size
             self._unstable.append(size)
             self._unstable_bytes += size
             orders.append(self._fill_slot(parts, self._standing if self._standing_changed else None))
             self._standing_changed = False
         return orders
+
+    def _may_open_slot(self) -> bool:
+        # A slot costs three packets for each member. In a large group, where all may send at once, small
+        # messages therefore wait for the slot in flight and share the next.
+        if self._channel.relays and self._unstable and self._waiting_bytes < BATCH_BYTES:
+            return False
+        return self._unstable_bytes < UNSTABLE_BYTES
 
     def _fill_slot(self, parts: list[tuple[Part, int]], standing: Standing | None) -> Order:
         channel = self._channel

@@ -24,6 +24,8 @@ class Timing(Struct, frozen=True):
     """As it was set. If it is adaptive, a member's own timeout may be longer, up to the patience."""
     heartbeats_per_timeout: int = 10
     adaptive: bool = False
+    relays_above: int = _SMALL_GROUP
+    """A group of more members has relays. All members must agree on it."""
 
     @property
     def patience_s(self) -> float:
@@ -31,7 +33,7 @@ class Timing(Struct, frozen=True):
 
     def heartbeat_s(self, timeout_s: float, members: int) -> float:
         """The interval of heartbeats and of ticks, given the shortest timeout that they must serve."""
-        longest_s = _MAX_SCALED_S if members > _SMALL_GROUP else _MAX_SCALED_S / 2
+        longest_s = _MAX_SCALED_S if members > self.relays_above else _MAX_SCALED_S / 2
         return min(timeout_s, longest_s) / self.heartbeats_per_timeout
 
     def shortest_pause_s(self, timeout_s: float) -> float:

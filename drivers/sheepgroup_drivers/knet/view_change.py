@@ -34,6 +34,8 @@ class ViewChange:
         self._preemptions = 0
         self._retry_at = 0.0
         self.proposer: Proposer | None = None
+        self.excluded = False
+        """Whether this member expects the next view to leave it out."""
         self.needed_since = NEVER
         self.wake_at = NEVER
 
@@ -52,6 +54,7 @@ class ViewChange:
         if self.proposer and highest > self.proposer.ballot:
             self.back_off(now)
         departures = self._departures(healths, spared=None)
+        self.excluded = me in departures
         self.needed_since = min(self.needed_since, now) if has_quorum and (departures or highest) else NEVER
         joiners_at = self._join_queue.due_at(now, set(self._channel.ranks))
         self.wake_at = min((at for at in (joiners_at, self._retry_at) if at > now), default=NEVER)
@@ -99,7 +102,7 @@ class ViewChange:
         # A member that was just isolated drops nobody for silence: the network may still be healing, link by
         # link.
         if any(reports.values()) and not healths[me].recently_isolated:
-            for rank in unreachable_by_all(me, reports):
+            for rank in unreachable_by_all(me, reports, self._detector.watches):
                 departures.setdefault(rank, Departure.GONE if states[rank].port_refused else Departure.SILENT)
             voters = self._log.voter_sets[-1].ranks
 

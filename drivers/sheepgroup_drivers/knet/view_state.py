@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.failure_detector import FailureDetector
 from sheepgroup_drivers.knet.heartbeat import Heartbeater
@@ -58,30 +60,47 @@ class ViewState:
         self.heartbeater: Heartbeater = Heartbeater(
             round_at, channel, self.detector, self.acceptor, self.lease, timeout
         )
-        if earlier is None:
-            # A joiner announces its timeout at once, learns everyone's, and renews its lease.
-            self.heartbeater.ask_everyone()
         self.quorum_monitor = QuorumMonitor(channel, log, self.detector, timing.patience_s)
         self.view_change = ViewChange(channel, log, self.acceptor, self.detector, join_queue, timing)
         self.review_at = now
         """When `review` is next due: after a change, since it costs too much to run for every packet."""
+        self._update_watched(now)
         self._set_pace(now)
+        if earlier is None:
+            # A joiner announces its timeout at once, learns everyone's, and renews its lease.
+            self.heartbeater.ask_everyone(now)
+
+    def _update_watched(self, now: float) -> None:
+        detector, proposing = self.detector, self.view_change.proposer is not None
+        had_relays = not detector.without_relays
+        detector.update_watched(now, self._timeout.seconds, proposing=proposing)
+        if had_relays and detector.without_relays:
+            self.heartbeater.ask_everyone(now)
+
+    def _update_suspicions(self, now: float) -> None:
+        # Whom to watch depends on whether the relays are suspected, and the other way round.
+        self._update_watched(now)
+        if self.detector.update_suspicions(now, self.tick_s):
+            self.heartbeater.schedule_watched()
+        self._update_watched(now)
 
     def _set_pace(self, now: float) -> None:
-        size = len(self.channel.members)
-        self._timeout.update(now, size, self.lease.renewed_at(now))
+        size, renewed_at = len(self.channel.members), self.lease.renewed_at(now)
+        # The timeout must suit the usual way of renewal, and not the quicker one of asking everyone.
+        usual_at = self.lease.relayed_at if self.channel.relies_on_relays else renewed_at
+        self._timeout.note_renewal(now, usual_at)
+        self._timeout.update(now, size, renewed_at)
         shortest_s = min(self._timeout.seconds, self.detector.shortest_timeout_s())
         self.tick_s = self._timing.heartbeat_s(shortest_s, size)
 
     def receive(self, now: float, rank: int, packet: InView) -> None:
-        state = self.detector.states[rank]
-        state.heard_at, state.port_refused = now, False
+        self.detector.heard(now, rank)
         self.channel.lacking_config.discard(rank)
         if rank in self.detector.suspicions:
             self.review_at = now
         match packet:
             case Heartbeat():
-                if self.heartbeater.receive(rank, packet):
+                if self.heartbeater.receive(now, rank, packet):
                     self.review_at = now
             case Order():
                 self.log.on_order(packet)
@@ -121,8 +140,7 @@ class ViewState:
         self.detector.check_streams(stalled_since)
         if paused_s:
             self.detector.discount_pause(now, paused_s)
-        if self.detector.update_suspicions(now, self.tick_s):
-            self.heartbeater.schedule_all()
+        self._update_suspicions(now)
         self.heartbeater.tick(now, self.tick_s)
         if not self._all_healthy(now):
             self.review_at = now
@@ -134,7 +152,7 @@ class ViewState:
             health == HEALTHY
             for health in (
                 self.heartbeater.health,
-                *(state.health for state in self.detector.states.values()),
+                *(state.health for state in self.detector.watched.values()),
             )
         )
 
@@ -146,7 +164,7 @@ class ViewState:
         Returns the next configuration if this member got it decided, or the reason if it gives up for lack of
         a quorum.
         """
-        worsened = self.detector.update_suspicions(now, self.tick_s)
+        self._update_suspicions(now)
         if reason := self.quorum_monitor.advance(now, running):
             return reason
         promised = self.acceptor.promised or (_BROKEN_LOG if self.log.frozen else 0)
@@ -157,11 +175,13 @@ class ViewState:
             promised,
             self.quorum_monitor.recently_isolated(now),
             leaving,
+            self.detector.without_relays,
         )
-        self.heartbeater.health = own
         broken = promised == _BROKEN_LOG != before.promised
-        if worsened or broken or (leaving, expels) != (before.leaving, before.expels):
-            self.heartbeater.schedule_all()
+        if broken or (leaving, expels) != (before.leaving, before.expels):
+            self.heartbeater.schedule_watched()
         next_config = self.view_change.advance(now, own, self.quorum_monitor.has_quorum)
+        excluded = self.view_change.excluded and self.channel.me in self.channel.relays
+        self.heartbeater.health = replace(own, excluded=excluded)
         self.review_at = min(self.detector.next_change_at, self.view_change.wake_at)
         return next_config

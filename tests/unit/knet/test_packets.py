@@ -32,8 +32,8 @@ def test_every_kind_of_packet_that_schedules_send_survives_the_wire(monkeypatch)
 
 
 def test_the_largest_heartbeat_fits_a_datagram():
-    health = HealthReport(bytes(MAX_MEMBERS), (MAX_MEMBERS - 1,) * MAX_EXPELS, 1 << 40, True, True)
-    heartbeat = Heartbeat(bytes(16), 1 << 40, bytes(16), 1.5, 1.5, True, health)
+    health = HealthReport(bytes(MAX_MEMBERS), (MAX_MEMBERS - 1,) * MAX_EXPELS, 1 << 40, *[True] * 4)
+    heartbeat = Heartbeat(bytes(16), 1 << 40, bytes(16), 1.5, 1.5, True, health, 1.5, 1.5)
     assert len(PACKETS.encode(heartbeat)) <= MAX_DATAGRAM_BYTES
 
 

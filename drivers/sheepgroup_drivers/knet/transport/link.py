@@ -18,6 +18,8 @@ MISSES, SILENCE_S = 6, 1.5
 """If no link answers, the peer may only be paused, so a link needs this many misses and this long."""
 LOSS_SAMPLES = 100
 REFUSAL_MEMORY_S = 3.0
+_FEW_PEERS = 8
+"""With more peers than this, most links carry nothing, so they are checked far less often."""
 
 
 class ProbeIntervals(Struct):
@@ -27,7 +29,7 @@ class ProbeIntervals(Struct):
 
     @property
     def idle_s(self) -> float:
-        return max(1.0, 0.1 * self.peers)
+        return 0.5 * self.peers if self.peers > _FEW_PEERS else 1.0
 
     @property
     def watched_s(self) -> float:
@@ -39,7 +41,7 @@ class ProbeIntervals(Struct):
 
     @property
     def mtu_s(self) -> float:
-        return max(1.5, 0.4 * self.peers)
+        return 4.0 * self.peers if self.peers > _FEW_PEERS else max(1.5, 0.4 * self.peers)
 
     @property
     def first_probe_s(self) -> float:
