@@ -14,6 +14,7 @@ lazy from importlib.metadata import entry_points
 import msgspec
 from msgspec import Meta, Struct
 
+from sheepgroup.daemon import service_directory
 from sheepgroup.driver import Driver, DriverSettings, find_driver
 from sheepgroup.errors import InvalidInput
 from sheepgroup.limits import check_name, check_weight
@@ -69,8 +70,12 @@ def configure(
     # Either flag for the storage node overrides both keys of the file.
     if overrides.get("no_store") or overrides.get("attach"):
         stored |= {"no_store": False, "attach": False}
-    settings = _convert(stored | overrides, Settings, "", "")
+    defaults = {"dir": service_directory.state_directory()}
+    settings = _convert(defaults | stored | overrides, Settings, "", "")
     _check(settings)
+    service_directory.check_mounted(settings.dir)
+    if "dir" not in overrides:
+        service_directory.check_nothing_left_behind(settings.dir)
     name, driver_type, target = find_driver(settings.driver)
     _check_tables(tables.keys() - {name, "store"}, where)
     store_options = _convert(tables.get("store", {}), StoreOptions, where, "store.")
