@@ -69,7 +69,7 @@ async def run_daemon(
         attachment = StorageAttachment(runner, wanted=not settings.no_store)
         monitor = HealthMonitor(runner)
         if settings.metrics:
-            serve_metrics(settings.metrics, runner, attachment)
+            serve_metrics(settings.metrics, runner, attachment, monitor)
         admin = AdminService(runner, attachment, monitor, credentials, settings.driver)
         await add_services(servers, runner, GroupService(runner, attachment), admin)
         log_as(runner.node.context.member.name)

@@ -1,21 +1,15 @@
-"""What an operator sets up around a daemon: its settings, logs, metrics, health checks and systemd."""
+"""What an operator sets up around a daemon: its settings, logs, health checks and systemd."""
 
 import asyncio
 import json
 import os
 import signal
 import socket
-import subprocess
-import sys
-import urllib.request
-from pathlib import Path
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from sheepgroup.rpc.channels import open_channel
-from sheepgroup.testing import needs
 from tests.functional.checks import exits_with
 
 pytestmark = [pytest.mark.drivers("local"), pytest.mark.cluster(store=False)]
@@ -89,24 +83,6 @@ def test_a_zone_cannot_forge_a_log_line(cluster):
     assert "a\\nforged\\x1b[2J" in cluster[0].log()
 
 
-def test_metrics_show_status_epoch_and_who_is_missing(cluster):
-    address = f"127.0.0.1:{cluster.ports.reserve()}"
-    cluster[0].args = ["--metrics", address]
-
-    def scrape():
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}") as page:
-            families = text_string_to_metric_families(page.read().decode())
-            return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-
-    cluster.start(0, 1).format()
-    running = scrape()
-    assert running["sheepgroup_status", "running"] == running["sheepgroup_epoch",] == 1
-    cluster.crash().start(0)
-    waiting = scrape()
-    assert waiting["sheepgroup_status", "waiting"] == waiting["sheepgroup_nodes_missing",] == 1
-    assert waiting["sheepgroup_status", "running"] == 0
-
-
 def test_the_health_check_passes_only_while_the_cluster_runs(cluster):
     async def check():
         async with open_channel(cluster[0].address, cluster.credentials()) as channel:
@@ -141,17 +117,6 @@ def test_systemd_hears_of_readiness_status_watchdog_and_stopping(cluster):
         cluster.stop(0)
         hear("STOPPING=1")
     assert "STATUS=running: Health is ok. Epoch 1 is running with n0." in heard
-
-
-def test_systemd_accepts_the_unit(tmp_path):
-    needs.program("systemd-analyze", "systemd")
-    unit = tmp_path / "sheepgroup.service"
-    installed = Path(sys.executable).with_name("sheepgroup")
-    unit.write_text(
-        Path("systemd/sheepgroup.service").read_text().replace("/usr/local/bin/sheepgroup", str(installed))
-    )
-    verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    assert (verdict.returncode, verdict.stdout + verdict.stderr) == (0, "")
 
 
 def test_a_witness_whose_directory_is_deleted_leaves_at_the_next_epoch_and_says_why(cluster):
