@@ -25,6 +25,7 @@ from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.group.health import CODES, Health, count_zones
 from sheepgroup.group.status import Status
+from sheepgroup.hosts import is_ipv6, look_up_blocking
 from sheepgroup.rpc import group_pb2
 from sheepgroup.rpc.address import split_address
 
@@ -57,8 +58,9 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:
-        self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        super().__init__((host, port), _Handler)
+        endpoint = look_up_blocking(host, port)[0]
+        self.address_family = socket.AF_INET6 if is_ipv6(endpoint) else socket.AF_INET
+        super().__init__(endpoint, _Handler)
 
     def handle_error(self, request: object, client_address: object) -> None:
         error = sys.exception()
