@@ -14,7 +14,9 @@ import click
 
 from sheepgroup.folders import PRIVATE_UMASK
 from sheepgroup.logs import set_log_style, start_logging
+lazy from sheepgroup.daemon.addresses import plan_addresses
 lazy from sheepgroup.daemon.main import run_daemon
+lazy from sheepgroup.daemon.orphans import reap_orphans
 lazy from sheepgroup.daemon.permissions import close_node_files
 lazy from sheepgroup.daemon.settings import configure
 lazy from sheepgroup.daemon.store_process import StoreProcess
@@ -43,7 +45,9 @@ def _setting(flag: str, **details: Any) -> Callable[[Callable[..., None]], Calla
 @_setting("--no-store", is_flag=True, help="Be a witness: vote, but store nothing.")
 @_setting("--attach", is_flag=True, help="Wait for someone else's storage node.")
 @_setting(
-    "--store-listen", metavar="HOST:PORT", help="Where the storage node answers. [default: a free port]"
+    "--store-listen",
+    metavar="HOST:PORT",
+    help="Where the storage node answers. [default: 100 above --listen; on loopback, a free port]",
 )
 @_setting("--key-file", metavar="FILE", help="The cluster key. [default: in the user's configuration folder]")
 @_setting("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here. [default: off]")
@@ -63,7 +67,9 @@ def serve(config: Path | None, **given: object) -> None:
     start_logging("serve")
     configuration = configure(given, config, set_log_style)
     settings = configuration.settings
-    own_store = not (settings.no_store or settings.attach)
+    own_store = plan_addresses(settings).store
     with StoreProcess(Path(settings.dir, STORE_FOLDER)) if own_store else nullcontext() as store:
+        if os.getpid() == 1:
+            reap_orphans(store.pid if store else None)
         close_node_files(Path(settings.dir))
         asyncio.run(run_daemon(configuration, lambda: configure(given, config), store))

@@ -4,18 +4,20 @@ import asyncio
 import errno
 import gc
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from sheepgroup.daemon import systemd
 from sheepgroup.daemon.addresses import Addresses, Listener, ipv4_only, plan_addresses
 from sheepgroup.daemon.settings import Settings
 from sheepgroup.errors import SheepgroupError
-from sheepgroup.hosts import explain_loopback, is_ipv6, is_loopback, is_wildcard, look_up
+from sheepgroup.hosts import explain_loopback, is_ipv6, is_loopback, is_wildcard, look_up, look_up_number
 from sheepgroup.rpc.address import check_free
 
 logger = logging.getLogger(__name__)
 
-RETRY_S = 0.25
+_RETRY_S = 0.25
+_WATCH_S = 2.0
 _SLOW_LOOKUP_S = 2.0
 _START_EXTENSION_US = 60_000_000
 
@@ -37,9 +39,13 @@ async def wait_for_addresses(settings: Settings) -> Addresses:
         while not (await asyncio.wait([checking], timeout=_SLOW_LOOKUP_S))[0]:
             say(said or "The name server has not answered yet.")
         if not (reason := checking.result()):
-            return addresses
+            break
         say(reason)
-        await asyncio.sleep(RETRY_S)
+        await asyncio.sleep(_RETRY_S)
+    # The nodes of the local driver share one machine anyway.
+    if not settings.driver.startswith("local:") and (warning := await loopback_warning(addresses.daemon)):
+        logger.warning("%s", warning)
+    return addresses
 
 
 async def why_not_ready(addresses: Addresses) -> str:
@@ -89,3 +95,48 @@ async def loopback_warning(listener: Listener) -> str:
                     "an address of this machine."
                 )
     return ""
+
+
+async def watch_address(listener: Listener, give_up: Callable[[str, SheepgroupError], None]) -> None:
+    """Says when the machine loses the address. Its sockets work again if it returns, but cannot move."""
+    if is_wildcard(listener.host) or is_loopback(listener.host):
+        return
+    bound, lost = "", False
+    while True:
+        bound = bound or await _own_number(listener.host)
+        await asyncio.sleep(_WATCH_S)
+        if not bound or _is_here(bound):
+            if lost:
+                logger.info("This machine has the address %s again.", bound)
+            lost = False
+            continue
+        if not lost:
+            logger.warning("This machine has lost the address %s, on which the node listens.", bound)
+        lost = True
+        if (moved := await _own_number(listener.host)) not in ("", bound):
+            reason = f"its name {listener.host} has moved from {bound} to {moved}"
+            give_up(reason, SheepgroupError(f"This node stops, because {reason}; start it again."))
+            return
+
+
+async def _own_number(host: str) -> str:
+    """What the host resolves to, if this machine has that address; otherwise empty."""
+    try:
+        # The scope of a link-local address is in the name, and not in what the lookup gives.
+        number: str = host if look_up_number(host, 0) else (await look_up(host, 0))[0][0]
+    except OSError:
+        return ""
+    return number if _is_here(number) else ""
+
+
+def _is_here(number: str) -> bool:
+    try:
+        check_free(number, 0)
+    except OSError as error:
+        return error.errno != errno.EADDRNOTAVAIL
+    return True
+
+
+def loopback_host() -> str:
+    """For the storage node's way to its daemon. A machine may have no IPv4 at all."""
+    return "127.0.0.1" if _is_here("127.0.0.1") else "::1"

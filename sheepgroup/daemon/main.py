@@ -6,15 +6,17 @@ import logging
 import os
 import shlex
 import signal
-import socket
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sheepgroup import __version__
 from sheepgroup.daemon import systemd
+from sheepgroup.daemon.address_checks import loopback_host, wait_for_addresses, watch_address
+from sheepgroup.daemon.addresses import Listener
 from sheepgroup.daemon.admin_service import AdminService
 from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.group_service import GroupService
@@ -33,14 +35,13 @@ from sheepgroup.group.node import Node
 from sheepgroup.group.records import Member, StorageKind
 from sheepgroup.logs import log_as, set_log_style
 from sheepgroup.rpc import keys
-from sheepgroup.rpc.address import join_address, split_address
+from sheepgroup.rpc.address import join_address
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.rpc.server import allow_many_clients, make_server, stop_server
 lazy from sheepgroup.daemon.metrics import serve_metrics
 
 logger = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 STORE_START_S = 10.0
 """For this long the status says "starting"; after it, that the node waits for its storage node."""
 LAST_ANSWERS_S = 0.25
@@ -59,13 +60,16 @@ async def run_daemon(
         made_key = keys.ensure_keys(key_file)
         cluster_keys = keys.read_keys(key_file)
         credentials = Credentials.issue(cluster_keys)
+        addresses, loopback = await wait_for_addresses(settings), loopback_host()
         server, port = make_server(settings.listen, credentials)
         servers, inner_port = [server], 0
         if store:
             # The storage node gets a server without keepalive, which would cut it off when it is only paused.
-            inner_server, inner_port = make_server(join_address(LOOPBACK, 0), credentials, keepalive=False)
+            inner_server, inner_port = make_server(join_address(loopback, 0), credentials, keepalive=False)
             servers.append(inner_server)
-        runner = _make_runner(configuration, identity, log, port, cluster_keys)
+        runner = _make_runner(
+            configuration, identity, log, replace(addresses.daemon, port=port), cluster_keys
+        )
         attachment = StorageAttachment(runner, wanted=not settings.no_store)
         monitor = HealthMonitor(runner)
         if settings.metrics:
@@ -86,17 +90,17 @@ async def run_daemon(
         reloader = Reloader(runner, configuration, read_again)
         if settings.no_store:
             runner.enter("", StorageKind.NONE)
-        elif store:
+        elif store and addresses.store:
             runner.starting_until = time.monotonic() + STORE_START_S
-            address = join_address(LOOPBACK, inner_port)
+            address = join_address(loopback, inner_port)
             await ends_last.enter_async_context(
-                store.running(configuration, address, credentials, runner, attachment)
+                store.running(configuration, addresses.store, address, credentials, runner, attachment)
             )
             reloader.log_stylers.append(store.set_log_style)
-        await _run(runner, reloader, monitor)
+        await _run(runner, reloader, monitor, addresses.daemon)
 
 
-async def _run(runner: Runner, reloader: Reloader, monitor: HealthMonitor) -> None:
+async def _run(runner: Runner, reloader: Reloader, monitor: HealthMonitor, listener: Listener) -> None:
     loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
 
     def begin(job: Coroutine[Any, Any, None]) -> None:
@@ -120,6 +124,7 @@ async def _run(runner: Runner, reloader: Reloader, monitor: HealthMonitor) -> No
     runner.step()
     systemd.notify(READY="1")
     begin(systemd.feed_watchdog())
+    begin(watch_address(listener, runner.abandon))
     begin(monitor.watch())
     try:
         await runner.finished
@@ -131,23 +136,21 @@ def _make_runner(
     configuration: Configuration,
     identity: Identity,
     log: EpochLog,
-    port: int,
+    listener: Listener,
     cluster_keys: tuple[bytes, ...],
 ) -> Runner:
     settings = configuration.settings
-    listen_host, _ = split_address(settings.listen)
-    host = settings.advertise or (socket.gethostname() if listen_host in ("0.0.0.0", "::") else listen_host)
-    member = _member(settings, identity, log, join_address(host, port))
+    member = _member(settings, identity, log, listener.published)
     last_members = log.entry(log.last_term).record.members if log.last_term else ()
     driver_settings = DriverSettings(
         target=configuration.driver_target,
         name=member.name,
-        host=host,
-        port=port,
+        host=listener.published_host,
+        port=listener.port,
         keys=tuple(keys.derive(key, "driver") for key in cluster_keys),
         timeout_s=settings.timeout,
         known_peers=tuple(other.address for other in last_members if other.id != identity.id),
-        listen_host="" if listen_host == host else listen_host,
+        listen_host="" if listener.host == listener.published_host else listener.host,
         options=configuration.driver_options,
     )
 

@@ -17,9 +17,9 @@ import msgspec
 
 from sheepgroup.daemon.settings import Configuration
 from sheepgroup.errors import SheepgroupError
-from sheepgroup.rpc.address import join_address, split_address
 from sheepgroup.rpc.credentials import Credentials
 from sheepgroup.store.startup import StartupSettings
+lazy from sheepgroup.daemon.addresses import Listener
 lazy from sheepgroup.daemon.attachment import StorageAttachment
 lazy from sheepgroup.daemon.runner import Runner
 
@@ -35,6 +35,7 @@ class StoreProcess:
         command = [sys.executable, "-P", "-m", "sheepgroup.store", str(folder)]
         environment = {"GLIBC_TUNABLES": _MALLOC, **os.environ}
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=environment)
+        self.pid = self._process.pid
 
     def __enter__(self) -> Self:
         return self
@@ -47,19 +48,18 @@ class StoreProcess:
     async def running(
         self,
         configuration: Configuration,
+        listener: Listener,
         daemon_address: str,
         credentials: Credentials,
         runner: Runner,
         attachment: StorageAttachment,
     ) -> AsyncIterator[None]:
         settings = configuration.settings
-        listen_host, _ = split_address(settings.listen)
-        host, _ = split_address(runner.node.context.member.address)
         startup = StartupSettings(
             node=daemon_address,
             credentials=credentials,
-            listen=settings.store_listen or join_address(listen_host, 0),
-            advertise=host,
+            listen=listener.address,
+            advertise=listener.published_host,
             options=configuration.store_options,
             log_format=settings.log_format,
             log_level=settings.log_level,

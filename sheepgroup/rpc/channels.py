@@ -1,6 +1,7 @@
 """The calling end: channels, and what a failed call means."""
 
 import asyncio
+import os
 from typing import Any
 from weakref import WeakSet
 
@@ -9,6 +10,10 @@ import grpc
 from sheepgroup import errors
 from sheepgroup.rpc.address import split_address
 from sheepgroup.rpc.credentials import SERVER_NAME, Credentials
+
+# gRPC's own resolver knows only DNS and /etc/hosts, and not the other sources in nsswitch.conf. It reads this
+# variable once, at the first channel or server of the process, and has no other way to choose.
+os.putenv("GRPC_DNS_RESOLVER", "native")
 
 STATUS_CODES: dict[type[errors.SheepgroupError], grpc.StatusCode] = {
     errors.InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,
@@ -88,6 +93,10 @@ def explain(error: grpc.aio.AioRpcError, address: str) -> errors.SheepgroupError
         return errors.Denied(f"The node at {address} has another cluster key; check SHEEPGROUP_KEY_FILE.")
     if "Connection refused" in details:
         return errors.Unavailable(f"No node listens at {address}; start one, or name another with --node.")
+    if "errors resolving" in details:
+        return errors.Unavailable(
+            f"Cannot reach the node at {address}: the name {split_address(address)[0]} does not resolve."
+        )
     if details == _BROKEN_WRITE:
         return errors.Unavailable(f"The connection to the node at {address} broke.")
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -26,7 +26,7 @@ EXPORT_AGAIN = "make a new one with `sheepgroup key export`"
 
 _FILES = ("ca.pem", "cert.pem", "key.pem")
 # Valid at any date, so that a wrong clock locks no node out. Key holders could make any certificate.
-_ALWAYS = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+_ALWAYS = datetime(1969, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Role(IntEnum):

@@ -15,7 +15,14 @@ KEY_BYTES = 32
 def key_path() -> Path:
     if named := os.environ.get("SHEEPGROUP_KEY_FILE"):
         return Path(named)
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sheepgroup" / "cluster.key"
+    try:
+        folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    except RuntimeError:
+        raise Denied(
+            f"The user {os.getuid()} has no home folder in which to look for the cluster key; "
+            "name the key in SHEEPGROUP_KEY_FILE."
+        ) from None
+    return folder / "sheepgroup" / "cluster.key"
 
 
 def read_keys(path: Path) -> tuple[bytes, ...]:

@@ -4,16 +4,19 @@ import asyncio
 import functools
 import math
 import resource
+import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
 import grpc
 
 from sheepgroup.errors import Denied, SheepgroupError
+from sheepgroup.hosts import is_wildcard
 from sheepgroup.limits import MAX_RPC_BYTES, MAX_STREAMS_PER_CONNECTION, fit_text
-from sheepgroup.rpc.address import check_free, split_address
+from sheepgroup.rpc.address import check_free, join_address, split_address
 from sheepgroup.rpc.channels import KEEPALIVE_OPTIONS, OWN_ERROR, STATUS_CODES
 from sheepgroup.rpc.credentials import Credentials, Role, expired, expiry_of
 
@@ -55,11 +58,23 @@ def make_server(
     )
     try:
         # gRPC does not say why it cannot bind, so ask the kernel first.
-        check_free(host, port)
+        free_port = check_free(host, port)
+        if is_wildcard(host) and ":" not in host:
+            with _ipv6_taken(free_port):
+                return server, server.add_secure_port(join_address(host, free_port), tls)
         return server, server.add_secure_port(address, tls)
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or "Address already in use"
         raise SheepgroupError(f"Cannot listen on {address}: {cause}.") from None
+
+
+@contextmanager
+def _ipv6_taken(port: int) -> Iterator[None]:
+    """Given 0.0.0.0, gRPC listens on [::] for both IPv4 and IPv6. Only if that fails does it do as told."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # There is no IPv6, or another process has the port; gRPC will fail too.
+            stack.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
+        yield
 
 
 async def stop_server(server: grpc.aio.Server, grace_s: float) -> None:

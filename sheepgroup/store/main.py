@@ -2,11 +2,10 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import signal
 import sys
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from sheepgroup.client import AsyncAttachment, AsyncClient
 from sheepgroup.errors import SheepgroupError, Unavailable, WrongState
 from sheepgroup.logs import follow_log_styles, log_as, set_log_style, start_logging
 from sheepgroup.rpc import group_pb2 as group
-from sheepgroup.rpc.address import join_address, split_address
+from sheepgroup.rpc.address import join_address
 from sheepgroup.rpc.server import allow_many_clients, make_server, stop_server
 from sheepgroup.rpc.store_pb2_grpc import add_StorePeerServicer_to_server, add_StoreServicer_to_server
 from sheepgroup.store.disk import DISK_ERRORS, Disk, cause_of
@@ -50,16 +49,7 @@ def main(folder: Path) -> int:
     return 0
 
 
-def _published_host(listen: str, advertise: str) -> str:
-    host, _ = split_address(listen)
-    with suppress(ValueError):
-        if ipaddress.ip_address(host).is_unspecified:
-            return advertise
-    return host
-
-
 async def _serve(folder: Path, startup: StartupSettings) -> None:
-    host = _published_host(startup.listen, startup.advertise)
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
@@ -78,7 +68,9 @@ async def _serve(folder: Path, startup: StartupSettings) -> None:
         stack.push_async_callback(stop_server, server, 0)
         stack.push_async_callback(node.close)
         attachment = await stack.enter_async_context(
-            daemon.attach(join_address(host, port), node.report, reports_data=True, forecast=node.forecast)
+            daemon.attach(
+                join_address(startup.advertise, port), node.report, reports_data=True, forecast=node.forecast
+            )
         )
         log_as(f"{attachment.name} store")
         await _run(node, attachment, from_term, stopped)

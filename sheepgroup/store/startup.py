@@ -15,7 +15,7 @@ class StartupSettings(Struct, frozen=True):
     credentials: Credentials
     listen: str
     advertise: str
-    """The host to publish if `listen` is a wildcard."""
+    """The host to publish."""
     options: StoreOptions
     log_format: str
     log_level: str

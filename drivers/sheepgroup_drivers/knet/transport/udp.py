@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
-from sheepgroup.hosts import Endpoint, is_ipv6, look_up
+from sheepgroup.hosts import Endpoint, explain_loopback, is_ipv6, is_loopback, look_up
 from sheepgroup_drivers.knet.transport.adapter import Deliver, TransportAdapter
 from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.core import Transport
@@ -130,8 +130,22 @@ class UdpTransport(TransportAdapter):
     def _send(self, transmit: Transmit, destination: Endpoint) -> None:
         send, datagrams, train = self._sockets[transmit.link].send, transmit.datagrams, transmit.train
         for start in range(0, len(datagrams), train):
-            if (error := send(datagrams[start : start + train], destination)) and transmit.peer:
+            if not (error := send(datagrams[start : start + train], destination)):
+                continue
+            if transmit.peer:
                 self.core.send_failed(self._now(), transmit.peer, transmit.link, str(error.strerror))
+            elif transmit.link == 0 and not is_loopback(destination[0]):
+                self._warn_if_on_loopback()
+
+    def _warn_if_on_loopback(self) -> None:
+        if is_loopback(number := self._sockets[0].local[0]):
+            given = self._settings.listen_host
+            name = given if given and given not in WILDCARDS else self._settings.host
+            why = "" if is_loopback(name) else f", because {explain_loopback(name, number)}"
+            self._warn(
+                f"This node listens on loopback{why}, so it cannot reach its peers on other machines. "
+                "Give --listen an address that they can reach."
+            )
 
     def _warn(self, text: str) -> None:
         self.core.notices.warn(self._now(), text)
