@@ -56,8 +56,6 @@ class StorageNode:
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
         self._scrub = Scrub(disk, self.transfers, options, self.core.after_disk_work)
-        # Grace times and tombstones go by the date, but a step of the clock must not stall a timer.
-        self._clock_offset = time.time() - self._loop.time()
         self._timeout_s = 10.0
         self._members: dict[str, group.Node] = {}
         self._links: dict[str, Link] = {}
@@ -133,7 +131,10 @@ class StorageNode:
     # The core's effects, as `Shell` describes them.
 
     def now(self) -> float:
-        return self._loop.time() + self._clock_offset
+        return self._loop.time()
+
+    def date(self) -> float:
+        return time.time()
 
     def send(self, fence: int, calls: list[tuple[str, Call]]) -> None:
         last, encoded = None, b""
@@ -153,7 +154,7 @@ class StorageNode:
     def wake_at(self, time: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_at(time - self._clock_offset, self.core.woken)
+        self._timer = self._loop.call_at(time, self.core.woken)
 
     def entered(self, epoch: group.Epoch, term: Term) -> None:
         self._members = {node.id: node for node in epoch.members if node.store_address}

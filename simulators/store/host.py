@@ -198,6 +198,9 @@ class Host:
     def now(self) -> float:
         return self._world.now
 
+    def date(self) -> float:
+        return self._world.now
+
     def send(self, fence: int, calls: list[tuple[str, Call]]) -> None:
         for node, (request, respond) in calls:
             self._send(self.env.hosts[node], fence, request, respond)

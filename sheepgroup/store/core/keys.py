@@ -160,7 +160,7 @@ class Keys:
         if state.row:
             state.row = replace(state.row, stamp=stamp)
         else:
-            now_ms = self._primary.now_ms
+            now_ms = self._primary.date_ms
             state.row = Row(key, stamp, stamp, True, 0, 0, b"", now_ms, (), shard.history.collected)
         bare, filled = Save(state.row, None, True), Save(state.row, state.data, True)
         saves = {node: bare if node in state.holders else filled for node in shard.replicas}

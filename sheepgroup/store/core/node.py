@@ -50,7 +50,11 @@ class CopyDetector(Protocol):
 class Shell(Protocol):
     """Carries out the core's effects. It calls `run_once` after it has given the router anything."""
 
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """For timers. It never jumps."""
+
+    def date(self) -> float:
+        """Seconds since 1970, for what is stored. It jumps when the machine's clock is set."""
 
     def send(self, fence: int, calls: list[tuple[str, Call]]) -> None: ...
 
@@ -224,7 +228,7 @@ class NodeCore:
 
     def _run_once(self) -> None:
         router, shell = self.router, self._shell
-        wake_at = router.run(shell.now())
+        wake_at = router.run(shell.now(), shell.date())
         if router.sends:
             sends, router.sends = router.sends, []
             shell.send(router.fence, sends)

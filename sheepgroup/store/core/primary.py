@@ -47,6 +47,8 @@ class Primary:
         """Fires when a shard becomes due for recovery."""
         self.changed = Signal(tasks)
         self.report_is_stale = False
+        self.date_ms = 0
+        """The wall clock, as of this turn. Timers go by `tasks.now`."""
         self._count = first_count
         self.names = dict(term.names)
         self._past_terms: list[Term] = []
@@ -72,10 +74,6 @@ class Primary:
     def clock(self) -> bytes:
         """A stamp that is less than all that this primary will give."""
         return make_stamp(self.fence, self._count)
-
-    @property
-    def now_ms(self) -> int:
-        return int(self.tasks.now * 1000)
 
     def name(self, node: str) -> str:
         return self.names.get(node, node)
@@ -228,7 +226,7 @@ class Primary:
         return " or ".join(sorted(self.name(n) + (lost if n in self.layout.present else "") for n in nodes))
 
     def _make_plan(self, shard: Shard, prior: peering.PriorSet, infos: dict[str, PeerInfo]) -> ReadPlan:
-        history = peering.extend(prior.history, self.term, shard.replicas, self.now_ms)
+        history = peering.extend(prior.history, self.term, shard.replicas, self.date_ms)
         summaries = {
             n: info.summaries[shard.number] for n, info in infos.items() if shard.number in info.summaries
         }
@@ -287,7 +285,7 @@ class Primary:
         stand_in = not set(history.sets[0].nodes).issuperset(shard.replicas)
         if not plan.in_sync and history.absent_since_ms and stand_in and shard.copies > 1:
             grace_s = self.options.grace_s
-            shard.due = now + min(grace_s, history.absent_since_ms / 1000 + grace_s - now)
+            shard.due = now + min(grace_s, grace_s - (self.date_ms - history.absent_since_ms) / 1000)
             shard.deferred = shard.due > now
 
 

@@ -183,7 +183,7 @@ class Recovery:
         self._collecting = False
 
     async def _collect(self, shard: Shard) -> None:
-        before_ms = self._primary.now_ms - self._primary.options.tombstone_s * 1000
+        before_ms = self._primary.date_ms - self._primary.options.tombstone_s * 1000
         while True:
             page = await self._tasks.ask(self._primary.node, ScanTombstones(shard.number, _KEYS_AT_ONCE))
             shard.has_tombstones = bool(page.rows)

@@ -96,9 +96,11 @@ class Router:
         if term_state:
             term_state.primary.tasks.close()
 
-    def run(self, now: float) -> float | None:
-        """Says when it next wants to be called."""
+    def run(self, now: float, date: float = 0.0) -> float | None:
+        """Says when it next wants to be called. `date` is the wall clock, which may jump."""
         self._now = now
+        if self.term_state:
+            self.term_state.primary.date_ms = int(date * 1000)
         wake_at = self.term_state.primary.tasks.run(now) if self.term_state else None
         if not self._early:
             return wake_at

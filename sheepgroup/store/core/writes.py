@@ -170,7 +170,7 @@ class Writes:
         writes, forgotten = (row.writes, row.forgotten) if row else ((), shard.history.collected)
         if len(writes) >= self.remembered_writes:
             writes, forgotten = writes[1:], max(forgotten, writes[0][1])
-        writes, now_ms = (*writes, (write.id, stamp)), self._primary.now_ms
+        writes, now_ms = (*writes, (write.id, stamp)), self._primary.date_ms
         return Row(
             write.key,
             stamp,

@@ -170,8 +170,9 @@ def test_a_node_follows_its_name_to_another_address(machines, host):
     if host == "m2":
         assert cluster.wait_exit(2) == 1
         assert f"its name m2 has moved from {old} to {new}; start it again" in cluster[2].log()
-        cluster[2].host = new
-        cluster.start(2)
     cluster[2].host = new
-    wait_until(lambda: len(cluster.info().members) == 3 and not troubles(cluster), "n2 to be back")
+    if host == "m2":
+        cluster.start(2)
+    # On a wildcard the node runs on, once its connections from the old address have timed out.
+    wait_until(lambda: cluster.run("object", "put", "a", "-", input="", status=None).returncode == 0, "a put")
     assert stores_and_reads(cluster, 2, 0)
