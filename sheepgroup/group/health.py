@@ -378,7 +378,8 @@ class _Survey:
             if node.id not in self._members and (namesake := by_name.get(node.name)):
                 text = (
                     f"The name {node.name} now belongs to {namesake.id}, but {node.id}, which had it, was "
-                    f"never removed. If its data is gone, run `sheepgroup node remove {node.id}`."
+                    "never removed. If its disk is only not mounted, stop the node, mount it, and start it "
+                    f"again. If its data is gone, run `sheepgroup node remove {node.id}`."
                 )
                 yield Trouble.of("name-taken", node, text)
 

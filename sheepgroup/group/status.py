@@ -194,7 +194,8 @@ def _absence(member: Member, lookalike: Member | None) -> str:
     if lookalike:
         return (
             f"is not here: the node {lookalike.name} at {lookalike.address} has another id, "
-            "so its directory is new or is another's"
+            f"{lookalike.id} in place of {member.id}, so one of the two was started on an empty or wrong "
+            "directory, as when a disk is not mounted"
         )
     return f"is not here, and was last seen at {member.address}"
 

@@ -101,6 +101,5 @@ def test_a_node_that_starts_without_its_disk_is_named_and_so_is_the_wait_that_fo
     cluster.launch(0, 1, 2)
     cluster.wait_info(0, lambda info: info.present == ["n0", "n1", "n2"] and info.missing == ["n2"])
     shown = " ".join(cluster.run("cluster", "info", status=None).stdout.split())
-    print(shown)
     assert blank in shown and "mounted" in shown
     assert cluster.recover().objects().get("key") == b"value"
