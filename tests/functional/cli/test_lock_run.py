@@ -35,7 +35,7 @@ def hold(cluster, name):
 
 
 def test_the_command_has_its_arguments_input_environment_and_status(running):
-    script = 'cat; printf "[%s]" "$@" "${GRPC_VERBOSITY-unset}"; kill -PIPE $$'
+    script = 'cat; printf "[%s]" "$@" "${GRPC_VERBOSITY-unset}${GRPC_DNS_RESOLVER-}"; kill -PIPE $$'
     running.env.pop("GRPC_VERBOSITY", None)
     done = running.run(
         "lock", "run", "a", "--", "sh", "-c", script, "sh", "--help", "", input="in", status=141
