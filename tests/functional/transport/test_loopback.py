@@ -9,7 +9,7 @@ import pytest
 
 from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings
 from sheepgroup.testing.cluster_host import PATIENCE_S, Ports
-from sheepgroup_drivers.knet.transport import resolver
+from sheepgroup_drivers.knet.transport import resolver, sockets
 from sheepgroup_drivers.knet.transport.address import format_address
 from sheepgroup_drivers.knet.transport.events import Datagram, PeerUp, Received, Replaced, Unreachable
 from sheepgroup_drivers.knet.transport.options import KnetOptions, LinkOptions
@@ -180,5 +180,18 @@ def test_a_closed_port_is_reported_on_ipv6_too():
         dead.close()
         await until(lambda: Unreachable(dead.id) in a.events)
         assert a.links()[0].last_error.endswith("Connection refused")
+
+    run()
+
+
+def test_a_kernel_that_cannot_join_datagrams_carries_bulk_data(monkeypatch):
+    monkeypatch.setattr(sockets, "UDP_GRO", 9999)  # Refused, as the real option is before Linux 5.0.
+
+    @on_a_machine
+    async def run(machine):
+        a, b = [await machine.open(mtu=1500) for _ in range(2)]
+        await meet(a, b)
+        a.send(b.id, payload := bytes(MAX_MESSAGE_BYTES))
+        await until(lambda: Received(a.id, payload) in b.events)
 
     run()

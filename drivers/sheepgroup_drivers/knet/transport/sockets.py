@@ -130,8 +130,9 @@ class LinkSocket:
             (socket.IPPROTO_IP, IP_FREEBIND, may_be_absent),
             (socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES),
             (socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_BYTES),
-            (socket.SOL_UDP, UDP_GRO, 1),
         ]
         for option in options:
             self.socket.setsockopt(*option)
+        with suppress(OSError):  # Linux has it from 5.0 on, and it only saves time.
+            self.socket.setsockopt(socket.SOL_UDP, UDP_GRO, 1)
         self.socket.setblocking(False)
