@@ -253,3 +253,15 @@ def test_a_lost_resend_waits_for_no_delayed_acknowledgement(world):
     a.flush()
     assert longest_stall_s(world, a, b, 0.001, [100]) < wire.ACK_DELAY_S
     assert len(lost) == 2
+
+
+def test_datagrams_do_not_wait_for_a_failover_between_far_links(world):
+    network, a, b = pair(world, partial(Path, delay_s=0.08), priorities=(0, 0))
+    for beat in range(80):
+        if beat == 50:
+            network.both_ways(a.hosts[0], b.hosts[0], cut=True)
+        a.send_datagram(b.id, bytes([beat]))
+        world.run(0.075)
+    arrivals = sorted(b.datagrams[a.id].values())
+    assert max(later - earlier for earlier, later in itertools.pairwise(arrivals)) < 0.7
+    assert a.link(b, 1).active

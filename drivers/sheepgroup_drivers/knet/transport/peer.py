@@ -87,7 +87,12 @@ class Peer:
 
     def send_datagram(self, payload: bytes) -> None:
         if self.session:
-            self._transmit(self.active, [self.session.seal(wire.DATAGRAM, self.active.number, payload)])
+            link = self.active
+            if link.misses:
+                # A failover takes several round trips, which on a far link is longer than a member's timeout.
+                spares = (spare for spare in self.links if spare.up and not spare.misses)
+                link = max(spares, key=lambda spare: spare.answered_at, default=link)
+            self._transmit(link, [self.session.seal(wire.DATAGRAM, link.number, payload)])
             self._had_traffic = True
 
     # Receiving. A body that makes no sense raises DecodeError.
