@@ -76,3 +76,18 @@ def test_an_upgrade_that_was_undone_with_a_backup_can_be_made_again(cluster, rel
     assert cluster.start(0).info().status == "running"
     cluster.stop(0)[0].env = released
     assert "format 2" in exits_with(cluster, 0, 1)
+
+
+@pytest.mark.drivers("knet")
+@pytest.mark.cluster(store=False)
+def test_a_later_comer_is_refused_either_way_by_a_knet_group_with_zones_and_relays(cluster, released):
+    for number, zone in enumerate("aaaabbcd"):
+        cluster[number].env, cluster[number].args = released, ["--zone", zone]
+    cluster.start(*range(8)).format()
+    assert is_refused(cluster, 8)
+
+    cluster.shutdown()
+    for number in range(8):
+        cluster[number].env = {}
+    cluster.start(*range(8)).wait_running()[9].env = released
+    assert is_refused(cluster, 9)
