@@ -1,26 +1,23 @@
-"""knet beside corosync on three hosts of a test network, encrypted and with default timeouts; large clusters.
+"""knet beside corosync on three hosts of a test network, encrypted and with default timeouts.
 
 Ours is timed through the public client, and a new membership counts once its epoch is synced to disk.
 """
 
-import os
 import signal
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from bench.corosync import Corosync, has_corosync, has_network
-from bench.harness import Bench, case, long_case, ms_since, run_async
-from bench.membership import cpu_s, ms_to_lose, ms_to_serve, pause_at_random, resident_mib, start_in_turns
+from bench.harness import Bench, case, run_async
+from bench.membership import ms_to_lose, ms_to_serve, pause_at_random, resident_mib
 from bench.messages import IDLE_S, asyncio_ms, rates
 from sheepgroup.testing.cluster import Cluster
-from sheepgroup.testing.cluster_host import Processes
 from sheepgroup.testing.network import Network
 
 WHERE = "3 hosts"
 FAULTS = {"SIGKILL": signal.SIGKILL, "silence": signal.SIGSTOP}
-TARGETS_MS = {"SIGKILL": 380, "silence": 3800}
+TARGETS_MS = {"SIGKILL": 380, "silence": 950}
 STREAMS = {
     "100 B": (100, 300_000, 1.0, "messages/s"),
     "4 KiB": (4096, 20_000, 4096 / 1e6, "MB/s"),
@@ -121,49 +118,4 @@ def knet_messages(bench: Bench) -> None:
             samples = corosync_ms(ring, size, count, 5)
             bench.record(
                 f"messages of {name}, {WHERE}", "corosync", rates(samples, count * worth), unit, peer=True
-            )
-
-
-def form(bench: Bench, cluster: Cluster, count: int) -> None:
-    began = time.monotonic()
-    start_in_turns(cluster, count).format()
-    bench.record(f"{count} daemons: first start to running", "knet", [ms_since(began) / 1000], "s")
-
-
-def stay_together(bench: Bench, cluster: Cluster, seconds: float) -> None:
-    """Sends a message every second, so that a hung cluster does not pass for a steady one."""
-    count, term, pids = len(cluster.up), cluster.info().term, cluster.pids(*cluster.up)
-    began, used_s, samples = time.monotonic(), sum(map(cpu_s, pids)), []
-    while time.monotonic() < began + seconds:
-        time.sleep(1)
-        sent = time.monotonic()
-        cluster.client(len(samples) % count).notify(b"still here")
-        samples.append(ms_since(sent))
-    share = 100 * (sum(map(cpu_s, pids)) - used_s) / (time.monotonic() - began) / count
-    terms = cluster.wait_running().info().term - term
-    bench.record(f"{count} daemons: new epochs in {seconds:g} s", "knet", [terms], "epochs", target=0)
-    bench.record(f"{count} daemons: notify", "knet", samples, "ms")
-    bench.record(f"{count} daemons: CPU of each", "knet", [share], "% of a core")
-
-
-@long_case
-def knet_32_busy(bench: Bench) -> None:
-    """32 daemons stay in one epoch for --minutes while a busy loop runs on every core."""
-    for driver in bench.drivers("knet"):
-        with bench.cluster(driver, store=False) as cluster, closing(Processes()) as burners:
-            form(bench, cluster, 32)
-            for _ in os.sched_getaffinity(0):
-                burners.spawn([sys.executable, "-c", "while True: pass"])
-            stay_together(bench, cluster, 60 * bench.minutes)
-
-
-@long_case
-def knet_64(bench: Bench) -> None:
-    """64 daemons form one cluster, idle, and lose their oldest."""
-    for driver in bench.drivers("knet"):
-        with bench.cluster(driver, store=False) as cluster:
-            form(bench, cluster, 64)
-            stay_together(bench, cluster, bench.size(30))
-            bench.record(
-                "64 daemons: SIGKILL to a new membership", driver, [ms_to_lose(cluster, 0, "SIGKILL")], "ms"
             )

@@ -20,7 +20,7 @@ FAULTS = {"SIGKILL": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "silence": signa
 ROUNDS = {"SIGKILL": 12, "SIGTERM": 12, "silence": 6}
 KILL_TO_DISK = "SIGKILL to the new epoch on disk"
 TARGETS_MS = {
-    "local": {"SIGKILL": 25, "SIGTERM": 25},
+    "local": {"SIGKILL": 25, "SIGTERM": 25, "silence": 1000},
     "zookeeper": {"SIGKILL": 250, "SIGTERM": 30, "silence": 3500},
 }
 
