@@ -1,5 +1,6 @@
 """The files in deploy/: their validators accept them, and their commands and probes work."""
 
+import json
 import os
 import shutil
 import signal
@@ -85,10 +86,20 @@ def test_pods_are_alive_while_they_wait_and_ready_only_with_all_copies(cluster):
     (container,) = kubernetes_objects()["StatefulSet"]["spec"]["template"]["spec"]["containers"]
     probe = container["livenessProbe"]["httpGet"]
     assert probe == container["startupProbe"]["httpGet"]
-    (port,) = (each["containerPort"] for each in container["ports"] if each["name"] == probe["port"])
+    ports = {each["name"]: each["containerPort"] for each in container["ports"]}
+    port = ports[probe["port"]]
     with containers_of(cluster, list(pod_specs(cluster.folder / "volumes", cluster.key_file))) as pods:
-        start(pods, port, probe["path"])
+        # A pod's name resolves only some time after its start.
+        names = pods[0].hosts_file.read_text()
+        pods[0].hosts_file.write_text("127.0.0.1 localhost\n")
+        for pod in pods:
+            pod.start()
+        wait_until(lambda: all(pod.spec.dns_name in pod.log_file.read_text() for pod in pods), "the starts")
+        pods[0].hosts_file.write_text(names)
         format_and_put(pods)
+        members = json.loads(pods[0].run("sheepgroup", "cluster", "info", "--json").stdout)["members"]
+        stores = {f"{pod.spec.dns_name}:{ports['store']}" for pod in pods}
+        assert {member["store_address"] for member in members} == stores
         stop(pods[2])
         assert not pods[0].is_ready()
 
