@@ -13,6 +13,7 @@ from sheepgroup.daemon.translate import epoch_message, health_message, node_mess
 from sheepgroup.errors import InvalidInput, LimitReached, TimedOut, WrongState
 from sheepgroup.group import messages
 from sheepgroup.group.health import Assessment, stop_refusal
+from sheepgroup.group.lock_messages import Break
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Claim, LockTable
 from sheepgroup.group.records import Entry, Member, Start
 from sheepgroup.group.status import Status, StatusReport
@@ -195,7 +196,7 @@ class AdminService(AdminServicer):
         if not lock or not lock.holders:
             raise WrongState(f"Nobody holds the lock {name!r}.")
         broken = {claim.id: self._claim(claim, table) for claim in lock.holders.values()}
-        order = messages.Break(name, _who(request.ordered_by), max(claim.token for claim in broken.values()))
+        order = Break(name, _who(request.ordered_by), max(claim.token for claim in broken.values()))
         await requests.answered(runner, requests.submit(runner, order))
         if not await runner.until(
             lambda: broken.keys().isdisjoint(lock.holders), requests.request_timeout_s(runner)
@@ -243,7 +244,7 @@ class AdminService(AdminServicer):
     async def _end_stall(self) -> StatusReport:
         runner = self._runner
         runner.driver.give_up()
-        timeout_s = runner.node.context.timeout_s
+        timeout_s = runner.node.context.patience_s
         if await runner.until(lambda: runner.status() in (Status.WAITING, Status.RUNNING), timeout_s):
             # Give the other stalled nodes a moment to gather, since one of them may have a longer log.
             await runner.until(lambda: runner.status() is Status.RUNNING, timeout_s / 2)

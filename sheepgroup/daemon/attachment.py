@@ -54,7 +54,7 @@ class StorageAttachment:
         if first.store_address:
             split_address(first.store_address)
         context, finished = self._runner.node.context, self._runner.finished
-        interval_s = context.timeout_s / REPORTS_PER_TIMEOUT
+        interval_s = context.patience_s / REPORTS_PER_TIMEOUT
         self._first, self._forecast_requests = first, asyncio.Queue()
         self._take_data(first)
         self._take(first)
@@ -66,7 +66,7 @@ class StorageAttachment:
                     node_id=member.id,
                     name=member.name,
                     report_every_s=interval_s,
-                    timeout_s=context.timeout_s,
+                    timeout_s=context.patience_s,
                 )
             )
             asking = asyncio.create_task(self._ask_for_forecasts(write))
@@ -78,7 +78,7 @@ class StorageAttachment:
                 # like silence of the storage node.
                 self._missed_reports += 1
                 if self._missed_reports > REPORTS_PER_TIMEOUT:
-                    self._withdraw(f"its storage node was silent for {context.timeout_s:.1f} s")
+                    self._withdraw(f"its storage node was silent for {context.patience_s:.1f} s")
         finally:
             reading.cancel()
             if asking:

@@ -87,7 +87,7 @@ class HealthMonitor:
                     runner.node.participant is not participant or participant.reports.first_term != first_term
                 )
 
-            await runner.until(lambda: not unanswered or is_void(), runner.node.context.timeout_s)
+            await runner.until(lambda: not unanswered or is_void(), runner.node.context.patience_s)
             if is_void():
                 return [_CHANGED]
             return [

@@ -10,7 +10,7 @@ import grpc
 from sheepgroup.daemon import requests
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import InvalidInput, LimitReached
-from sheepgroup.group.effects import LockOutcome, SessionReply
+from sheepgroup.group.lock_messages import Acquire, LockOutcome, SessionReply
 from sheepgroup.limits import MAX_LOCK_SESSIONS, check_name
 from sheepgroup.rpc.group_pb2 import LockReplies, LockReply, LockRequest
 
@@ -77,9 +77,9 @@ class LockSession:
         runner = self._runner
 
         def renew(now: float) -> None:
-            lease.valid_s = self._node.renew(now, self._id, runner.lease_until())
+            lease.valid_s = self._node.sessions.renew(self._id, now, runner.confirmed_at())
 
-        lease = LockReply.Lease(id=request_id, full_s=runner.driver.lease_s)
+        lease = LockReply.Lease(id=request_id, full_s=self._node.context.lease_s())
         runner.step(renew)
         self._replies.put_nowait(LockReply(lease=lease))
 
@@ -104,8 +104,9 @@ class LockSession:
         def acquire(now: float) -> None:
             # Renew first: the last renewal may date from before the node was a member, and the lock would be
             # lost as soon as it is granted. A lease that is longer here than at the client is safe.
-            self._node.renew(now, self._id, self._runner.lease_until())
-            self._node.acquire(self._id, wanted.id, wanted.name, wanted.shared, wanted.process, now + wait_s)
+            self._node.sessions.renew(self._id, now, self._runner.confirmed_at())
+            message = Acquire(wanted.name, b"", wanted.shared, wanted.process)
+            self._node.sessions.acquire(self._id, wanted.id, message, now + wait_s)
 
         self._runner.step(acquire)
 

@@ -28,9 +28,10 @@ from sheepgroup.daemon.settings import Configuration, Settings
 from sheepgroup.daemon.store_process import StoreProcess
 from sheepgroup.disk.directory import Identity, open_node
 from sheepgroup.disk.epoch_log import EpochLog
-from sheepgroup.driver import Driver, DriverSettings
+from sheepgroup.driver import DEFAULT_PATIENCE_S, Driver, DriverSettings
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.group.context import Context
+from sheepgroup.group.locks import lock_lease_s
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Member, StorageKind
 from sheepgroup.logs import log_as, set_log_style
@@ -142,16 +143,19 @@ def _make_runner(
     settings = configuration.settings
     member = _member(settings, identity, log, listener.published)
     last_members = log.entry(log.last_term).record.members if log.last_term else ()
+    timeout_s = settings.timeout or configuration.driver_type.default_timeout_s
+    adaptive = settings.timeout is None and timeout_s < DEFAULT_PATIENCE_S
     driver_settings = DriverSettings(
         target=configuration.driver_target,
         name=member.name,
         host=listener.published_host,
         port=listener.port,
         keys=tuple(keys.derive(key, "driver") for key in cluster_keys),
-        timeout_s=settings.timeout,
+        timeout_s=timeout_s,
         known_peers=tuple(other.address for other in last_members if other.id != identity.id),
         listen_host="" if listener.host == listener.published_host else listener.host,
         options=configuration.driver_options,
+        adaptive=adaptive,
     )
 
     def make_driver(runner: Runner) -> Driver:
@@ -160,10 +164,11 @@ def _make_runner(
     context = Context(
         member,
         log,
-        settings.timeout,
+        driver_settings.patience_s,
         random_bytes=os.urandom,
         time_ms=lambda: time.time_ns() // 1_000_000,
-        lease_s=lambda: runner.driver.lease_s,
+        lease_s=lambda: lock_lease_s(runner.driver.timeout_s) if adaptive else runner.driver.lease_s,
+        timeout_s=lambda: runner.driver.timeout_s,
         folder=shlex.quote(settings.dir),
         recall=lambda: runner.driver.recall(),
     )

@@ -16,7 +16,7 @@ TIMEOUTS_PER_REQUEST = 3
 
 
 def request_timeout_s(runner: Runner) -> float:
-    return TIMEOUTS_PER_REQUEST * max(runner.node.context.timeout_s, runner.driver.lease_s)
+    return TIMEOUTS_PER_REQUEST * max(runner.node.context.patience_s, runner.node.context.lease_s())
 
 
 def is_member(runner: Runner) -> bool:
@@ -55,7 +55,7 @@ async def answered(runner: Runner, answer: asyncio.Future[None]) -> None:
     """Gives up once the node is isolated, since a stalled group may keep a request for any time."""
     try:
         while not answer.done():
-            await asyncio.wait((answer,), timeout=runner.node.context.timeout_s / 4)
+            await asyncio.wait((answer,), timeout=runner.node.context.patience_s / 4)
             if not answer.done() and runner.status() is Status.ISOLATED:
                 raise Unavailable(f"{not_serving(runner)} The request may or may not have taken effect.")
         answer.result()

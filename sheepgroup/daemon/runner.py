@@ -16,6 +16,7 @@ from sheepgroup.disk.epoch_log import EpochLog
 from sheepgroup.driver import Driver, Event
 from sheepgroup.errors import JoinRefused, SheepgroupError
 from sheepgroup.group import effects
+from sheepgroup.group.lock_messages import SessionReply
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import StorageKind
 from sheepgroup.group.status import Status, StatusReport, status_of, status_report_of
@@ -35,7 +36,7 @@ class Runner:
         self.log = log
         self.feed = Feed(log)
         self.driver = make_driver(self)
-        self.sessions: dict[int, Callable[[effects.SessionReply], None]] = {}
+        self.sessions: dict[int, Callable[[SessionReply], None]] = {}
         self.status_listeners: list[Callable[[StatusReport], None]] = []
         self.status_since_ms = 0
         self.starting_until = -math.inf
@@ -49,6 +50,7 @@ class Runner:
         self._leaving: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._suspends = SuspendWatch()
+        self._lock_suspends = SuspendWatch()
         self._last_step = time.monotonic()
         self._pause = (-math.inf, 0.0)
         """When the last long pause ended, and its length."""
@@ -80,7 +82,7 @@ class Runner:
 
     def enter(self, store_address: str, storage: StorageKind) -> None:
         if not self.node.left_because:
-            self.starting_until = time.monotonic() + min(FIRST_JOIN_S, self.node.context.timeout_s / 2)
+            self.starting_until = time.monotonic() + min(FIRST_JOIN_S, self.node.context.patience_s / 2)
         self.step(lambda now: self.node.enter(now, store_address, storage))
 
     def fail(self, error: BaseException) -> None:
@@ -116,9 +118,16 @@ class Runner:
         """When this node's lease ends, on `time.monotonic`."""
         return self._suspends.corrected(self.driver.lease_until(), self.driver.lease_s)
 
+    def confirmed_at(self) -> float:
+        """A time by which nobody had dropped this node, on `time.monotonic`. Lock leases count from it."""
+        lease_s = self.node.context.lease_s()
+        return self._lock_suspends.corrected(self.driver.confirmed_at() + lease_s, lease_s) - lease_s
+
     def status(self) -> Status:
         now = time.monotonic()
         status = status_of(self.node, leased=self.lease_until() > now)
+        if status is Status.UNFORMATTED and self.driver.report().other_group:
+            status = Status.WAITING
         return Status.CHANGING if self._is_starting(now) else status
 
     def status_report(self) -> StatusReport:
@@ -129,6 +138,10 @@ class Runner:
         )
         if self._is_starting(now):
             return replace(report, status=Status.CHANGING, reason="This node is starting.", next_steps=[])
+        if report.status is Status.UNFORMATTED and (sight := self.driver.report()).other_group:
+            reason = " ".join(("A running cluster with this key is in sight.", *sight.notices))
+            step = "Let this node reach its members; or, for a separate cluster, give it another key."
+            return replace(report, status=Status.WAITING, reason=reason, next_steps=[step])
         return report
 
     async def close(self) -> None:
@@ -154,7 +167,7 @@ class Runner:
                 self.feed.publish_notes(sender.id, payloads)
             case effects.Answer(ticket, error):
                 self._answer(ticket, error)
-            case effects.SessionReply(session):
+            case SessionReply(session):
                 if tell := self.sessions.get(session):
                     tell(effect)
             case effects.WriteLog(write):
@@ -163,13 +176,14 @@ class Runner:
                 record = entry.record
                 logger.info("Epoch %d (term %d) is active: %s.", record.epoch, record.term, record.cause)
                 self.feed.publish_epoch(record.term)
-            case effects.SetStanding(admitted, running):
+            case effects.SetStanding(admitted, running, zones):
+                self.driver.set_zones(zones)
                 self.driver.set_standing(admitted, running)
             case effects.Remember(hint):
                 self.driver.remember(hint)
             case effects.Join(incarnation):
                 ended, length_s = self._pause
-                if time.monotonic() - ended < 2 * self.node.context.timeout_s:
+                if time.monotonic() - ended < 2 * self.node.context.patience_s:
                     self.node.context.absence_reason = f"was paused for {length_s:.1f} s"
                 self.driver.join(incarnation)
             case effects.Leave():
@@ -205,7 +219,7 @@ class Runner:
 
     def _notice_pause(self, now: float) -> None:
         gap_s, self._last_step = now - self._last_step, now
-        if gap_s > IDLE_TICK_S + self.node.context.timeout_s / 2:
+        if gap_s > IDLE_TICK_S + self.driver.timeout_s / 2:
             self.pauses += 1
             self._pause = (now, gap_s)
             logger.warning("This node was paused for %.1f s: stopped, swapped out or starved of CPU.", gap_s)

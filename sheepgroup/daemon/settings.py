@@ -33,7 +33,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     name: str | None = None
     zone: str | None = None
     weight: float | None = None
-    timeout: Annotated[float, Meta(ge=0.2, le=3600)] = 3.0
+    timeout: Annotated[float, Meta(ge=0.2, le=3600)] | None = None
     no_store: bool = False
     attach: bool = False
     store_listen: str = ""
@@ -82,8 +82,9 @@ def configure(
     options = _convert(tables.get(name, {}), driver_type.options_type, where, f"{name}.")
     # A driver checks its spec when it is made. Do so now, before a directory or a key has been.
     host, port = split_address(settings.listen)
+    timeout_s = settings.timeout or driver_type.default_timeout_s
     trial = DriverSettings(
-        target, "", settings.advertise or host, port, (bytes(32),), settings.timeout, options=options
+        target, "", settings.advertise or host, port, (bytes(32),), timeout_s, options=options
     )
     driver_type(trial, lambda events: None, lambda error: None)
     return Configuration(settings, name, driver_type, target, options, store_options)

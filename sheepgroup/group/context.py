@@ -14,12 +14,15 @@ from sheepgroup.group.sync_barrier import SyncBarrier
 class Context:
     member: Member
     log: Log
-    timeout_s: float
+    patience_s: float
+    """How long to wait for a disk, a storage node or an answer."""
     random_bytes: Callable[[int], bytes]
     time_ms: Callable[[], int]
     """The wall clock, for times that people read and for the first lock token of a start."""
     lease_s: Callable[[], float]
-    """The driver's longest lease."""
+    """The length of a lock session's lease."""
+    timeout_s: Callable[[], float]
+    """For how long the driver lets this node be silent."""
     folder: str = "DIR"
     """The node's directory, quoted for a shell, for the commands that messages suggest."""
     recall: Callable[[], bytes] = bytes

@@ -1,10 +1,9 @@
 """What the group layer asks of the shell around it. Effects are carried out in order."""
 
-from enum import StrEnum
-
 from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
+from sheepgroup.group.lock_messages import SessionReply
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry, Member
 
@@ -28,6 +27,8 @@ class Expel(Struct, frozen=True):
 class SetStanding(Struct, frozen=True):
     admitted: frozenset[Incarnation]
     running: bool
+    zones: frozendict[Incarnation, str] = frozendict()
+    """Of those that are admitted and have one."""
 
 
 class Remember(Struct, frozen=True):
@@ -56,23 +57,6 @@ class Answer(Struct, frozen=True):
 
     ticket: int
     error: Exception | None = None
-
-
-class LockOutcome(StrEnum):
-    GRANTED = "granted"
-    RELEASED = "released"
-    LOST = "lost"
-    TIMED_OUT = "timed out"
-    UNAVAILABLE = "unavailable"
-    OVER_LIMIT = "over limit"
-
-
-class SessionReply(Struct, frozen=True):
-    session: int
-    request: int
-    outcome: LockOutcome
-    token: int = 0
-    reason: str = ""
 
 
 class LogWarning(Struct, frozen=True):

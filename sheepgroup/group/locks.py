@@ -6,10 +6,15 @@ from msgspec import Struct, field
 
 from sheepgroup.driver import Incarnation
 from sheepgroup.group import tokens
-from sheepgroup.group.messages import Acquire, Break
+from sheepgroup.group.lock_messages import Acquire, Break
 from sheepgroup.group.records import Record
 
 MAX_FORCED_STARTS = tokens.MAX_RANK
+
+
+def lock_lease_s(timeout_s: float) -> float:
+    """A lease long enough for a silent node to be dropped, and for its sessions to move after that."""
+    return 2 * timeout_s + 1.5
 
 
 class Claim(Struct, array_like=True):

@@ -5,6 +5,7 @@ from msgspec import Struct
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Incarnation
 from sheepgroup.group.hint import Hint
+from sheepgroup.group.lock_messages import LeaseOver, LockMessage
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Member, NodeId
 from sheepgroup.group.reports import DataReport
@@ -38,12 +39,15 @@ class Hello(_Message):
     member: Member
     tip: Tip
     lease_s: float
+    """The length of the leases that it grants to lock sessions."""
     knows_cluster: bool
     """Whether it has met a formatted node, and so must not be formatted into a second cluster."""
     absence_reason: str
     """Why it dropped out of the group, if it knows."""
     hint: Hint | None = None
     """The last active record that its driver remembers, unless its log has that as served."""
+    timeout_s: float = 0.0
+    """For how long it may be silent; for people only."""
 
 
 class Refuse(_Message):
@@ -150,29 +154,6 @@ class Notes(_Message):
     payloads: list[bytes]
 
 
-class Acquire(_Message):
-    name: str
-    claim: bytes
-    shared: bool
-    process: str
-
-
-class Release(_Message):
-    name: str
-    claim: bytes
-
-
-class Break(_Message):
-    name: str
-    ordered_by: str
-    last_token: int = 1 << 63
-    """Later holders are spared, since the operator has not seen them."""
-
-
-class LeaseOver(_Message):
-    owner: bytes
-
-
 ProposerMessage = Hello | Refuse | ShareRecord | CatchUp | Proposal | StartOrder | LeaseOver | Drained
 """What the proposer sends. It waits for these to come back in the stream, so as to send none twice."""
 
@@ -189,9 +170,7 @@ GroupMessage = (
     | LeaveReason
     | Shutdown
     | Notes
-    | Acquire
-    | Release
-    | Break
+    | LockMessage
 )
 
 MESSAGES = Codec[GroupMessage](GroupMessage)

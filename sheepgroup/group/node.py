@@ -12,8 +12,9 @@ from msgspec import structs
 from sheepgroup.driver import Event, Evicted, Message
 from sheepgroup.errors import Unavailable
 from sheepgroup.group.context import Context
-from sheepgroup.group.effects import Effect, Exit, Join, Leave, LockOutcome, LogWarning, SessionReply
-from sheepgroup.group.messages import Acquire, LeaveReason, Release, Shutdown
+from sheepgroup.group.effects import Effect, Exit, Join, Leave, LogWarning
+from sheepgroup.group.lock_messages import LockMessage
+from sheepgroup.group.messages import LeaveReason, Shutdown
 from sheepgroup.group.participant import Participant, Request, StopCause
 from sheepgroup.group.proposer import PendingOrder, Proposer
 from sheepgroup.group.records import StorageKind
@@ -25,7 +26,7 @@ from sheepgroup.group.sessions import Sessions
 class Node:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.sessions = Sessions(context.effects, self._send_for_session)
+        self.sessions = Sessions(context, self._send_for_session)
         self.participant: Participant | None = None
         self.proposer: Proposer | None = None
         self.ready = False
@@ -46,7 +47,7 @@ class Node:
 
     def wake_at(self) -> float:
         if not self.proposer:
-            return math.inf
+            return self.sessions.wake_at()
         report_at = self._reporter.wake_at if self._reporter else math.inf
         return min(self.proposer.wake_at(), report_at, self.sessions.wake_at(), self._disk_deadline())
 
@@ -101,10 +102,12 @@ class Node:
         self.tick(now)
 
     def tick(self, now: float) -> None:
-        if self.participant and self.participant.state:
-            self.sessions.tick(now, self.participant.state.locks)
+        if self.participant and self.participant.is_active:
+            self.sessions.tick(now, self.participant.me, self.participant.state)
+        else:
+            self.sessions.tick(now, b"", None)
         if now >= self._disk_deadline():
-            self._leave(f"its disk did not answer for {self.context.timeout_s:.1f} s")
+            self._leave(f"its disk did not answer for {self.context.patience_s:.1f} s")
         if self.stopping and self.sessions.idle:
             self._leave("")
         if self.proposer:
@@ -148,36 +151,21 @@ class Node:
         if self.proposer and self.proposer.pending_order and self.proposer.pending_order.ticket == ticket:
             self.proposer.pending_order = None
 
-    def renew(self, now: float, session: int, driver_lease_until: float) -> float:
-        """For how long the session's locks are safe from now."""
-        self.tick(now)  # Expire locks first, so that a late renewal cannot revive one.
-        member = self.participant is not None and self.participant.is_active and not self.stopping
-        return self.sessions.renew(session, now, driver_lease_until if member else -math.inf)
-
-    def acquire(
-        self, session: int, request: int, name: str, shared: bool, process: str, wait_until: float
-    ) -> None:
-        if self.participant and self.participant.is_active and not self.stopping:
-            self.sessions.acquire(
-                session, request, self.participant.me, Acquire(name, b"", shared, process), wait_until
-            )
-        else:
-            reason = "This node is not a member of a running cluster."
-            self._emit(SessionReply(session, request, LockOutcome.UNAVAILABLE, reason=reason))
-
-    def _send_for_session(self, message: Acquire | Release) -> None:
+    def _send_for_session(self, message: LockMessage) -> None:
         if self.participant:
             self.participant.send(message)
 
     def _disk_deadline(self) -> float:
         since = self.context.barrier.writing_since
-        return math.inf if since is None or not self.participant else since + self.context.timeout_s
+        return math.inf if since is None or not self.participant else since + self.context.patience_s
 
     def _begin_stopping(self, stop_cause: StopCause) -> None:
         if not self.stopping:
             self.stopping = stop_cause
             self._reporter = None  # A node on its way out must not confirm that all is well.
-            self.sessions.revoke_all(f"Its node is stopping. {stop_cause.reason}")
+            self.sessions.stopping(
+                f"Its node is stopping. {stop_cause.reason}", whole_cluster=stop_cause.whole_cluster
+            )
 
     def _join_or_exit(self) -> None:
         if self.stopping:
@@ -210,4 +198,4 @@ class Node:
         )
         self.participant, self.proposer, self.left_because = None, None, reason
         self._reporter = None
-        self.sessions.forget_all(reason)
+        self.sessions.participation_ended(reason)

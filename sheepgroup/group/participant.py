@@ -12,18 +12,16 @@ from sheepgroup.group import join_checks, messages
 from sheepgroup.group.context import Context
 from sheepgroup.group.effects import Answer, Deliver, Expel, LogWarning, Remember, Send, Serve, SetStanding
 from sheepgroup.group.hint import hint_for
+from sheepgroup.group.lock_messages import Break, LockMessage
 from sheepgroup.group.log import LogWrite, append_entries, mark_served
 from sheepgroup.group.messages import (
     MESSAGES,
     Ack,
-    Acquire,
-    Break,
     CatchUp,
     Drain,
     Drained,
     GroupMessage,
     Hello,
-    LeaseOver,
     LeaveReason,
     Notes,
     Overdue,
@@ -31,7 +29,6 @@ from sheepgroup.group.messages import (
     Proposal,
     ProposerMessage,
     Refuse,
-    Release,
     Remove,
     Report,
     SetPlacement,
@@ -58,6 +55,7 @@ class StopCause(Struct, frozen=True):
     reason: str
     refused: bool = False
     removed: bool = False
+    whole_cluster: bool = False
 
 
 class Participant:
@@ -128,7 +126,7 @@ class Participant:
         else:
             return
         self._tell_standing(self.state)
-        self._pass_on_grants(self.state)
+        self._sessions.pass_on_grants(self.state)
         if oldest and not self.state.unannounced <= self.state.announced.keys():
             self._send_welcome(self.state, view)
 
@@ -170,14 +168,15 @@ class Participant:
             if sender in state.active_members and self.is_active:
                 delivery = Deliver(state.announced[sender].member, message.payloads)
                 self._context.barrier.then(now, lambda: self._emit(delivery))
-        elif isinstance(message, Acquire | Release | Break | LeaseOver):
-            self._apply_to_locks(state, sender, message)
+        elif isinstance(message, LockMessage):
+            if sender in state.active_members:
+                self.changed |= self._sessions.apply(now, state, sender, message)
         elif isinstance(message, Report | Poll):
             self._apply_to_reports(state, sender, message)
         else:
             self.changed = True
             self._apply_to_members(state, sender, message, now)
-        self._pass_on_grants(state)
+        self._sessions.pass_on_grants(state)
         if sender != self.me:
             return
         if isinstance(message, ProposerMessage):
@@ -234,6 +233,7 @@ class Participant:
             case SetPlacement():
                 if state.place(message) and self.is_active and message.node == self._context.member.id:
                     self._context.member = placed(self._context.member, message)
+                self._tell_standing(state)
             case Remove():
                 state.remove(message)
             case Drain():
@@ -262,33 +262,6 @@ class Participant:
         if message.poll == self._poll_id:
             self._unanswered.pop(node, None)
         self.changed |= bool(state.draining) and self.reports.complete and leader(state) == self.me
-
-    def _apply_to_locks(
-        self, state: GroupState, sender: Incarnation, message: Acquire | Release | Break | LeaseOver
-    ) -> None:
-        table, time_ms = state.locks, self._context.time_ms()
-        if sender not in state.active_members:
-            return
-        match message:
-            case Acquire():
-                hello = state.announced[sender]
-                table.acquire(message, sender, hello.member.name, hello.lease_s, time_ms)
-                self._sessions.queued(message.claim)
-            case Release():
-                table.release(message.name, message.claim, time_ms)
-            case Break():
-                for claim in table.mark_broken(message):
-                    self._sessions.revoke(
-                        claim.id, f"It was broken by {message.ordered_by or 'an operator'}."
-                    )
-            case LeaseOver():
-                table.lease_over(message.owner, time_ms)
-        self.changed |= not table.tokens_left
-
-    def _pass_on_grants(self, state: GroupState) -> None:
-        for claim in state.locks.granted:
-            self._sessions.granted(claim)
-        state.locks.granted.clear()
 
     def _store_and_acknowledge(self, state: GroupState, proposal: Proposal, now: float) -> None:
         entries = [*proposal.history, proposal.entry]
@@ -332,19 +305,21 @@ class Participant:
         self.stop_cause = StopCause(reason, refused=True)
 
     def _shut_down(self) -> None:
-        self.stop_cause = StopCause("The cluster was shut down.")
+        self.stop_cause = StopCause("The cluster was shut down.", whole_cluster=True)
 
     def _expel_awaited(self, state: GroupState) -> None:
         late = sorted(state.awaited - {self.me})
         names = list_names(
             state.announced[m].member.name if m in state.announced else "a joiner" for m in late
         )
-        self._emit(LogWarning(f"Expelling {names}: no answer for {self._context.timeout_s:.1f} s."))
+        self._emit(LogWarning(f"Expelling {names}: no answer for {self._context.patience_s:.1f} s."))
         for member in late:
             self._emit(Expel(member))
 
     def _tell_standing(self, state: GroupState) -> None:
-        standing = SetStanding(state.admitted, running=bool(state.active or state.proposal))
+        admitted = state.admitted
+        zones = frozendict((each, zone) for each in admitted if (zone := state.announced[each].member.zone))
+        standing = SetStanding(admitted, running=bool(state.active or state.proposal), zones=zones)
         if standing != self._standing:
             self._standing = standing
             self._emit(standing)

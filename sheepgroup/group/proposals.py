@@ -40,7 +40,7 @@ def must_renew(state: GroupState) -> bool:
     )
     return (
         state.outdated
-        or lease_s < state.active.record.lease_s  # So a cold start does not wait out an obsolete lease.
+        or lease_s != state.active.record.lease_s  # A cold start waits out what the last record says.
         or not state.locks.tokens_left
         or bool(record_builder.due_removals(state))
         or state.marks != state.active.record.draining

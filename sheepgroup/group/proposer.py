@@ -11,8 +11,9 @@ from sheepgroup.group.context import Context
 from sheepgroup.group.effects import Answer
 from sheepgroup.group.gather import Gathering, History, follows, gather
 from sheepgroup.group.hint import unserved_hint
+from sheepgroup.group.lock_messages import LeaseOver
 from sheepgroup.group.log import tip_of
-from sheepgroup.group.messages import Hello, LeaseOver, Overdue, ProposerMessage, StartOrder
+from sheepgroup.group.messages import Hello, Overdue, ProposerMessage, StartOrder
 from sheepgroup.group.participant import Participant
 from sheepgroup.group.records import Member
 from sheepgroup.group.state import GroupState
@@ -102,6 +103,7 @@ class Proposer:
             context.last_known_epoch is not None,
             context.absence_reason,
             unserved_hint(context.recall(), context.log),
+            context.timeout_s(),
         )
 
     def _leases_over(self, now: float) -> list[ProposerMessage]:
@@ -187,7 +189,7 @@ class Proposer:
         The timeout is counted as two halves. With one deadline, a node that was itself paused would wake up
         past it and expel others before they had a chance to answer.
         """
-        half_s, progress = self._context.timeout_s / 2, (state.progress, self._participant.welcome_parts)
+        half_s, progress = self._context.patience_s / 2, (state.progress, self._participant.welcome_parts)
         if not state.awaited:
             self._overdue_at = math.inf
         elif progress != self._watched_progress:

@@ -8,10 +8,19 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
-from sheepgroup.group.effects import Effect, LockOutcome, SessionReply
+from sheepgroup.group.context import Context
+from sheepgroup.group.lock_messages import (
+    Acquire,
+    Break,
+    LeaseOver,
+    LockMessage,
+    LockOutcome,
+    Release,
+    SessionReply,
+)
 from sheepgroup.group.locks import Claim, LockTable
-from sheepgroup.group.messages import Acquire, Release
 from sheepgroup.group.records import NAMES_IN_A_LINE, list_names
+from sheepgroup.group.state import GroupState
 from sheepgroup.limits import MAX_LOCK_REQUESTS_PER_NODE
 
 
@@ -40,8 +49,12 @@ class _Request(Struct, eq=False):
 
 
 class Sessions:
-    def __init__(self, effects: list[Effect], send: Callable[[Acquire | Release], None]) -> None:
-        self._effects = effects
+    def __init__(self, context: Context, send: Callable[[LockMessage], None]) -> None:
+        self._context = context
+        self._effects = context.effects
+        self._me = b""
+        self._state: GroupState | None = None
+        self._stopping = False
         self._send = send
         self._sessions: dict[int, _Session] = {}
         self._requests: dict[bytes, _Request] = {}
@@ -70,18 +83,22 @@ class Sessions:
             if not request.held:
                 self._end(request)
 
-    def renew(self, session_id: int, now: float, node_lease_until: float) -> float:
+    def renew(self, session_id: int, now: float, confirmed_at: float) -> float:
         """For how long the session's locks are safe."""
+        self.tick(now, self._me, self._state)  # Expire locks first, so that a late renewal cannot revive one.
+        member = self._state is not None and not self._stopping
+        node_lease_until = confirmed_at + self._context.lease_s() if member else -math.inf
         session = self._sessions[session_id]
         session.lease_until = max(session.lease_until, node_lease_until)
         return max(0.0, node_lease_until - now)
 
-    def acquire(
-        self, session_id: int, request_id: int, owner: Incarnation, wanted: Acquire, wait_until: float
-    ) -> None:
+    def acquire(self, session_id: int, request_id: int, wanted: Acquire, wait_until: float) -> None:
         session = self._sessions[session_id]
-        claim = owner + next(self._serials).to_bytes(8)
+        claim = self._me + next(self._serials).to_bytes(8)
         request = _Request(session, request_id, wanted.name, claim, wait_until)
+        if not self._state or self._stopping:
+            self._tell(request, LockOutcome.UNAVAILABLE, "This node is not a member of a running cluster.")
+            return
         if len(self._requests) >= MAX_LOCK_REQUESTS_PER_NODE:
             reason = (
                 f"This node has {MAX_LOCK_REQUESTS_PER_NODE} locks held or waited for, which is the limit."
@@ -95,6 +112,32 @@ class Sessions:
         if request := self._sessions[session_id].requests.get(request_id):
             self._end(request)
         self._effects.append(SessionReply(session_id, request_id, LockOutcome.RELEASED))
+
+    def apply(self, now: float, state: GroupState, sender: Incarnation, message: LockMessage) -> bool:
+        """Applies a message from an active member, and says whether the proposer must look at the state."""
+        table, time_ms = state.locks, self._context.time_ms()
+        match message:
+            case Acquire():
+                hello = state.announced[sender]
+                table.acquire(message, sender, hello.member.name, hello.lease_s, time_ms)
+                self.queued(message.claim)
+            case Release():
+                table.release(message.name, message.claim, time_ms)
+            case Break():
+                for claim in table.mark_broken(message):
+                    self.revoke(claim.id, f"It was broken by {message.ordered_by or 'an operator'}.")
+            case LeaseOver():
+                table.lease_over(message.owner, time_ms)
+        return not table.tokens_left
+
+    def pass_on_grants(self, state: GroupState) -> None:
+        for claim in state.locks.granted:
+            self.granted(claim)
+        state.locks.granted.clear()
+
+    def stopping(self, reason: str, *, whole_cluster: bool) -> None:
+        self._stopping = True
+        self.revoke_all(reason)
 
     def queued(self, claim: bytes) -> None:
         """Starts the deadline once the request is in the table, so that a wait of 0 gets one try."""
@@ -123,15 +166,18 @@ class Sessions:
         for claim in list(self._requests):
             self.revoke(claim, reason)
 
-    def forget_all(self, reason: str) -> None:
+    def participation_ended(self, reason: str) -> None:
         """Drops every request when the node has left. The group keeps the locks until its lease ends."""
         self.revoke_all(reason)
         for request in self._requests.values():
             request.session.requests.clear()
         self._requests.clear()
         self._alarms.clear()
+        self._state = None
 
-    def tick(self, now: float, table: LockTable) -> None:
+    def tick(self, now: float, me: Incarnation, state: GroupState | None) -> None:
+        """`state` is given only while this node is an active member."""
+        self._me, self._state = me, state
         while self._alarms and self._alarms[0][0] <= now:
             if not (request := self._requests.get(heapq.heappop(self._alarms)[1])):
                 continue
@@ -141,7 +187,11 @@ class Sessions:
             if request.held:
                 self.revoke(request.claim, "The session did not renew its lease in time.")
             else:
-                self._tell(request, LockOutcome.TIMED_OUT, _why_waiting(request, table))
+                self._tell(
+                    request,
+                    LockOutcome.TIMED_OUT,
+                    _why_waiting(request, state.locks if state else LockTable()),
+                )
             self._end(request)
 
     def _set_alarm(self, request: _Request) -> None:

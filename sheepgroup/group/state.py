@@ -287,7 +287,7 @@ def _departure(hello: Hello, how: Departure, leave_reason: str) -> Change:
     detail = {
         Departure.GOODBYE: "said goodbye",
         Departure.GONE: "process gone",
-        Departure.SILENT: f"silent for {hello.lease_s:.1f} s",
+        Departure.SILENT: f"silent for {hello.timeout_s:.1f} s",
         Departure.EXPELLED: "expelled for not answering",
     }[how]
     return Change(hello.member.id, hello.member.name, how.value, leave_reason or detail)

@@ -227,6 +227,7 @@ class Epoch(_message.Message):
     HASH_FIELD_NUMBER: _builtins.int
     PARENT_HASH_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
     term: _builtins.int
     """The record's position in the log, from 1. Fence with (forced_starts, term), compared in that order."""
     epoch: _builtins.int
@@ -257,6 +258,10 @@ class Epoch(_message.Message):
         is away stays in this list.
         """
 
+    @_builtins.property
+    def set_aside(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
+        """Sick nodes that are kept out until they are well, each with the reason as its detail."""
+
     def __init__(
         self,
         *,
@@ -274,10 +279,11 @@ class Epoch(_message.Message):
         hash: _builtins.bytes = ...,
         parent_hash: _builtins.bytes = ...,
         draining: _abc.Iterable[_builtins.str] | None = ...,
+        set_aside: _abc.Iterable[Global___Change] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "changes", b"changes", "cluster_id", b"cluster_id", "copies", b"copies", "draining", b"draining", "epoch", b"epoch", "forced_starts", b"forced_starts", "hash", b"hash", "members", b"members", "ordered_by", b"ordered_by", "parent_hash", b"parent_hash", "start", b"start", "term", b"term", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "changes", b"changes", "cluster_id", b"cluster_id", "copies", b"copies", "draining", b"draining", "epoch", b"epoch", "forced_starts", b"forced_starts", "hash", b"hash", "members", b"members", "ordered_by", b"ordered_by", "parent_hash", b"parent_hash", "set_aside", b"set_aside", "start", b"start", "term", b"term", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import math
 
-from sheepgroup.group.effects import LockOutcome, SessionReply
+from sheepgroup.group.lock_messages import Acquire, LockOutcome, SessionReply
 from simulators.group.checkers import Hold
 from simulators.group.host import Process
 
@@ -24,7 +24,9 @@ class LockClient:
         self._process.call(self._process.step, self._acquire, wait_s)
 
     def _acquire(self, now: float, wait_s: float) -> None:
-        self._node.acquire(self._session, 0, self._lock, self._shared, self._name, now + wait_s)
+        self._node.sessions.acquire(
+            self._session, 0, Acquire(self._lock, b"", self._shared, self._name), now + wait_s
+        )
 
     def _renew(self) -> None:
         if not self.finished:
@@ -33,7 +35,9 @@ class LockClient:
 
     def _ask_for_lease(self, now: float) -> None:
         process = self._process
-        valid_s = self._node.renew(now, self._session, process.port.lease_until() + process.clock_offset_s)
+        valid_s = self._node.sessions.renew(
+            self._session, now, process.port.confirmed_at() + process.clock_offset_s
+        )
         # The reply travels behind whatever the node has to tell first.
         self._world.after(0, process.call, self._renewed, self._world.now + valid_s - 1e-9)
 

@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from sheepgroup.disk.epoch_log import EpochLog
-from sheepgroup.driver import Event, Incarnation
+from sheepgroup.driver import DEFAULT_PATIENCE_S, Event, Incarnation
 from sheepgroup.errors import Damaged
 from sheepgroup.group import effects
 from sheepgroup.group.context import Context
+from sheepgroup.group.lock_messages import SessionReply
+from sheepgroup.group.locks import lock_lease_s
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Member, Record, StorageKind
@@ -33,7 +35,14 @@ class Port(Protocol):
     @property
     def lease_s(self) -> float: ...
 
+    @property
+    def timeout_s(self) -> float: ...
+
     def lease_until(self) -> float: ...
+
+    def confirmed_at(self) -> float: ...
+
+    def set_zones(self, zones: Mapping[Incarnation, str]) -> None: ...
 
     def join(self, incarnation: Incarnation) -> None: ...
 
@@ -96,7 +105,9 @@ class Site:
 class Machine:
     def __init__(self, site: Site, number: int, timeout_s: float) -> None:
         self.site, self.number, self.timeout_s = site, number, timeout_s
-        self.name = f"n{number}"
+        self.name, self.zone = f"n{number}", ""
+        self.adaptive = False
+        """Whether its timeout is the driver's default, and not one that was given."""
         self.process: Process | None = None
         self.refused = False
         self.wall_clock_offset_s = 1.8e9
@@ -139,7 +150,7 @@ class Process:
         self.machine, self.site, self.world = machine, machine.site, machine.site.world
         self.name, self.timeout_s, self.directory = machine.name, machine.timeout_s, machine.directory
         self.alive, self.paused = True, False
-        self.sessions: dict[int, Callable[[effects.SessionReply], None]] = {}
+        self.sessions: dict[int, Callable[[SessionReply], None]] = {}
         self.clock_offset_s = self.world.random.random() * 1e4
         """No two processes share a monotonic clock."""
         self._deferred: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
@@ -150,11 +161,18 @@ class Process:
         self.log = EpochLog(self.directory.file, self.name, self.directory.tail_file)
         self.log.make_durable()
         self.site.history.reopened(self.name, self.directory, self.log.served_term)
-        member = Member(self.directory.node_id, self.name, "", 1.0, f"{self.name}:7000", "")
+        member = Member(self.directory.node_id, self.name, machine.zone, 1.0, f"{self.name}:7000", "")
         chance = self.world.random
+        patience_s = max(self.timeout_s, DEFAULT_PATIENCE_S) if machine.adaptive else self.timeout_s
         self.node = Node(
             Context(
-                member, self.log, self.timeout_s, chance.randbytes, self._time_ms, lambda: self.port.lease_s
+                member,
+                self.log,
+                patience_s,
+                chance.randbytes,
+                self._time_ms,
+                self._lock_lease_s,
+                lambda: self.port.timeout_s,
             )
         )
         self.port: Port = self.site.network.attach(self)
@@ -225,6 +243,9 @@ class Process:
         self.alive, self.paused, self.machine.process = False, False, None
         self.port.process_changed()
 
+    def _lock_lease_s(self) -> float:
+        return lock_lease_s(self.port.timeout_s) if self.machine.adaptive else self.port.lease_s
+
     def _time_ms(self) -> int:
         return int((self.world.now + self.machine.wall_clock_offset_s) * 1000)
 
@@ -240,6 +261,7 @@ class Process:
             case effects.WriteLog():
                 self._begin_store(effect.write)
             case effects.SetStanding():
+                self.port.set_zones(effect.zones)
                 self.port.set_standing(effect.admitted, effect.running)
             case effects.Remember():
                 self.port.remember(effect.hint)
@@ -262,7 +284,7 @@ class Process:
                 for payload in effect.payloads:
                     self._notes_in_term += 1
                     self.site.history.note(self.name, self.directory, self._notes_in_term, payload)
-            case effects.SessionReply():
+            case SessionReply():
                 self.sessions[effect.session](effect)
             case effects.LogWarning():
                 self.world.note("%s says: %s", self.name, effect.text)

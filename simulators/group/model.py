@@ -299,10 +299,20 @@ class ModelPort:
     def lease_s(self) -> float:
         return self._process.timeout_s
 
+    @property
+    def timeout_s(self) -> float:
+        return self._process.timeout_s
+
     def lease_until(self) -> float:
+        return self.confirmed_at() + self.lease_s
+
+    def confirmed_at(self) -> float:
         if not (endpoint := self._member()):
             return -math.inf
-        return min(self._world.now, endpoint.silent_since, endpoint.lease_limit) + self.lease_s
+        return min(self._world.now, endpoint.silent_since, endpoint.lease_limit)
+
+    def set_zones(self, zones: Mapping[Incarnation, str]) -> None:
+        """The model counts no votes."""
 
     def join(self, incarnation: Incarnation) -> None:
         network, machine = self._network, self._process.machine

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from sheepgroup.group import messages
+from sheepgroup.group.lock_messages import Break
 from sheepgroup.group.status import status_report_of
 from simulators.group import operator
 from simulators.group.checkers import DRAINER
@@ -173,7 +174,7 @@ class Storm:
             )
 
     def _break_lock(self, process: Process) -> None:
-        operator.ask(process, messages.Break("a", "operator"))
+        operator.ask(process, Break("a", "operator"))
 
     def _notify(self, _: Process) -> None:
         for process in self._site.processes:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from sheepgroup.driver import Event, Incarnation, Message, View
 from sheepgroup.group import messages
+from sheepgroup.group.lock_messages import LockMessage
 
 
 def describe(reader: Incarnation, events: Sequence[Event]) -> Iterator[str]:
@@ -30,6 +31,6 @@ def _summary(message: messages.GroupMessage) -> str:
             return f"{kind}: term {entry.record.term} ({entry.hash[:2].hex()}) of {names}"
         case messages.Refuse():
             return f"{kind}: {_short([message.member])} {message.code}"
-        case messages.Acquire() | messages.Release() | messages.Break():
-            return f"{kind}: {message.name}"
+        case _ if isinstance(message, LockMessage):
+            return repr(message)
     return kind

@@ -51,7 +51,7 @@ class KnetNetwork:
 
     def attach(self, process: Process) -> KnetPort:
         self._machines = process.site.machines
-        timing = replace(self._timing, timeout_s=process.timeout_s, adaptive=False)
+        timing = replace(self._timing, timeout_s=process.timeout_s, adaptive=process.machine.adaptive)
         return KnetPort(self._model, process, timing)
 
     def partition(self, sides: Mapping[Machine, int]) -> None:

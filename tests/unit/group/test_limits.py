@@ -13,9 +13,10 @@ from sheepgroup.group import effects, participant, proposals
 from sheepgroup.group.context import Context
 from sheepgroup.group.gather import Gathering, History
 from sheepgroup.group.hint import hint_for
+from sheepgroup.group.lock_messages import Acquire
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Lock, LockTable
 from sheepgroup.group.log import LogWrite, Tip, tip_of
-from sheepgroup.group.messages import MESSAGES, Acquire, CatchUp, Hello, Proposal, Welcome
+from sheepgroup.group.messages import MESSAGES, CatchUp, Hello, Proposal, Welcome
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
 from sheepgroup.group.sessions import Sessions
@@ -135,7 +136,11 @@ def test_a_crowd_that_is_far_behind_gets_its_catch_ups_a_few_at_a_time():
 def test_a_joiners_time_to_answer_counts_from_the_end_of_a_long_welcome(monkeypatch):
     monkeypatch.setattr(participant, "WELCOME_PART_BYTES", 50)
     timeout_s, now = 3, 0
-    node = Node(Context(longest_member(0), log_of(), timeout_s, bytes, lambda: 0, lambda: timeout_s))
+    node = Node(
+        Context(
+            longest_member(0), log_of(), timeout_s, bytes, lambda: 0, lambda: timeout_s, lambda: timeout_s
+        )
+    )
     node.enter(now)
     me, joiner = node.participant.me, incarnation(1)
     stream = deque([View(1, (me,), (me,), {})])
@@ -211,14 +216,15 @@ def test_a_crowd_of_readers_is_granted_in_one_pass_over_the_queue():
 
 def test_telling_a_waiter_who_holds_the_lock_costs_the_same_for_any_crowd_of_holders():
     def time_out_behind(holders):
-        table, told = LockTable(tokens_left=1 << 20), []
+        state, me, sent = GroupState(locks=LockTable(tokens_left=1 << 20)), incarnation(1), []
         for claim in range(holders):
-            ask(table, "l", claim, 0, shared=True)
-        sent = []
-        sessions = Sessions(told, sent.append)
-        sessions.acquire(sessions.open(), 1, incarnation(1), Acquire("l", b"", False, ""), wait_until=0)
+            ask(state.locks, "l", claim, 0, shared=True)
+        context = Context(longest_member(0), log_of(), 3, bytes, lambda: 0, lambda: 3, lambda: 3)
+        sessions, told = Sessions(context, sent.append), context.effects
+        sessions.tick(0, me, state)
+        sessions.acquire(sessions.open(), 1, Acquire("l", b"", False, ""), wait_until=0)
         sessions.queued(sent[0].claim)
-        lines = lines_run(lambda: sessions.tick(1, table))
+        lines = lines_run(lambda: sessions.tick(1, me, state))
         assert told[0].reason.endswith(f"p7 through n and {holders - 8} more.")
         return lines
 
