@@ -42,5 +42,10 @@ class ViewChannel:
             self.lacking_config.remove(rank)
             self.output.send(self.members[rank].peer, self.config)
 
+    def note_holder(self, peer: PeerId, config: ViewConfig) -> None:
+        """A member that has sent us this view's configuration need not be sent it."""
+        if (config.group, config.view) == self.key and peer in self.ranks:
+            self.lacking_config.discard(self.ranks[peer])
+
     def names(self, ranks: Iterable[int]) -> str:
         return ", ".join(sorted(self.members[rank].name for rank in ranks))

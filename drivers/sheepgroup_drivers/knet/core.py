@@ -189,6 +189,7 @@ class Core:
                 self._on_hello(now, peer, packet)
             case ViewConfig() if membership:
                 membership.on_config(now, packet)
+                membership.view_state.channel.note_holder(peer, packet)
             case ViewConfig() if discovery and self._me in packet.members:
                 self._become_member(now, packet, discovery.requested_at)
             case ViewConfig() if discovery:
