@@ -86,6 +86,15 @@ def test_far_links_lengthen_the_timeout_until_leases_hold(size, delay_s):
     assert {machine.process.timeout_s for machine in nodes} == {DEFAULT_S}
 
 
+@pytest.mark.parametrize(("size", "victim"), [(3, 0), (10, 0), (10, 5)])
+def test_a_view_change_over_far_links_ends_no_lease(size, victim):
+    cluster, nodes = on_defaults(size, delay_s=0.08)
+    cluster.network.jitter = 0.1
+    cluster.run(6)
+    nodes[victim].kill()
+    assert never_lapses(cluster, rest := but(nodes, nodes[victim]), 3) and cluster.together(rest)
+
+
 @pytest.mark.parametrize("size", [3, 16])
 def test_links_with_80_ms_of_delay_and_2_percent_loss_cost_no_view_and_no_lease(size):
     def half_a_minute(world):

@@ -14,7 +14,7 @@ from sheepgroup_drivers.knet.ordered_log import OrderedLog
 from sheepgroup_drivers.knet.own_timeout import OwnTimeout
 from sheepgroup_drivers.knet.paxos import Acceptor
 from sheepgroup_drivers.knet.quorum import is_quorum
-from sheepgroup_drivers.knet.timing import LONG_AGO, NEVER
+from sheepgroup_drivers.knet.timing import NEVER
 
 _UNCONFIRMED_HEARTBEATS = 64
 
@@ -31,15 +31,12 @@ class Lease:
         self._echoes: dict[int, float] = {}
         self._counted: object = None
         self._is_quorum_alone = False
-        self.relayed_at = LONG_AGO
-        """The latest timestamp that a relay has confirmed."""
 
     def echo(self, rank: int, timestamp: float) -> None:
         self._echoes[rank] = timestamp
         self._counted = None
 
     def confirm(self, timestamp: float) -> None:
-        self.relayed_at = max(self.relayed_at, timestamp)
         self._renewed_at = max(self._renewed_at, timestamp)
 
     def renewed_at(self, now: float) -> float:

@@ -6,7 +6,8 @@ from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
 from sheepgroup_drivers.timeouts import AdaptiveTimeout
 
 _AGE_WINDOW_S = 5.0
-_AGE_MARGIN = 1.5
+# A lease must also last through a view change, in which nothing renews it.
+_AGE_MARGIN = 2.0
 
 
 class OwnTimeout:

@@ -87,8 +87,8 @@ class ViewState:
     def _set_pace(self, now: float) -> None:
         size, renewed_at = len(self.channel.members), self.lease.renewed_at(now)
         # The timeout must suit the usual way of renewal, and not the quicker one of asking everyone.
-        usual_at = self.lease.relayed_at if self.channel.relies_on_relays else renewed_at
-        self._timeout.note_renewal(now, usual_at)
+        if not self.channel.relies_on_relays:
+            self._timeout.note_renewal(now, renewed_at)
         self._timeout.update(now, size, renewed_at)
         shortest_s = min(self._timeout.seconds, self.detector.shortest_timeout_s())
         self.tick_s = self._timing.heartbeat_s(shortest_s, size)
@@ -102,6 +102,8 @@ class ViewState:
             case Heartbeat():
                 if self.heartbeater.receive(now, rank, packet):
                     self.review_at = now
+                if packet.confirmed is not None and self.channel.relies_on_relays:
+                    self._timeout.note_renewal(now, packet.confirmed)
             case Order():
                 self.log.on_order(packet)
             case Submit():
