@@ -95,3 +95,19 @@ def test_two_nodes_are_told_which_loss_stops_them_and_force_ends_the_wait(cluste
     with pytest.raises(Unavailable, match="1 of 2 votes"):
         cluster.client().notify(b"nobody")
     assert cluster.recover().info().members == [f"n{other}"]
+
+
+@pytest.mark.cluster(store=True)
+def test_two_zones_go_on_when_the_host_of_the_oldest_node_and_another_dies(cluster):
+    for number, zone in enumerate("aabc"):
+        cluster[number].args = ["--zone", zone]
+    cluster.start(0).start(1, 2, 3).format(copies=3).objects(2).put("key", b"before")
+    objects = cluster.kill(0, 1).wait_running().objects(2)
+    assert objects.get("key") == b"before"
+    objects.put("key", b"after")
+
+
+def test_a_group_with_relays_loses_both_and_then_a_silent_member(cluster):
+    cluster.start(0).format().start(1).start(*range(2, 11))
+    cluster.kill(0, 1).wait_running().freeze(10).wait_running().client().notify(b"eight are left")
+    assert cluster.thaw(10).wait_running().info().members == sorted(f"n{number}" for number in range(2, 11))
