@@ -82,7 +82,7 @@ def test_far_links_lengthen_the_timeout_until_leases_hold(size, delay_s):
     cluster.run(10)
     assert never_lapses(cluster, nodes, 10) and undisturbed(nodes)
     cluster.network.delay_s = 0.001
-    cluster.run(5)
+    cluster.run(10)
     assert {machine.process.timeout_s for machine in nodes} == {DEFAULT_S}
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from sheepgroup_drivers.knet.timing import LONG_AGO, Timing
 from sheepgroup_drivers.timeouts import AdaptiveTimeout
 
-_AGE_WINDOW_S = 5.0
+_AGE_SAMPLES = 15
 # A lease must also last through a view change, in which nothing renews it.
 _AGE_MARGIN = 2.0
 
@@ -16,8 +16,8 @@ class OwnTimeout:
         self.adaptive = AdaptiveTimeout(timing.timeout_s, timing.adaptive)
         self.seconds = self._before_s = timing.timeout_s
         self._changed_at = self._renewed_at = LONG_AGO
-        self._ages: deque[tuple[float, float]] = deque()
-        """For each recent renewal of the lease: when it was seen, and how old it was by then."""
+        self._ages: deque[float] = deque(maxlen=_AGE_SAMPLES)
+        """How old each recent renewal of the lease was when it was seen."""
 
     def begin(self, now: float, members: int) -> None:
         """A first view. The others allow a member its patience until they hear its timeout."""
@@ -29,8 +29,8 @@ class OwnTimeout:
         seconds = self.adaptive.seconds(now, members)
         # Over a far link a short lease is spent when it arrives. That drops nobody, so no false alarm would
         # ever lengthen it.
-        needed_s = min(self._patience_s, _AGE_MARGIN * self._ages[0][1]) if self._ages else 0.0
-        while seconds < needed_s:
+        median_age_s = sorted(self._ages)[(len(self._ages) - 1) // 2] if self._ages else 0.0
+        while seconds < min(self._patience_s, _AGE_MARGIN * median_age_s):
             seconds = min(self._patience_s, 2 * seconds)
         if seconds != self.seconds:
             self._before_s, self._changed_at, self.seconds = self.lease_s(renewed_at), now, seconds
@@ -40,12 +40,6 @@ class OwnTimeout:
         return self.seconds if renewed_at >= self._changed_at else self._before_s
 
     def note_renewal(self, now: float, renewed_at: float) -> None:
-        ages = self._ages
         if renewed_at > self._renewed_at:
             self._renewed_at = renewed_at
-            # Kept in rising order of age, so the first is the least.
-            while ages and ages[-1][1] >= now - renewed_at:
-                ages.pop()
-            ages.append((now, now - renewed_at))
-            while ages[0][0] < now - _AGE_WINDOW_S:
-                ages.popleft()
+            self._ages.append(now - renewed_at)
