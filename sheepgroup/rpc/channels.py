@@ -2,14 +2,17 @@
 
 import asyncio
 import os
-from typing import Any
+from functools import partial
+from typing import Any, cast
 from weakref import WeakSet
 
 import grpc
 
 from sheepgroup import errors
+from sheepgroup.hosts import is_loopback, look_up_number
 from sheepgroup.rpc.address import split_address
 from sheepgroup.rpc.credentials import SERVER_NAME, Credentials
+lazy from sheepgroup.rpc.named_channel import NamedChannel
 
 # gRPC's own resolver knows only DNS and /etc/hosts, and not the other sources in nsswitch.conf. It reads this
 # variable once, at the first channel or server of the process, and has no other way to choose.
@@ -55,14 +58,16 @@ _sharing_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
 def open_channel(address: str, credentials: Credentials, *, keepalive: bool = True) -> grpc.aio.Channel:
-    split_address(address)
+    host, _ = split_address(address)
     _share_the_poller(asyncio.get_running_loop())
     tls = grpc.ssl_channel_credentials(
         credentials.authorities, credentials.private_key, credentials.certificate
     )
-    return grpc.aio.secure_channel(
-        f"dns:///{address}", tls, (*_OPTIONS, *(KEEPALIVE_OPTIONS if keepalive else ()))
-    )
+    options = (*_OPTIONS, *(KEEPALIVE_OPTIONS if keepalive else ()))
+    connect = partial(grpc.aio.secure_channel, f"dns:///{address}", tls, options)
+    if look_up_number(host, 0) or is_loopback(host):
+        return connect()
+    return cast(grpc.aio.Channel, NamedChannel(host, connect))
 
 
 def _share_the_poller(loop: asyncio.AbstractEventLoop) -> None:

@@ -1,6 +1,7 @@
 """Nodes on machines of their own, with the names, addresses and firewalls that people have."""
 
 import socket
+import sys
 
 import pytest
 
@@ -52,6 +53,19 @@ def test_the_documented_ports_are_enough_and_a_closed_one_is_named(machines):
     network[1].rule("tcp dport 7100 drop")
     text = wait_until(lambda: troubles(cluster).get("storage-unreachable"), "the closed port to be named")
     assert f"{network[1].address}:7100" in text
+
+
+def test_a_closed_port_of_the_daemon_is_named(machines):
+    network, cluster = machines(2, store=False)
+    cluster.start(0, 1).format().shutdown()
+    network[1].rule("udp dport 7000 drop")
+    cluster.launch(0, 1)
+    wait_until(lambda: cluster[1].address in cluster.info(0).reason, "the UDP port to be named")
+    network[1].heal()
+    cluster.wait_running()
+    network[1].rule("tcp dport 7000 reject with tcp reset")
+    said = cluster.run("cluster", "info", "--node", cluster[1].address, status=1)
+    assert cluster[1].address in one_sentence(said)
 
 
 def test_a_name_that_the_hosts_file_maps_to_loopback_is_explained(machines):
@@ -121,6 +135,29 @@ def test_every_part_asks_the_systems_resolver(machines):
     assert "the name m9 does not resolve" in said
 
 
+LATE_NAME = """
+from sheepgroup import errors
+from sheepgroup.client import Client
+from sheepgroup.testing.cluster import wait_until
+
+with Client("m0:7000") as client:
+    try:
+        client.info()
+    except errors.Unavailable as error:
+        print(error, flush=True)
+    print(wait_until(client.info).node.name)
+"""
+
+
+def test_a_client_finds_a_name_that_comes_late(machines):
+    network, cluster = machines(1, store=False)
+    hosts = give_names(cluster, 0)
+    client = cluster.start(0).spawn("-c", LATE_NAME, program=[sys.executable])
+    assert "the name m0 does not resolve" in client.stdout.readline()
+    hosts.write_text(hosts_of(network))
+    assert client.communicate() == ("n0\n", "")
+
+
 @pytest.mark.parametrize(("wildcard", "on_ipv6"), [("0.0.0.0", False), ("[::]", True)])
 def test_only_the_ipv6_wildcard_answers_on_ipv6(machines, wildcard, on_ipv6):
     network, cluster = machines(1)
@@ -153,6 +190,15 @@ def test_the_store_may_have_an_interface_of_its_own(machines):
         host.rule("tcp dport 7100 drop", link=0)
     cluster.start(0, 1).format(copies=2)
     assert stores_and_reads(cluster, 0, 1)
+
+
+def test_an_address_that_goes_and_returns_is_logged(machines):
+    network, cluster = machines(1, store=False)
+    cluster.start(0).format()
+    network[0].remove_address()
+    cluster.wait_log(0, f"has lost the address {network[0].address}")
+    network[0].add_address()
+    cluster.wait_log(0, f"has the address {network[0].address} again").wait_running()
 
 
 @pytest.mark.parametrize("host", ["m2", "0.0.0.0"])
