@@ -263,6 +263,7 @@ def recover(force: bool, as_json: bool) -> None:
                 "epoch": recovery.started.epoch if force else None,
                 "kept": nodes_json(recovery.kept),
                 "left_out": nodes_json(recovery.left_out),
+                "later_epoch": recovery.later_epoch or None,
                 "running": nodes_json(recovery.running),
                 "data": _verdict(recovery.forecast)[0],
                 "unavailable_shards": recovery.forecast.unavailable_shards
@@ -292,6 +293,8 @@ def _say_dry_run(recovery: Recovery) -> None:
         verdict = f"{forecast.unavailable_shards} of {forecast.shards} shards would be unavailable."
     say_prose(f"{verdict} {forecast.reason}".strip(), "Data:", color)
     leaving = f"It would leave out {left_out}. " if left_out else ""
+    if recovery.later_epoch:
+        leaving += f"The driver remembers that the cluster ran on, up to epoch {recovery.later_epoch}. "
     say_prose(f"{leaving}Whatever was done after epoch {epoch} would be given up.", "Risk:", "yellow")
     say_prose(
         "The nodes that are left out, or left earlier, would count as heard: a replica that crashed "

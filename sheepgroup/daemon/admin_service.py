@@ -132,6 +132,7 @@ class AdminService(AdminServicer):
             )
         later = history.later.members if history.later else ()
         recovery = await probe.recovery(history.last, report.present, later)
+        recovery.later_epoch = history.later.epoch if history.later else 0
         if not request.force:
             recovery.forecast.CopyFrom(await self._forecast(history.last, report.present))
             return recovery

@@ -266,6 +266,9 @@ class Recovery(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     FORECAST_FIELD_NUMBER: _builtins.int
+    LATER_EPOCH_FIELD_NUMBER: _builtins.int
+    later_epoch: _builtins.int
+    """An epoch that ran after `last`, which only the driver remembers, and which is given up too; or 0."""
     @_builtins.property
     def last(self) -> _group_pb2.Epoch:
         """The epoch from which the cluster goes on."""
@@ -297,10 +300,11 @@ class Recovery(_message.Message):
         started: _group_pb2.Epoch | None = ...,
         running: _abc.Iterable[_group_pb2.Node] | None = ...,
         forecast: _group_pb2.Forecast | None = ...,
+        later_epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "last", b"last", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "kept", b"kept", "last", b"last", "left_out", b"left_out", "running", b"running", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "kept", b"kept", "last", b"last", "later_epoch", b"later_epoch", "left_out", b"left_out", "running", b"running", "started", b"started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

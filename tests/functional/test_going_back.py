@@ -73,7 +73,9 @@ def test_a_backup_and_a_node_that_had_left_wait_for_the_later_history(cluster):
 
 @pytest.mark.drivers("local")
 def test_a_forced_start_overrides_what_the_driver_remembers_for_good(cluster):
-    restored_beside_a_node_that_had_left(cluster).recover().crash()
+    told = restored_beside_a_node_that_had_left(cluster).run("cluster", "recover").stdout
+    assert "leave out n2" in told and "up to epoch 3" in told and "would be given up" in told
+    cluster.recover().crash()
     assert cluster.start(0, 1).info().status == "running"
 
 

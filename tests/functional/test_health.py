@@ -136,6 +136,8 @@ def test_a_storage_node_that_makes_no_reports_is_never_taken_for_recovered(stora
     cluster = storage.start(0, 1, reports_data=False).format(copies=1)
     assert troubles(cluster)[0][0] == "storage-unreported" and not cluster.client().can_stop("n1").can_stop
     assert "makes no reports" in cluster.run("cluster", "wait", "--recovered", status=1).stderr
+    with pytest.raises(WrongState, match="needs force"):
+        cluster.client().remove_node("n1")
     shown = json.loads(cluster.run("node", "remove", "n1", "--json", status=1).stdout)
     assert (shown["removed"], shown["lost_shards"]) == (False, None)
     assert list(cluster.client().retire_node("n1", force=True))[-1].stage == Retirement.STAGE_REMOVED

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sheepgroup.rpc.group_pb2 import STORAGE_KIND_UNREPORTED
 from sheepgroup.testing import needs
 from tests.functional.checks import back_up, exits_with, files_in
 
@@ -46,6 +47,8 @@ def test_the_later_comer_is_refused_either_way_and_an_upgrade_of_all_keeps_every
     assert files_in(cluster[2].dir) == files  # So it can go back to the old version.
 
     history = cluster.history()
+    for node in (node for epoch in history for node in epoch.members if node.store_address):
+        node.storage = STORAGE_KIND_UNREPORTED  # The released version does not send this field.
     cluster.shutdown()
     cluster[0].env = cluster[1].env = {}
     assert cluster.start(0, 1).history()[:-1] == history
