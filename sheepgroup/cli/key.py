@@ -11,7 +11,7 @@ from sheepgroup.cli.options import PATH, Duration, json_option
 from sheepgroup.cli.output import iso_time, say_json, say_prose, say_table
 from sheepgroup.errors import InvalidInput, SheepgroupError, WrongState
 from sheepgroup.rpc.credentials import Credentials, Role
-from sheepgroup.rpc.keys import derive, key_path, new_key, read_keys, write_keys
+from sheepgroup.rpc.keys import fingerprint, key_path, new_key, read_keys, write_keys
 
 _ROLL = "Copy the file to every node, and restart the nodes one at a time."
 
@@ -23,10 +23,6 @@ def key() -> None:
     These commands work on the file $SHEEPGROUP_KEY_FILE, by default ~/.config/sheepgroup/cluster.key, and
     ask no node. To rotate the key: add, use, drop.
     """
-
-
-def fingerprint(secret: bytes) -> str:
-    return derive(secret, "fingerprint")[:4].hex()
 
 
 def _find(keys: tuple[bytes, ...], wanted: str) -> bytes:

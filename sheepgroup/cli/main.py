@@ -20,6 +20,7 @@ _YOUNG_OBJECTS = 20_000
 """Collections at the default of 700 cost a command much, and find nothing in its imports."""
 _SUBCOMMANDS = {
     "serve": "sheepgroup.cli.serve:serve",
+    "doctor": "sheepgroup.cli.doctor:doctor",
     "dev": "sheepgroup.cli.dev:dev",
     "cluster": "sheepgroup.cli.cluster:cluster",
     "node": "sheepgroup.cli.node:node",

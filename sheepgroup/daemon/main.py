@@ -19,6 +19,7 @@ from sheepgroup.daemon.address_checks import loopback_host, wait_for_addresses, 
 from sheepgroup.daemon.addresses import Listener
 from sheepgroup.daemon.admin_service import AdminService
 from sheepgroup.daemon.attachment import StorageAttachment
+from sheepgroup.daemon.diagnostics_service import DiagnosticsService
 from sheepgroup.daemon.group_service import GroupService
 from sheepgroup.daemon.health_monitor import HealthMonitor
 from sheepgroup.daemon.reload import Reloader
@@ -76,7 +77,8 @@ async def run_daemon(
         if settings.metrics:
             serve_metrics(settings.metrics, runner, attachment, monitor)
         admin = AdminService(runner, attachment, monitor, credentials, settings.driver)
-        await add_services(servers, runner, GroupService(runner, attachment), admin)
+        diagnostics = DiagnosticsService.of_daemon(configuration, cluster_keys, runner)
+        await add_services(servers, runner, GroupService(runner, attachment), admin, diagnostics)
         log_as(runner.node.context.member.name)
         await runner.driver.open()
         _log_start(runner, settings, key_file if made_key else None)

@@ -1,4 +1,4 @@
-"""Puts the daemon's services on its servers: Group, Admin, and the standard health and reflection."""
+"""Puts the daemon's services on its servers: Group, Admin, Diagnostics, health and reflection."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,15 +10,17 @@ from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from sheepgroup.daemon.admin_service import AdminService
+from sheepgroup.daemon.diagnostics_service import DiagnosticsService
 from sheepgroup.daemon.group_service import GroupService
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.group.status import Status, StatusReport
-from sheepgroup.rpc import admin_pb2_grpc, group_pb2_grpc
+from sheepgroup.rpc import admin_pb2_grpc, diagnostics_pb2_grpc, group_pb2_grpc
 from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import Context, requires
 
 GROUP = "sheepgroup.v1.Group"
 ADMIN = "sheepgroup.v1.Admin"
+DIAGNOSTICS = "sheepgroup.v1.Diagnostics"
 
 
 class _Health(health_aio.HealthServicer):
@@ -35,13 +37,18 @@ class _Reflection(reflection.aio.ReflectionServicer):
 
 
 async def add_services(
-    servers: Sequence[grpc.aio.Server], runner: Runner, group: GroupService, admin: AdminService
+    servers: Sequence[grpc.aio.Server],
+    runner: Runner,
+    group: GroupService,
+    admin: AdminService,
+    diagnostics: DiagnosticsService,
 ) -> None:
     health = _Health()
-    described = _Reflection((GROUP, ADMIN, "grpc.health.v1.Health", reflection.SERVICE_NAME))
+    described = _Reflection((GROUP, ADMIN, DIAGNOSTICS, "grpc.health.v1.Health", reflection.SERVICE_NAME))
     for server in servers:
         group_pb2_grpc.add_GroupServicer_to_server(group, server)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
+        diagnostics_pb2_grpc.add_DiagnosticsServicer_to_server(diagnostics, server)
         health_pb2_grpc.add_HealthServicer_to_server(health, server)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(described, server)  # type: ignore[no-untyped-call]
     answers = health_pb2.HealthCheckResponse

@@ -69,7 +69,7 @@ def open_node(folder: Path, name: str | None) -> Iterator[tuple[Identity, EpochL
         make_folder(folder)
     with locked(folder):
         with explain_os_errors(folder):
-            if _is_blank(folder):
+            if is_blank(folder):
                 _create(folder, name)
             identity, version = _read_identity(folder)
             file = _open_log_file(folder, writable=True)
@@ -140,7 +140,7 @@ def open_tail_file(folder: Path, *, writable: bool = False) -> files.RealFile | 
 def reset_node(folder: Path) -> Path | None:
     """Leaves the directory blank, and returns the folder inside it that holds what was there, if anything."""
     with locked(folder), explain_os_errors(folder):
-        if _is_blank(folder):
+        if is_blank(folder):
             return None
         if not any((folder / name).is_file() for name in (IDENTITY_FILE, LOG_FILE)):
             read_identity(folder)  # Raises: this is not a node's directory.
@@ -164,7 +164,7 @@ def _content(folder: Path) -> set[str]:
     return {name for name in os.listdir(folder) if not name.startswith(ASIDE_PREFIX)} - _NOT_CONTENT
 
 
-def _is_blank(folder: Path) -> bool:
+def is_blank(folder: Path) -> bool:
     """Whether it is empty, or as an interrupted `_create` left it."""
     content, log = _content(folder), folder / LOG_FILE
     if content == {LOG_FILE} and log.stat().st_size == len(EMPTY_LOG):

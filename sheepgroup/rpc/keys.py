@@ -82,3 +82,7 @@ def ensure_keys(path: Path) -> bool:
 def derive(key: bytes, purpose: str) -> bytes:
     """A secret for one purpose, which tells nothing of the key or of its other secrets."""
     return hmac.digest(key, f"sheepgroup {purpose}".encode(), "sha256")
+
+
+def fingerprint(secret: bytes) -> str:
+    return derive(secret, "fingerprint")[:4].hex()

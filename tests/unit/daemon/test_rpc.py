@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 from sheepgroup.daemon.admin_service import AdminService
+from sheepgroup.daemon.diagnostics_service import DiagnosticsService
 from sheepgroup.daemon.group_service import GroupService
 from sheepgroup.errors import Denied
-from sheepgroup.rpc import admin_pb2, group_pb2, keys
+from sheepgroup.rpc import admin_pb2, diagnostics_pb2, group_pb2, keys
 from sheepgroup.rpc.credentials import Role
 
 
@@ -16,7 +17,10 @@ def test_the_committed_stubs_are_those_of_the_proto_files(tmp_path):
     assert fresh == {path.name: path.read_text() for path in Path("sheepgroup/rpc").glob("*_pb2*")}
 
 
-@pytest.mark.parametrize(("module", "servicer"), [(group_pb2, GroupService), (admin_pb2, AdminService)])
+@pytest.mark.parametrize(
+    ("module", "servicer"),
+    [(group_pb2, GroupService), (admin_pb2, AdminService), (diagnostics_pb2, DiagnosticsService)],
+)
 def test_every_call_checks_a_role(module, servicer):
     (service,) = module.DESCRIPTOR.services_by_name.values()
     unguarded = [

@@ -10,6 +10,7 @@ from math import inf
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import BadDriverSpec, Link
 from sheepgroup.hosts import Endpoint
+from sheepgroup.udp_echo import answer_echo
 from sheepgroup_drivers.knet.transport import wire
 from sheepgroup_drivers.knet.transport.address import format_address, parse_address
 from sheepgroup_drivers.knet.transport.events import (
@@ -40,6 +41,7 @@ class Transport:
         self.own_links = plan_links(options, self._host)
         self.addresses = tuple(format_address((link.host, port)) for link in self.own_links)
         self.id: PeerId = entropy(wire.PEER_ID_BYTES)
+        self._keys = keys
         self._keyring = Keyring(self.id, keys, entropy)
         self.notices = Notices()
         self._handshaker = Handshaker(self._keyring, self.addresses, self.notices)
@@ -137,6 +139,8 @@ class Transport:
             return
         peer = self._by_token.get(datagram[wire.TOKEN])
         if not (peer and peer.session):
+            if reply := answer_echo(self._keys, datagram):
+                self._context.transmits.append(Transmit(link, source, [reply]))
             return
         if packet := peer.session.open(link, datagram):
             self._on_packet(now, peer, link, *packet)

@@ -1,0 +1,1 @@
+"""`sheepgroup doctor`: `examine` gathers observations, and `judge` turns them into findings."""
