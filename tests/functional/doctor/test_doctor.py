@@ -180,6 +180,16 @@ def test_settings_come_from_the_environment_and_another_nodes_port_is_named(make
     assert "The node n0 runs there, from another directory" in taken
 
 
+def test_a_named_peer_is_checked_without_udp_and_a_key_that_was_not_loaded_is_named(make_cluster):
+    cluster = make_cluster("local", store=False).start(1)
+    keys.write_keys(cluster.key_file, (*keys.read_keys(cluster.key_file), keys.new_key()), replace=True)
+    report = doctor(cluster, 0, "--peer", cluster[1].address, status=0)
+    assert [len(texts(report, "ok", check)) for check in ("port-out", "port-in", "mtu")] == [1, 1, 1]
+    assert "as in a rotation" in texts(report, "ok", "key")[1]
+    [stale] = texts(doctor(cluster, 1, status=1), "problem")
+    assert "but the node runs with" in stale
+
+
 @pytest.mark.parametrize("wrong", [["--peer", "no port"], ["--driver", "knet:a..b:7000"]])
 def test_a_malformed_peer_is_refused_with_a_sentence(make_cluster, wrong):
     cluster = make_cluster("local")
