@@ -1,14 +1,18 @@
-"""Cold starts of many daemons on one ZooKeeper server."""
+"""Cold starts of many daemons on one ZooKeeper server, and the elections of an ensemble."""
 
 import os
 import statistics
 import sys
 import time
+from contextlib import closing
 from datetime import datetime
 
-from bench.harness import Bench, case, long_case
+from bench.harness import Bench, case, long_case, ms_since
+from sheepgroup.driver import DEFAULT_PATIENCE_S
 from sheepgroup.testing.cluster import Cluster, wait_until
 from sheepgroup.testing.cluster_host import process_stat
+from sheepgroup.testing.conformance.group import Group
+from sheepgroup.testing.zookeeper import ZooKeeperEnsemble
 
 HELD_AT_THE_GATE = """
 import os, signal
@@ -78,3 +82,26 @@ def zookeeper_128(bench: Bench) -> None:
         small = cold_starts(bench, 16, bench.size(3), target_ms=900)
         large = cold_starts(bench, 128, bench.size(2))
         bench.record("cold start: growth from 16 to 128 nodes", "zookeeper", [large / small], "times")
+
+
+@long_case
+def zookeeper_election(bench: Bench) -> None:
+    """From the kill of an ensemble's leader until three members hear each other again."""
+    if not bench.drivers("zookeeper"):
+        return
+    driver, samples = "sheepgroup_drivers.zookeeper.driver:ZooKeeperDriver", []
+    with (
+        bench.folder() as folder,
+        ZooKeeperEnsemble(folder) as ensemble,
+        closing(Group(folder, driver, f"{ensemble.address}/election", {}, DEFAULT_PATIENCE_S)) as group,
+    ):
+        members = group.form(3)
+        for _ in range(bench.size(10)):
+            leader = ensemble.start().leader()
+            group.gather(*members)
+            began = time.monotonic()
+            leader.kill()
+            group.quiesce(*members)
+            samples.append(ms_since(began))
+    bench.record("pause for an election", "zookeeper", samples, "ms")
+    bench.record("longest pause for an election", "zookeeper", [max(samples)], "ms")
