@@ -28,6 +28,7 @@ from sheepgroup_drivers.zookeeper.member import Member
 from sheepgroup_drivers.zookeeper.old_version import refuse_beside_old_nodes
 from sheepgroup_drivers.zookeeper.options import Target, ZooKeeperOptions
 from sheepgroup_drivers.zookeeper.records import JoinRequest, MemberInfo
+from sheepgroup_drivers.zookeeper.seal import UnknownKey
 from sheepgroup_drivers.zookeeper.session import DataLost, IncarnationEnded, LoginRefused, Session
 from sheepgroup_drivers.zookeeper.stream import Stream
 from sheepgroup_drivers.zookeeper.tree import Tree
@@ -263,7 +264,7 @@ class ZooKeeperDriver(Driver):
         if self._attempt is not attempt:
             return
         self._attempt = None
-        now = time.monotonic()
+        now, path = time.monotonic(), self._target.path
         if not attempt.member:
             self._retry_at = now + RETRY_S
         elif isinstance(cause, DataLost):
@@ -279,8 +280,14 @@ class ZooKeeperDriver(Driver):
             self.fail(cause)
         elif isinstance(cause, IncarnationEnded):
             self.fail(DriverError(str(cause)))
+        elif isinstance(cause, UnknownKey):
+            self.fail(
+                DriverError(
+                    f"This node lacks the cluster key that the group at {path} in ZooKeeper uses: copy the "
+                    "key file from another node."
+                )
+            )
         elif isinstance(cause, DecodeError):
-            path = self._target.path
             self.fail(
                 DriverError(
                     f"{path} in ZooKeeper holds data that this version cannot read: choose another path."

@@ -26,6 +26,10 @@ class Forged(DecodeError):
     """The data was not written at this place by a holder of a cluster key."""
 
 
+class UnknownKey(Forged):
+    """The data has the form of a seal, but under no key that this node has."""
+
+
 def _encrypt(cipher: AESGCM, plain: bytes, context: bytes) -> tuple[bytes, bytes]:
     nonce = os.urandom(_NONCE_BYTES)
     return nonce, cipher.encrypt(nonce, plain, context)
@@ -69,4 +73,4 @@ class Sealer:
             for wrapper in self._wrappers:
                 with suppress(InvalidTag):
                     return AESGCM(_decrypt(wrapper, header[start : start + _WRAPPED_BYTES], b""))
-        raise Forged("It is not sealed under any of this node's keys.")
+        raise UnknownKey("It is not sealed under any of this node's keys.")

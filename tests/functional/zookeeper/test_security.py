@@ -87,6 +87,16 @@ def test_a_node_that_slept_through_a_rotation_does_not_close_out_the_new_key(rig
     rig.gather(*nodes, rig.start(keys=(NEW_KEY,)))
 
 
+def test_a_node_with_only_a_key_that_is_not_in_use_yet_is_told_that_it_lacks_one(rig, monkeypatch):
+    monkeypatch.setattr(old_version, "PAUSE_S", 1000)
+    (old,) = rig.form(1)
+    rig.gather(old, both := rig.start(keys=(KEY, NEW_KEY)))
+    # The ACLs now admit the new key, but the next view is sealed under the old one alone.
+    rig.do(both.driver.close)
+    rig.gather(old)
+    assert "lacks the cluster key" in rig.start(keys=(NEW_KEY,)).wait_failure()
+
+
 def test_clusters_with_different_keys_share_a_server_and_a_parent(rig):
     first = rig.form(2, path=f"{rig.path}/clusters/første")
     second = rig.form(2, path=f"{rig.path}/clusters/second", keys=(NEW_KEY,))
