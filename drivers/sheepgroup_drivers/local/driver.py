@@ -1,5 +1,7 @@
 """`local:PATH`: the driver contract over the shared files in the folder PATH."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from sheepgroup.driver import (
 from sheepgroup_drivers.local.folder import Folder
 from sheepgroup_drivers.local.member import Member
 from sheepgroup_drivers.local.ring import MAX_KEYS
+from sheepgroup_drivers.timeouts import AdaptiveTimeout
 
 
 class LocalDriver(Driver):
@@ -30,6 +33,7 @@ class LocalDriver(Driver):
         if not 0 < len(settings.keys) <= MAX_KEYS:
             raise BadDriverSpec(f"The local driver takes 1 to {MAX_KEYS} keys, not {len(settings.keys)}.")
         self._folder = Folder(Path(settings.target).absolute())
+        self._timeout = AdaptiveTimeout(settings.timeout_s, settings.adaptive)
         self._member: Member | None = None
 
     async def open(self) -> None:
@@ -43,7 +47,9 @@ class LocalDriver(Driver):
             self._member.end()
 
     def join(self, incarnation: Incarnation) -> None:
-        self._member = Member(self._folder, self.settings, incarnation, self.deliver, self._failed)
+        self._member = Member(
+            self._folder, self.settings, self._timeout, incarnation, self.deliver, self._failed
+        )
 
     async def leave(self) -> None:
         if self._member:
@@ -65,6 +71,19 @@ class LocalDriver(Driver):
 
     def lease_until(self) -> float:
         return self._member.lease_until() if self._member else 0.0
+
+    @property
+    def lease_s(self) -> float:
+        return self.settings.patience_s
+
+    @property
+    def timeout_s(self) -> float:
+        if self._member and self._member.active:
+            return self._member.timeout_s
+        return self._timeout.seconds(time.monotonic(), members=1)
+
+    def confirmed_at(self) -> float:
+        return self._member.confirmed_at() if self._member else -math.inf
 
     def remember(self, hint: bytes) -> None:
         if self._member and self._member.active:

@@ -1,6 +1,7 @@
 """One incarnation: it joins, appends, reads the order log into events, and watches the others."""
 
 import asyncio
+import math
 import os
 import time
 from collections import deque
@@ -25,13 +26,15 @@ from sheepgroup_drivers.local.peers import Peers
 from sheepgroup_drivers.local.records import MAX_MEMBERS, Kind, Membership, Record
 from sheepgroup_drivers.local.ring import Ring
 from sheepgroup_drivers.local.ring_writer import BATCH, BATCH_BYTES, RingWriter
+from sheepgroup_drivers.timeouts import AdaptiveTimeout
 
-TICKS_PER_TIMEOUT = 8
+TICKS_PER_TIMEOUT = 10
 LONGEST_TICK_S = 1.0
 
 
 class _Dropped(Exception):
-    """Its text is the reason, for `Evicted`."""
+    def __init__(self, departure: Departure) -> None:
+        self.departure = departure
 
 
 class Member:
@@ -39,6 +42,7 @@ class Member:
         self,
         folder: Folder,
         settings: DriverSettings,
+        timeout: AdaptiveTimeout,
         me: Incarnation,
         deliver: Callable[[Sequence[Event]], None],
         fail: Callable[[Exception], None],
@@ -57,6 +61,8 @@ class Member:
         self._attached = self._joined = self._in_view = self._leaving = self._ended = False
         self._asked_for_room = False
         self._read_at = self._ticked_at = time.monotonic()
+        self._timeout = timeout
+        self.timeout_s = timeout.seconds(self._read_at, members=1)
         self._tick_s = 0.0
         self._timer: asyncio.Handle = self._loop.call_soon(self._tick)
         self._next_step: asyncio.Handle | None = None
@@ -65,9 +71,12 @@ class Member:
     def active(self) -> bool:
         return self._in_view and not self._leaving and not self._ended
 
-    def lease_until(self) -> float:
+    def confirmed_at(self) -> float:
         # This member was in the view when it last read the whole log, so any drop is later than that.
-        return self._read_at + self._settings.timeout_s if self.active else 0.0
+        return self._read_at if self.active else -math.inf
+
+    def lease_until(self) -> float:
+        return self._read_at + self.timeout_s if self.active else 0.0
 
     def send(self, payload: bytes) -> None:
         self._writer.queue.add(payload)
@@ -92,7 +101,7 @@ class Member:
     async def leave(self) -> None:
         self._leaving = True
         try:
-            async with asyncio.timeout(self._settings.timeout_s * 0.9):
+            async with asyncio.timeout(self._settings.patience_s * 0.9):
                 await self._hint_writer.flush()
                 self._step_soon()
                 await self._wait_until(lambda: False)
@@ -130,11 +139,14 @@ class Member:
         # If the tick is very late, this process was paused. That time must not count as others' silence.
         watched_s = min(now - self._ticked_at, 2 * self._tick_s)
         self._ticked_at = now
-        self._set_timer()
+        self._adapt_timing()
         self._step(watched_s)
 
-    def _set_timer(self) -> None:
-        shortest_s = self._peers.shortest_timeout_s(self._settings.timeout_s)
+    def _adapt_timing(self) -> None:
+        """Updates this member's timeout, and times the next tick by the shortest timeout in the group."""
+        members = len(self._log.membership.members) if self._attached else 1
+        self.timeout_s = self._timeout.seconds(time.monotonic(), members)
+        shortest_s = self._peers.shortest_timeout_s(self.timeout_s)
         self._tick_s = min(shortest_s / TICKS_PER_TIMEOUT, LONGEST_TICK_S)
         self._timer.cancel()
         self._timer = self._loop.call_at(self._ticked_at + self._tick_s, self._tick)
@@ -145,7 +157,7 @@ class Member:
         try:
             events = self._advance(watched_s)
         except (_Dropped, LogLost, FileNotFoundError) as why:
-            events = [Evicted(self._explain(why))]
+            events = [self._evicted(why.departure if isinstance(why, _Dropped) else None)]
             self.end()
         except (OSError, DriverError) as error:
             self.end()
@@ -156,12 +168,16 @@ class Member:
             self._in_view = True
             self._deliver(events)
 
-    def _explain(self, why: Exception) -> str:
-        reason = str(why) if isinstance(why, _Dropped) else f"It lost its place in {self._folder.path}."
-        paused_s = time.monotonic() - self._read_at
-        if paused_s > self._settings.timeout_s:
-            return f"{reason} This process was paused, or kept from running, for {paused_s:.1f} s."
-        return reason
+    def _evicted(self, departure: Departure | None) -> Evicted:
+        """`departure` is None if the log has gone before this member could read why it was dropped."""
+        reason = _REASONS[departure] if departure else f"It lost its place in {self._folder.path}."
+        now = time.monotonic()
+        paused_s = now - self._read_at
+        if paused_s > self.timeout_s:
+            reason += f" This process was paused, or kept from running, for {paused_s:.1f} s."
+        if departure is Departure.SILENT or (not departure and paused_s > self.timeout_s):
+            self._timeout.dropped(now, self._read_at)
+        return Evicted(reason)
 
     def _advance(self, watched_s: float | None) -> list[Event]:
         if not self._joined and (self._leaving or not self._try_to_join()):
@@ -193,7 +209,7 @@ class Member:
         resources.callback(os.close, self._fifo)
         self._loop.add_reader(self._fifo, self._on_wakeup)
         resources.callback(self._loop.remove_reader, self._fifo)
-        self._ring = Ring.create(folder.ring(me), me, self._settings.timeout_s, self._settings.keys)
+        self._ring = Ring.create(folder.ring(me), me, self.timeout_s, self._settings.keys)
         resources.callback(self._ring.close)
         self._log = self._open_log()
         resources.callback(self._log.close)
@@ -258,7 +274,7 @@ class Member:
         number = log.membership.number
         for position, record, view in log.read():
             if view and self._me in view.left:
-                raise _Dropped(_REASONS[view.left[self._me]])
+                raise _Dropped(view.left[self._me])
             if view and self._me in view.joined:
                 self._joined = True
             if self._joined and (
@@ -269,7 +285,7 @@ class Member:
         if self._joined and log.membership.number != number:
             self._peers.watch([member for member in log.membership.members if member != self._me])
             self._collector.view_changed = True
-            self._set_timer()
+            self._adapt_timing()
 
     def _publish(self) -> bool:
         appended = False
@@ -336,7 +352,8 @@ class Member:
         return events
 
     def _send_heartbeat(self) -> None:
-        self._ring.send_heartbeat(self._undelivered[0][0] if self._undelivered else self._log.position)
+        cursor = self._undelivered[0][0] if self._undelivered else self._log.position
+        self._ring.send_heartbeat(cursor, self.timeout_s)
 
     def _remove_files_if_unused(self) -> None:
         if not self._joined:

@@ -69,11 +69,15 @@ class Peers:
 
     def silent_after(self, watched_s: float) -> list[Incarnation]:
         """Counts `watched_s` more of silence, and returns those with no heartbeat for their own timeout."""
-        for peer in self._live.values():
+        silent = []
+        for member, peer in self._live.items():
+            timeout_s = peer.ring.timeout_s  # Read before the heartbeat, since it is written after it.
             heartbeat = peer.ring.heartbeat
             peer.silent_s = peer.silent_s + watched_s if heartbeat == peer.heartbeat else 0.0
             peer.heartbeat = heartbeat
-        return [member for member, peer in self._live.items() if peer.silent_s >= peer.ring.timeout_s]
+            if peer.silent_s >= timeout_s:
+                silent.append(member)
+        return silent
 
     def _connect(self, member: Incarnation) -> Ring | None:
         ring = self.ring_of(member)

@@ -1,4 +1,4 @@
-"""A member's shared memory, which only it writes: its read cursor, a heartbeat, and a ring of batches."""
+"""A member's shared memory, which only it writes: its read cursor, heartbeat and timeout, and its batches."""
 
 import hmac
 import mmap
@@ -18,7 +18,8 @@ _HEADER_BYTES = 4096
 _FILE_BYTES = _HEADER_BYTES + RING_BYTES
 _CURSOR, _HEARTBEAT = 0, 1
 _WORDS_BYTES = 16
-_SETTINGS = struct.Struct("<dI")
+_SETTINGS = struct.Struct("=dI")
+"""The owner's timeout, which it may change, and the number of its keys."""
 _MAC_BYTES = 32
 _MACS_AT = _WORDS_BYTES + _SETTINGS.size
 
@@ -32,8 +33,8 @@ class Ring:
         self._owner, self._memory = owner, memory
         # Aligned 64-bit words are stored and loaded atomically, so readers need no lock.
         self._words = memoryview(memory)[:_WORDS_BYTES].cast("Q")
-        self.timeout_s: float
-        self.timeout_s, self._key_count = _SETTINGS.unpack_from(memory, _WORDS_BYTES)
+        self._timeout = memoryview(memory)[_WORDS_BYTES : _WORDS_BYTES + 8].cast("d")
+        _, self._key_count = _SETTINGS.unpack_from(memory, _WORDS_BYTES)
 
     @staticmethod
     def create(path: Path, owner: Incarnation, timeout_s: float, keys: Sequence[bytes]) -> Ring:
@@ -59,6 +60,7 @@ class Ring:
 
     def close(self) -> None:
         self._words.release()
+        self._timeout.release()
         self._memory.close()
 
     def shares_keys_with(self, keys: Sequence[bytes]) -> bool:
@@ -77,9 +79,15 @@ class Ring:
     def heartbeat(self) -> int:
         return self._words[_HEARTBEAT]
 
-    def send_heartbeat(self, cursor: int) -> None:
+    @property
+    def timeout_s(self) -> float:
+        return self._timeout[0]
+
+    def send_heartbeat(self, cursor: int, timeout_s: float) -> None:
         self._words[_CURSOR] = cursor
         self._words[_HEARTBEAT] += 1
+        # Last, so that nobody judges the silence before this heartbeat by a timeout that has just shrunk.
+        self._timeout[0] = timeout_s
 
     def write(self, start: int, data: bytes) -> Span:
         at = _HEADER_BYTES + start % RING_BYTES

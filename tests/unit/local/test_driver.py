@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import math
 import multiprocessing
 import os
 import resource
@@ -10,7 +11,7 @@ from threading import Event
 
 import pytest
 
-from sheepgroup.driver import BadDriverSpec, DriverError, DriverSettings, Evicted, Message, View
+from sheepgroup.driver import BadDriverSpec, Departure, DriverError, DriverSettings, Evicted, Message, View
 from sheepgroup_drivers.local import hint, member
 from sheepgroup_drivers.local.driver import LocalDriver
 
@@ -18,9 +19,9 @@ OPEN = []
 
 
 class Peer:
-    def __init__(self, path, keys=(b"key",), timeout_s=60.0):
+    def __init__(self, path, keys=(b"key",), timeout_s=60.0, adaptive=False):
         self.events, self.errors = [], []
-        settings = DriverSettings(str(path), "n", "127.0.0.1", 1, keys, timeout_s)
+        settings = DriverSettings(str(path), "n", "127.0.0.1", 1, keys, timeout_s, adaptive=adaptive)
         self.driver = LocalDriver(settings, self.events.extend, self.errors.append)
         OPEN.append(self.driver)
 
@@ -228,6 +229,32 @@ async def test_deaths_at_one_moment_make_one_view(tmp_path):
         await peer.driver.close()
     await until(lambda: survivor.view.left)
     assert len(survivor.view.left) == 5
+
+
+@pytest.mark.parametrize(("adaptive", "next_timeout_s"), [(True, 0.2), (False, 0.1)])
+@on_a_loop
+async def test_a_false_alarm_lengthens_only_an_adaptive_timeout(tmp_path, adaptive, next_timeout_s):
+    judge = await Peer(tmp_path).join()
+    victim = await Peer(tmp_path, timeout_s=0.1, adaptive=adaptive).join()
+    assert victim.driver.lease_until() == victim.driver.confirmed_at() + 0.1
+    victim.driver._member._timer.cancel()  # As if it were paused.
+    await until(lambda: judge.view.left)
+    victim.driver.send(b"awake again")
+    await until(lambda: isinstance(victim.events[-1], Evicted))
+    assert list(judge.view.left.values()) == [Departure.SILENT]
+    assert victim.driver.confirmed_at() == -math.inf
+    assert victim.driver.timeout_s == next_timeout_s
+    assert victim.driver.lease_s == (3.0 if adaptive else 0.1)
+
+
+@on_a_loop
+async def test_the_others_see_an_adaptive_timeout_grow_and_shrink_with_the_group(tmp_path):
+    first = await Peer(tmp_path, timeout_s=1.4, adaptive=True).join()
+    others = [await Peer(tmp_path).join() for _ in range(16)]
+    ring = others[0].driver._member._peers.ring_of(first.view.members[0])
+    await until(lambda: ring.timeout_s == first.driver.timeout_s == 2.8)
+    await others[-1].driver.leave()
+    await until(lambda: ring.timeout_s == first.driver.timeout_s == 1.4)
 
 
 def sixteen_of_128(path):
