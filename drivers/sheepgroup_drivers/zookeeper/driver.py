@@ -21,6 +21,7 @@ from sheepgroup.driver import (
     Incarnation,
     Report,
 )
+from sheepgroup_drivers.timeouts import AdaptiveTimeout
 from sheepgroup_drivers.zookeeper.access import Access
 from sheepgroup_drivers.zookeeper.joining import join
 from sheepgroup_drivers.zookeeper.lease import Lease
@@ -79,7 +80,9 @@ class ZooKeeperDriver(Driver):
         self._attempt: _Attempt | None = None
         self._closing: set[asyncio.Future[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._timeout = AdaptiveTimeout(settings.timeout_s, settings.adaptive)
         self._lease_s = settings.timeout_s
+        self._timeout_notice = ""
         self._has_joined = False
         self._refused_logins = 0
         self._probe_exempt_until = 0.0
@@ -121,7 +124,8 @@ class ZooKeeperDriver(Driver):
             return
         attempt.stop(None)
         try:
-            await asyncio.wait([attempt.task], timeout=0.9 * self.settings.timeout_s if attempt.member else 0)
+            wait_s = 0.9 * self.settings.patience_s if attempt.member else 0
+            await asyncio.wait([attempt.task], timeout=wait_s)
         finally:
             attempt.task.cancel()
 
@@ -145,6 +149,10 @@ class ZooKeeperDriver(Driver):
     def lease_s(self) -> float:
         return self._lease_s
 
+    def confirmed_at(self) -> float:
+        member = self._member()
+        return member.confirmed_at if member else -math.inf
+
     def remember(self, hint: bytes) -> None:
         if member := self._member():
             member.hint.write_soon(hint)
@@ -160,8 +168,8 @@ class ZooKeeperDriver(Driver):
     def report(self) -> Report:
         member = self._member()
         notices = member.detector.notices() if member else []
-        if self._lease_s != self.settings.timeout_s:
-            notices.append(self._timeout_notice())
+        if self._timeout_notice:
+            notices.append(self._timeout_notice)
         if member and member.stream.view.infos[member.stream.rank].probe_exempt:
             notices.append(
                 "This node was taken for dead while it ran, so its death would now take the timeout to show: "
@@ -183,7 +191,7 @@ class ZooKeeperDriver(Driver):
         session = None
         try:
             session = Session(
-                self._target, self._access, self.settings.timeout_s, self._client_arguments, self._on_trouble
+                self._target, self._access, self.settings.patience_s, self._client_arguments, self._on_trouble
             )
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(session.watch_for_end())
@@ -207,9 +215,8 @@ class ZooKeeperDriver(Driver):
 
     async def _join_and_run(self, attempt: _Attempt, tree: Tree, lease: Lease) -> None:
         settings = self.settings
-        if lease.length_s != self._lease_s:
-            self._lease_s = lease.length_s
-            log.warning("%s", self._timeout_notice())
+        await refuse_beside_old_nodes(tree, settings.name)
+        await self._choose_timeout(tree, lease)
         probe_exempt = time.monotonic() < self._probe_exempt_until
         info = MemberInfo(
             attempt.incarnation,
@@ -221,7 +228,6 @@ class ZooKeeperDriver(Driver):
             probe_exempt,
             self._access.key_ids[0],
         )
-        await refuse_beside_old_nodes(tree, settings.name)
         request = JoinRequest(info, not self._has_joined, self._broken_group, self._last_view)
         view, position = await join(tree, request)
         self._has_joined, self._refused_logins, self._broken_group = True, 0, b""
@@ -237,11 +243,18 @@ class ZooKeeperDriver(Driver):
         finally:
             self._last_view = stream.view.group, stream.view.number
 
-    def _timeout_notice(self) -> str:
-        return (
-            f"ZooKeeper has changed the timeout from {self.settings.timeout_s:g} s to {self._lease_s:g} s, "
-            "which is now in use: see minSessionTimeout and maxSessionTimeout in its zoo.cfg."
-        )
+    async def _choose_timeout(self, tree: Tree, lease: Lease) -> None:
+        """Fixes the length of the lease, which is also how long this incarnation may be silent."""
+        wanted_s = self.settings.timeout_s
+        if self.settings.adaptive:
+            members = max(await tree.count_members(), len(self.settings.known_peers) + 1)
+            wanted_s = self._timeout.seconds(time.monotonic(), members)
+            lease.length_s = min(wanted_s, lease.session_s)
+        self._lease_s = lease.length_s
+        notice = "" if lease.length_s == wanted_s else _timeout_notice(wanted_s, lease.length_s)
+        if notice and notice != self._timeout_notice:
+            log.warning("%s", notice)
+        self._timeout_notice = notice
 
     def _on_trouble(self, trouble: str, settings_are_wrong: bool) -> None:
         if settings_are_wrong and not self._has_joined and self._attempt:
@@ -273,6 +286,8 @@ class ZooKeeperDriver(Driver):
             self._probe_exempt_until = now + PROBE_EXEMPT_S
         if attempt.member and attempt.member.stream.departure:
             self._back_off(now)
+        if attempt.member and attempt.member.was_silent(now):
+            self._timeout.dropped(now, attempt.member.lease.sent_at)
         self._refused_logins += isinstance(cause, LoginRefused)
         if isinstance(cause, IncarnationEnded) and self._refused_logins < LOGIN_TRIES:
             self.deliver([Evicted(str(cause))])
@@ -296,6 +311,13 @@ class ZooKeeperDriver(Driver):
         else:
             log.error("The ZooKeeper driver has failed.", exc_info=cause)
             self.fail(DriverError(f"The ZooKeeper driver has failed: {cause!r}."))
+
+
+def _timeout_notice(wanted_s: float, granted_s: float) -> str:
+    return (
+        f"ZooKeeper has changed the timeout from {wanted_s:g} s to {granted_s:g} s, which is now in use: "
+        "see minSessionTimeout and maxSessionTimeout in its zoo.cfg."
+    )
 
 
 def _barrier_trouble(stream: Stream) -> str:

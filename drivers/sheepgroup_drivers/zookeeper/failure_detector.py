@@ -97,7 +97,7 @@ class FailureDetector:
 
     async def _watch_writes(self, watched: MemberInfo) -> None:
         """Suspects a member that stops writing: kazoo's thread keeps a stuck daemon's session alive."""
-        version = None
+        version, self._lease.watched_length_s = None, watched.lease_s
         await asyncio.sleep(DEFER_S)
         # Its previous watcher may have been stuck too, so it may already have been silent for a lease.
         wrote_at = asked_at = time.monotonic() - watched.lease_s
@@ -117,7 +117,7 @@ class FailureDetector:
             await asyncio.sleep(min(remaining_s, watched.lease_s / 2))
 
     async def _watch_port(self, watched: MemberInfo) -> None:
-        reached, monitor = False, PortMonitor(watched.host, watched.port, self._lease.length_s)
+        reached, monitor = False, PortMonitor(watched.host, watched.port, self._lease.session_s)
         while self._may_probe(watched):
             answer = await monitor.wait()
             if answer is False and reached:

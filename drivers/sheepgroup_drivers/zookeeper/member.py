@@ -1,6 +1,7 @@
 """One incarnation, from its first view on: the tasks that it runs, and what passes between them."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -51,13 +52,22 @@ class Member:
         self._progress = asyncio.Event()
         self._reader = Reader(tree, stream, lease, self._on_read)
         self._writer = Writer(tree, stream, self._reader, lease)
-        self._trimmer = Trimmer(tree, stream, self._reader, lease.length_s)
+        self._trimmer = Trimmer(tree, stream, self._reader, lease.session_s)
         self.hint = HintWriter(tree, stream.member, hint, self._progress.set)
         self.detector = FailureDetector(tree, stream, self._reader, lease)
 
     @property
     def lease_until(self) -> float:
         return 0.0 if self.stream.barrier.awaited else self.lease.until
+
+    @property
+    def confirmed_at(self) -> float:
+        return -math.inf if self.stream.barrier.awaited else self.lease.confirmed_at
+
+    def was_silent(self, now: float) -> bool:
+        """Whether silence has ended this incarnation. A member does not always get to read why it is out."""
+        departure = self.stream.departure
+        return departure is Departure.SILENT if departure else self.lease.has_lapsed(now)
 
     async def run(self) -> None:
         self._tree.session.verify = self._verify

@@ -147,6 +147,11 @@ class Tree:
         # The server counts both creations and deletions in cversion.
         return position_of(segment, (stat.cversion + stat.numChildren) // 2) if stat else None
 
+    async def count_members(self) -> int:
+        """How many the newest view has, dead or alive."""
+        stat = await self.session.stat(self.layout.members)
+        return stat.numChildren if stat else 0
+
     async def floor(self, watch: Wakeup | None = None) -> Position:
         znode = await self.session.get(self.layout.queue, watch)
         return FLOOR.decode(znode.data) if znode and znode.data else 0

@@ -13,9 +13,9 @@ SEGMENT_ENTRIES = 1 << 16
 
 
 class Trimmer:
-    def __init__(self, tree: Tree, stream: Stream, reader: Reader, lease_s: float) -> None:
+    def __init__(self, tree: Tree, stream: Stream, reader: Reader, idle_s: float) -> None:
         self._tree, self._stream, self._reader = tree, stream, reader
-        self._lease_s = lease_s
+        self._idle_s = idle_s
         self._floor: Position = 0
         self.wakeup = Wakeup()
 
@@ -31,7 +31,7 @@ class Trimmer:
         stream = self._stream
         while True:
             if not self.has_work:
-                await self.wakeup.wait(self._lease_s)
+                await self.wakeup.wait(self._idle_s)
             if stream.rank == 0 and self._segment_is_full():
                 await self._tree.end_segment(stream.member, segment_of(stream.position))
             if stream.rank == 0 and self._floor < self._reader.cursor:

@@ -12,7 +12,7 @@ from sheepgroup_drivers.zookeeper.tree import Tree
 
 
 def no_contact(lease: Lease) -> IncarnationEnded:
-    return IncarnationEnded(f"ZooKeeper has answered no write of this node for {2 * lease.length_s:g} s.")
+    return IncarnationEnded(f"ZooKeeper has answered no write of this node for {2 * lease.session_s:g} s.")
 
 
 class Writer:

@@ -134,6 +134,7 @@ class Rig:
         self.path = f"/rig-{uuid.uuid4().hex}"
         self.layout = Layout(f"{self.path}/{SEALED_FOLDER}")
         self.timeout_s = LONG_TIMEOUT_S
+        self.adaptive = False
         self.ports = Ports()
         self._nodes, self._listeners = [], []
         self._resources = ExitStack()
@@ -152,9 +153,10 @@ class Rig:
         target = (via or self.server.address) + (path or self.path)
         name, port = f"n{len(self._nodes)}", port or self.ports.reserve()
         options = options or ZooKeeperOptions()
-        node = Node(
-            self, DriverSettings(target, name, "127.0.0.1", port, keys, self.timeout_s, options=options)
+        settings = DriverSettings(
+            target, name, "127.0.0.1", port, keys, self.timeout_s, options=options, adaptive=self.adaptive
         )
+        node = Node(self, settings)
         self._nodes.append(node)
         self._listeners.append(node.listener)
         if listen:

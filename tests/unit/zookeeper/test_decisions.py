@@ -223,6 +223,22 @@ def test_a_seal_opens_with_any_shared_key_and_only_whole_and_in_its_place(monkey
             sealer.open(purpose, data)
 
 
+def test_a_lease_that_is_shorter_than_its_session_lapses_early_and_gives_up_no_sooner():
+    lease = Lease(3.0, 0.0)
+    lease.length_s = 1.5
+    lease.renew(1.0, 1.0, 0)
+    assert (lease.confirmed_at, lease.until, lease.give_up_at) == (1.0, 2.5, 7.0)
+    assert lease.has_lapsed(2.5)
+
+
+def test_an_outage_that_is_short_for_our_lease_is_not_the_silence_of_a_member_with_a_shorter_one():
+    lease = Lease(3.0, 0.0)
+    lease.watched_length_s = 1.5
+    lease.renew(0.0, 0.0, 0)
+    lease.renew(0.6, 1.4, 0)
+    assert lease.observed_s(since=-0.3, now=1.4) == 0.0
+
+
 def test_a_revoked_lease_is_not_renewed_by_a_write_that_was_under_way():
     lease = Lease(3.0, 0.0)
     lease.revoke()
