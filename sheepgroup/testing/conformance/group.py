@@ -80,7 +80,7 @@ class Member:
         self._trace.close()
 
     def _take(self, entry: trace.AnyEntry) -> None:
-        if isinstance(entry, trace.SawView | trace.SawMessages | trace.SawEviction):
+        if isinstance(entry, trace.Seen):
             require(not self.history.ended, f"{self.history} had an event after it left or was evicted.")
         match entry:
             case trace.Joining(incarnation):
@@ -100,6 +100,8 @@ class Member:
                 self.history.sent += fingerprints
             case trace.Lease():
                 self.history.leases.append(entry)
+            case trace.Confirmed(at):
+                self.history.confirmed_at = max(self.history.confirmed_at, at)
             case trace.Done():
                 self.done.append(entry)
             case trace.Failed(text):
@@ -115,6 +117,8 @@ class Group:
         self, folder: Path, driver: str, target: str, options: Mapping[str, Any], timeout_s: float
     ) -> None:
         self.timeout_s = timeout_s
+        self.default_timeouts = False
+        """Whether members start as with no `--timeout`, and not with `timeout_s`."""
         self.patience_s = PATIENCE_S
         self.everyone: list[Member] = []
         self._folder, self._driver, self._options = folder, driver, dict(options)
@@ -130,7 +134,7 @@ class Group:
             host=HOST,
             port=self._slots[slot],
             keys=tuple(keys),
-            timeout_s=timeout_s or self.timeout_s,
+            timeout_s=timeout_s or (None if self.default_timeouts else self.timeout_s),
             options=self._options,
             trace=str(self._folder / f"{len(self.everyone)}-n{slot}.trace"),
         )

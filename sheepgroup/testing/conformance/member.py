@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from sheepgroup.driver import (
+    DEFAULT_PATIENCE_S,
     INCARNATION_BYTES,
     Driver,
     DriverError,
@@ -24,6 +25,7 @@ from sheepgroup.driver import (
     View,
 )
 from sheepgroup.testing.conformance import trace
+from sheepgroup.testing.conformance.rules import CLOCK_SLACK_S
 from sheepgroup.testing.conformance.trace import fingerprint
 
 STANDING = b"standing "
@@ -37,12 +39,19 @@ class CommandRunner:
         self._serial = itertools.count()
         self._in_sync_method = self._in_view = self._leaving = False
         self._standing: tuple[frozenset[Incarnation], bool] | None = None
-        self._last_lease = 0.0
+        self._last_lease = self._last_confirmed = 0.0
         self._flood: asyncio.Task[None] | None = None
         driver_type: type[Driver] = pkgutil.resolve_name(setup.driver)
         options = msgspec.convert(setup.options, driver_type.options_type)
         settings = DriverSettings(
-            setup.target, setup.name, setup.host, setup.port, setup.keys, setup.timeout_s, options=options
+            setup.target,
+            setup.name,
+            setup.host,
+            setup.port,
+            setup.keys,
+            setup.timeout_s or driver_type.default_timeout_s,
+            options=options,
+            adaptive=setup.timeout_s is None and driver_type.default_timeout_s < DEFAULT_PATIENCE_S,
         )
         self.driver = driver_type(settings, self._deliver, self.fail)
 
@@ -97,6 +106,7 @@ class CommandRunner:
     async def watch_lease(self) -> None:
         while True:
             self._note_lease()
+            self._note_confirmation()
             await asyncio.sleep(LEASE_POLL_S)
 
     def _note_lease(self) -> None:
@@ -108,6 +118,22 @@ class CommandRunner:
         if self._in_view and until != self._last_lease and until > before:
             self._last_lease = until
             self.write(trace.Lease(until, now, self.driver.lease_s))
+
+    def _note_confirmation(self) -> None:
+        at, lease_s = self.driver.confirmed_at(), self.driver.lease_s
+        now = time.monotonic()
+        if self.driver.timeout_s > lease_s:
+            self.write(trace.Violation("Its timeout_s is longer than its lease_s."))
+        # Older values say nothing: the default `confirmed_at` gives one whenever there is no lease.
+        if at <= now - lease_s or self._leaving:
+            return
+        if at > now + CLOCK_SLACK_S:
+            self.write(trace.Violation("Its confirmed_at is in the future."))
+        elif not self._in_view:
+            self.write(trace.Violation("It has a confirmed_at outside a view."))
+        elif at != self._last_confirmed:
+            self._last_confirmed = at
+            self.write(trace.Confirmed(at))
 
     async def _keep_sending(self, size: int, pause_s: float) -> None:
         while True:

@@ -1,5 +1,6 @@
 """The rules of the driver contract that hold for every run, checked over all that every member saw."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class History:
     sent: list[int] = field(default_factory=list)
     received: defaultdict[Incarnation, list[int]] = field(default_factory=lambda: defaultdict(list))
     leases: list[Lease] = field(default_factory=list)
+    confirmed_at: float = -math.inf
     ended: bool = False
     eviction: str | None = None
 
@@ -142,4 +144,8 @@ def _check_leases(histories: Sequence[History], by_incarnation: dict[Incarnation
                         each.until <= delivered.at + each.longest_s + CLOCK_SLACK_S for each in dropped.leases
                     ),
                     f"The lease of {dropped} outlasted lease_s after {history} had dropped it.",
+                )
+                require(
+                    dropped.confirmed_at <= delivered.at + CLOCK_SLACK_S,
+                    f"The confirmed_at of {dropped} is after {history} had dropped it.",
                 )

@@ -142,6 +142,16 @@ class DriverConformance:
         )
         group.check()
 
+    def test_with_the_default_timeout_a_frozen_member_is_dropped_and_comes_back(self, group: Group) -> None:
+        group.default_timeouts = True
+        *others, victim = sorted(group.form(3), key=_rank)
+        _wait_lease(group, victim)
+        victim.freeze()
+        group.gather(*others)
+        victim.thaw()
+        group.gather(*others, victim)
+        group.check()
+
     def test_an_idle_member_keeps_its_place_and_its_lease(self, group: Group) -> None:
         members = group.form(3)
         view = members[0].history.view

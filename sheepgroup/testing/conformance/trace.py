@@ -18,7 +18,8 @@ class Setup(msgspec.Struct):
     host: str
     port: int
     keys: tuple[bytes, ...]
-    timeout_s: float
+    timeout_s: float | None
+    """None stands for no `--timeout`."""
     options: dict[str, Any]
     trace: str
 
@@ -58,6 +59,12 @@ class Lease(Entry):
     longest_s: float
 
 
+class Confirmed(Entry):
+    """A new value of `confirmed_at`."""
+
+    at: float
+
+
 class Done(Entry):
     """The oldest unfinished command has finished."""
 
@@ -77,7 +84,8 @@ class Violation(Entry):
     text: str
 
 
-AnyEntry = Joining | Leaving | SawView | SawMessages | SawEviction | Sent | Lease | Done | Failed | Violation
+Seen = SawView | SawMessages | SawEviction
+AnyEntry = Joining | Leaving | Seen | Sent | Lease | Confirmed | Done | Failed | Violation
 
 
 def fingerprint(payload: bytes) -> int:

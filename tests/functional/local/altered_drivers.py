@@ -1,5 +1,7 @@
 """Variants of the local driver, for member processes to load."""
 
+import asyncio
+import math
 import os
 import pkgutil
 import signal
@@ -89,6 +91,28 @@ class SpeaksAfterEviction(Filtered):
 class EndlessLease(LocalDriver):
     def lease_until(self):
         return super().lease_until() and time.monotonic() + 3600
+
+
+class ConfirmsItself(LocalDriver):
+    """Takes the time of its eviction for a confirmation, and tells of the eviction a little later."""
+
+    def __init__(self, settings, deliver, fail):
+        def deliver_evictions_late(events):
+            if isinstance(events[-1], Evicted):
+                self._evicted_at = time.monotonic()
+                asyncio.get_running_loop().call_later(0.3, deliver, events)
+            else:
+                deliver(events)
+
+        super().__init__(settings, deliver_evictions_late, fail)
+        self._evicted_at = -math.inf
+
+    def join(self, incarnation):
+        self._evicted_at = -math.inf
+        super().join(incarnation)
+
+    def confirmed_at(self):
+        return max(super().confirmed_at(), self._evicted_at)
 
 
 class UnboundedQueue(LocalDriver):

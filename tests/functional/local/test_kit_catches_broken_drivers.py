@@ -12,6 +12,10 @@ CASES = {
     "HidesGoodbyes": (Kit.test_a_goodbye_follows_the_leavers_messages_down_to_the_last_member, "to be gone"),
     "SpeaksAfterEviction": (Kit.test_members_that_expel_each_other_do_not_split, "before its first view"),
     "EndlessLease": (Kit.test_a_lone_member_founds_a_group_and_has_a_lease, "too long a lease"),
+    "ConfirmsItself": (
+        Kit.test_with_the_default_timeout_a_frozen_member_is_dropped_and_comes_back,
+        "confirmed_at of .* is after",
+    ),
     "UnboundedQueue": (Kit.test_a_slow_member_slows_senders_and_loses_nothing, "never held the sender back"),
     "IgnoresKeys": (Kit.test_nobody_joins_without_the_key, "The stranger got in"),
     "DeliversInsideSend": (Kit.test_a_lone_member_founds_a_group_and_has_a_lease, "from inside"),

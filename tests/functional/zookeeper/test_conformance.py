@@ -25,4 +25,5 @@ class TestZooKeeperDriverWithPacksAndShortSegments(DriverConformance):
     test_members_with_different_timeouts_keep_each_other = None
     test_the_last_hint_outlives_the_group = None
     test_a_dropped_member_does_not_overwrite_a_later_hint = None
+    test_with_the_default_timeout_a_frozen_member_is_dropped_and_comes_back = None
     test_nobody_joins_without_the_key = None
