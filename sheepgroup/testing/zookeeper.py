@@ -121,6 +121,9 @@ class ZooKeeperServer:
         """Makes a black hole: connections stay open, and nothing is answered."""
         assert self._process
         self._process.send_signal(signal.SIGSTOP)
+        if self.running:
+            # Its threads may answer requests until the last of them has taken the signal.
+            os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def resume(self) -> None:
         assert self._process

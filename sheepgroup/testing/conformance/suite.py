@@ -2,14 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pytest
 
 from sheepgroup.driver import INCARNATION_BYTES, MAX_HINT_BYTES, MAX_PAYLOAD_BYTES, Departure
+from sheepgroup.testing.conformance.base import Conformance, flood, stop_flood, wait_lease, wait_traffic
 from sheepgroup.testing.conformance.group import KEY, Group, Member
 from sheepgroup.testing.conformance.rules import require
 from sheepgroup.testing.conformance.trace import size_of
@@ -18,41 +16,23 @@ NEW_KEY = b"n" * 32
 DEATHS = (Departure.GONE, Departure.SILENT)
 
 
-class DriverConformance:
+class DriverConformance(Conformance):
     """Subclass this under a name that starts with `Test`, set `driver`, and give it a fixture `target`.
 
     The target is the driver spec after its colon, and is fresh for each test. `{peers}` in it stands for
     the HOST:PORT of all members, with commas between them.
     """
 
-    driver: ClassVar[str]
-    """The driver's class, as `module:Class`."""
-    options: ClassVar[Mapping[str, Any]] = {}
-    timeout_s: ClassVar[float] = 2.0
-    """For the tests that wait for a timeout."""
-    long_timeout_s: ClassVar[float] = 20.0
-    """For the tests in which no timeout should pass."""
     queue_limit_bytes: ClassVar[int] = 256 << 20
     """A driver that takes this much while a member reads nothing counts as unbounded."""
     keeps_hints: ClassVar[bool] = False
     """Whether `recall` must find what `remember` was given. If not, it may also find nothing."""
 
-    @pytest.fixture
-    def group(self, target: str, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Group]:
-        folder: Path = tmp_path_factory.mktemp("traces")
-        with closing(Group(folder, self.driver, target, self.options, self.timeout_s)) as group:
-            yield group
-
-    @pytest.fixture
-    def patient(self, group: Group) -> Group:
-        group.timeout_s = self.long_timeout_s
-        return group
-
     def test_a_lone_member_founds_a_group_and_has_a_lease(self, patient: Group) -> None:
         (alone,) = patient.form(1)
         first = alone.history.views[0].view
         require(first.joined == first.members and not first.left, f"A founding view is not {first}.")
-        _wait_lease(patient, alone)
+        wait_lease(patient, alone)
         patient.check()
 
     def test_members_that_start_at_once_deliver_in_one_order(self, patient: Group) -> None:
@@ -78,8 +58,8 @@ class DriverConformance:
         histories = [member.history for member in old]
         joiner = patient.start(2)
         patient.wait_view(*old, joiner)
-        _wait_traffic(patient, joiner, *old)
-        _stop_flood(patient, *old, joiner)
+        wait_traffic(patient, joiner, *old)
+        stop_flood(patient, *old, joiner)
         require(not any(history.ended for history in histories), "A joiner cost a running member its place.")
         patient.check()
 
@@ -107,12 +87,12 @@ class DriverConformance:
     @pytest.mark.parametrize("rank", [0, 2], ids=["oldest", "youngest"])
     def test_a_member_killed_while_sending_is_dropped(self, group: Group, rank: int) -> None:
         members = sorted(group.form(3), key=_rank)
-        _flood(group, *members)
+        flood(group, *members)
         victim = members.pop(rank)
         victim.kill()
         why = group.wait_departure(victim.incarnation, *members)
         require(why in DEATHS, f"A killed member is said to be {why}.")
-        _stop_flood(group, *members)
+        stop_flood(group, *members)
         group.check()
 
     def test_a_member_that_closes_without_leaving_is_dropped(self, group: Group) -> None:
@@ -125,18 +105,18 @@ class DriverConformance:
     @pytest.mark.parametrize("rank", [0, 2], ids=["oldest", "youngest"])
     def test_a_member_frozen_while_sending_is_dropped_and_finds_out(self, group: Group, rank: int) -> None:
         members = sorted(group.form(3), key=_rank)
-        _flood(group, *members)
+        flood(group, *members)
         victim = members.pop(rank)
         histories = [member.history for member in members]
         victim.freeze()
         frozen = victim.history
         why = group.wait_departure(frozen.incarnation, *members)
         require(why is Departure.SILENT, f"A frozen member is said to be {why}.")
-        _wait_traffic(group, members[0], *members)
+        wait_traffic(group, members[0], *members)
         victim.thaw()
         group.wait(lambda: frozen.eviction, "the frozen member to be evicted, with a reason")
         group.wait_view(*members, victim)
-        _stop_flood(group, *members, victim)
+        stop_flood(group, *members, victim)
         require(
             not any(history.ended for history in histories), "The member that woke cost another its place."
         )
@@ -145,7 +125,7 @@ class DriverConformance:
     def test_with_the_default_timeout_a_frozen_member_is_dropped_and_comes_back(self, group: Group) -> None:
         group.default_timeouts = True
         *others, victim = sorted(group.form(3), key=_rank)
-        _wait_lease(group, victim)
+        wait_lease(group, victim)
         victim.freeze()
         group.gather(*others)
         victim.thaw()
@@ -199,7 +179,7 @@ class DriverConformance:
 
     def test_all_restart_after_a_power_cut_without_waiting_for_the_timeout(self, patient: Group) -> None:
         members = patient.form(3)
-        _flood(patient, *members)
+        flood(patient, *members)
         for act in (Member.freeze, Member.kill):
             for member in members:
                 act(member)
@@ -221,7 +201,7 @@ class DriverConformance:
 
     def test_a_running_minority_goes_on_or_gives_up_when_told(self, group: Group) -> None:
         *victims, survivor = sorted(group.form(3), key=_rank)
-        _wait_lease(group, survivor)
+        wait_lease(group, survivor)
         for act in (Member.freeze, Member.kill):
             for victim in victims:
                 act(victim)
@@ -345,31 +325,6 @@ class DriverConformance:
 
 def _rank(member: Member) -> int:
     return member.history.views[-1].view.members.index(member.incarnation)
-
-
-def _wait_lease(group: Group, member: Member) -> None:
-    group.wait(lambda: member.history.leases, f"{member.name} to have a lease")
-
-
-def _flood(group: Group, *members: Member) -> None:
-    for member in members:
-        member.command("flood", 300, 0.002)
-    _wait_traffic(group, members[0], *members)
-
-
-def _wait_traffic(group: Group, listener: Member, *senders: Member) -> None:
-    received = listener.history.received
-    wanted = {sender.incarnation: len(received.get(sender.incarnation, ())) + 50 for sender in senders}
-    group.wait(
-        lambda: all(len(received.get(sender, ())) >= count for sender, count in wanted.items()),
-        f"messages to flow to {listener.name}",
-    )
-
-
-def _stop_flood(group: Group, *members: Member) -> None:
-    for member in members:
-        group.do(member, "stop_flood")
-    group.quiesce(*members)
 
 
 def _quiesce_undisturbed(group: Group, *members: Member) -> None:

@@ -1,9 +1,11 @@
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from sheepgroup.testing.conformance.group import Group
 from sheepgroup.testing.conformance.rules import ContractBroken
+from sheepgroup.testing.conformance.server_suite import ServerConformance
 from sheepgroup.testing.conformance.suite import DriverConformance as Kit
 
 CASES = {
@@ -32,3 +34,10 @@ def test_the_kit_catches_a_driver_that(driver, tmp_path, monkeypatch):
     )
     with closing(group), pytest.raises(ContractBroken, match=complaint):
         conformance_test(Kit(), group)
+
+
+def test_the_kit_catches_a_driver_that_renews_its_lease_without_its_server(tmp_path):
+    unused_server = SimpleNamespace(pause=lambda: None, resume=lambda: None)
+    group = Group(tmp_path, "sheepgroup_drivers.local.driver:LocalDriver", f"{tmp_path}/g", {}, Kit.timeout_s)
+    with closing(group), pytest.raises(ContractBroken, match="renewed while the server was paused"):
+        ServerConformance().test_a_long_pause_of_the_server_ends_every_lease(group, unused_server)

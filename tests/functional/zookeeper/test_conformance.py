@@ -2,7 +2,10 @@ import uuid
 
 import pytest
 
+from sheepgroup.testing import needs
+from sheepgroup.testing.conformance.server_suite import ServerConformance
 from sheepgroup.testing.conformance.suite import DriverConformance
+from sheepgroup.testing.zookeeper import ZooKeeperServer
 
 
 @pytest.fixture
@@ -13,6 +16,23 @@ def target(zookeeper_server):
 class TestZooKeeperDriver(DriverConformance):
     driver = "sheepgroup_drivers.zookeeper.driver:ZooKeeperDriver"
     keeps_hints = True
+
+
+class TestZooKeeperServerFaults(ServerConformance):
+    driver = TestZooKeeperDriver.driver
+    long_timeout_s = 100.0  # Java may take long to start on a busy machine.
+    survives_restarts = True
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        needs.zookeeper()
+        with ZooKeeperServer(tmp_path_factory.mktemp("zookeeper")) as server:
+            yield server
+
+    @pytest.fixture
+    def target(self, server):
+        return f"{server.address}/conformance-{uuid.uuid4().hex}"
 
 
 class TestZooKeeperDriverWithPacksAndShortSegments(DriverConformance):

@@ -53,17 +53,6 @@ def test_a_server_that_is_not_up_yet_is_waited_for_with_a_log_line(make_rig, mak
     assert cluster[0].log().count("Connection refused. Waiting for it") == 1
 
 
-def test_a_restart_of_the_server_within_the_timeout_changes_nothing(own_rig):
-    sender, other = own_rig.form(2)
-    view = sender.view
-    own_rig.server.kill()
-    sender.send(b"meanwhile")
-    own_rig.server.start()
-    own_rig.exchange(sender, other)
-    assert sender.payloads == other.payloads and sender.payloads.count(b"meanwhile") == 1
-    assert sender.view == other.view == view
-
-
 def test_a_connection_that_is_taken_and_never_answered_does_not_use_up_the_timeout(rig):
     relay = rig.relay()
     (node,) = rig.form(1, via=relay.address)
