@@ -39,9 +39,15 @@ class Subscriber:
             self._queue.clear()
         self._more.set()
 
-    async def stream(self, write: Callable[[Events], Awaitable[None]]) -> None:
+    async def stream(self, write: Callable[[Events], Awaitable[None]], heartbeat_s: float = 0) -> None:
+        if heartbeat_s:
+            await write(Events())
         while True:
-            await self._more.wait()
+            try:
+                async with asyncio.timeout(heartbeat_s or None):
+                    await self._more.wait()
+            except TimeoutError:
+                await write(Events())
             if self._cut_off:
                 raise LimitReached(
                     f"This subscriber fell {MAX_SUBSCRIBER_BACKLOG_BYTES >> 20} MiB behind, and was cut off. "

@@ -1,6 +1,7 @@
 """The Group service."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from sheepgroup.daemon import requests
@@ -9,6 +10,7 @@ from sheepgroup.daemon.feed import BATCH_BYTES
 from sheepgroup.daemon.lock_session import LockSession
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.translate import epoch_message
+from sheepgroup.errors import InvalidInput
 from sheepgroup.group import messages
 from sheepgroup.group.log import Log
 from sheepgroup.group.records import Entry
@@ -19,6 +21,7 @@ from sheepgroup.rpc.group_pb2_grpc import GroupServicer
 from sheepgroup.rpc.server import Context, requires
 
 BATCHES_IN_FLIGHT = 16
+MIN_HEARTBEAT_S = 0.1
 _NOTE_OVERHEAD_BYTES = 5
 
 
@@ -33,9 +36,13 @@ class GroupService(GroupServicer):
 
     @requires(Role.READER)
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
+        if request.heartbeat_s and not MIN_HEARTBEAT_S <= request.heartbeat_s < math.inf:
+            raise InvalidInput(
+                f"A heartbeat is {MIN_HEARTBEAT_S} seconds or more, not {request.heartbeat_s}."
+            )
         self._runner.step()  # Refresh the state first: after a pause it is stale.
         with self._runner.feed.subscribe(request.from_term, request.notes) as subscriber:
-            await subscriber.stream(context.write)
+            await subscriber.stream(context.write, request.heartbeat_s)
 
     @requires(Role.READER)
     async def ReadEpochs(self, request: pb.ReadEpochsRequest, context: Context) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
@@ -9,8 +10,9 @@ import grpc
 
 from sheepgroup.daemon import requests
 from sheepgroup.daemon.runner import Runner
-from sheepgroup.errors import InvalidInput, LimitReached
-from sheepgroup.group.lock_messages import Acquire, LockOutcome, SessionReply
+from sheepgroup.errors import InvalidInput, LimitReached, Unavailable
+from sheepgroup.group.lock_messages import SESSION_BYTES, Acquire, LockOutcome, Open, SessionReply
+from sheepgroup.group.session_state import Kept
 from sheepgroup.limits import MAX_LOCK_SESSIONS, check_name
 from sheepgroup.rpc.group_pb2 import LockReplies, LockReply, LockRequest
 
@@ -22,6 +24,7 @@ _REFUSALS = {
     LockOutcome.TIMED_OUT: LockReply.Refused.WHY_TIMED_OUT,
     LockOutcome.UNAVAILABLE: LockReply.Refused.WHY_UNAVAILABLE,
     LockOutcome.OVER_LIMIT: LockReply.Refused.WHY_LIMIT,
+    LockOutcome.FORGOTTEN: LockReply.Refused.WHY_FORGOTTEN,
 }
 
 
@@ -30,8 +33,9 @@ class LockSession:
         if len(runner.sessions) >= MAX_LOCK_SESSIONS:
             raise LimitReached(f"This node has {MAX_LOCK_SESSIONS} lock sessions, which is the limit.")
         self._runner = runner
-        self._node = runner.node
-        self._id = runner.node.sessions.open()
+        self._sessions = runner.node.sessions
+        self._id = self._sessions.connect()
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._replies: asyncio.Queue[LockReply] = asyncio.Queue()
 
     async def serve(
@@ -39,19 +43,41 @@ class LockSession:
     ) -> None:
         self._runner.sessions[self._id] = self._tell
         writing = asyncio.create_task(self._write_replies(write))
+        reading = asyncio.create_task(self._read_requests(lock_requests))
         try:
-            async for request in lock_requests:
-                await self._handle(request)
-                if self._replies.qsize() > UNREAD_REPLIES:
-                    await self._replies.join()
+            await asyncio.wait((reading, self._ended), return_when=asyncio.FIRST_COMPLETED)
             # Let the replies go out first: gRPC cannot end a call while a write is under way.
             await self._replies.join()
+            if self._ended.done():
+                raise Unavailable(self._ended.result())
+            reading.result()
         finally:
+            reading.cancel()
             writing.cancel()
             del self._runner.sessions[self._id]
             # gRPC shows a broken stream as one that ended, so the client may still be using its locks.
-            # Closing the session keeps them until its lease ends.
-            self._runner.step(lambda _: self._node.sessions.close(self._id))
+            # The session keeps them until its lease ends.
+            self._runner.step(lambda _: self._sessions.disconnect(self._id))
+
+    async def _read_requests(self, lock_requests: AsyncIterator[LockRequest]) -> None:
+        first = True
+        async for request in lock_requests:
+            if self._ended.done():
+                return
+            match request.WhichOneof("kind"):
+                case "open" if first:
+                    self._open(request.open)
+                case "open":
+                    raise InvalidInput("Open must be the first request of its stream.")
+                case "renew":
+                    self._renew(request.renew.id)
+                case "release":
+                    self._release(request.release.id)
+                case "acquire":
+                    self._acquire(request.acquire)
+            first = False
+            if self._replies.qsize() > UNREAD_REPLIES:
+                await self._replies.join()
 
     async def _write_replies(self, write: Callable[[LockReplies], Awaitable[None]]) -> None:
         while True:
@@ -64,33 +90,37 @@ class LockSession:
             for _ in batch:
                 self._replies.task_done()
 
-    async def _handle(self, request: LockRequest) -> None:
-        match request.WhichOneof("kind"):
-            case "renew":
-                self._renew(request.renew.id)
-            case "release":
-                self._runner.step(lambda _: self._node.sessions.release(self._id, request.release.id))
-            case "acquire":
-                await self._acquire(request.acquire)
+    def _open(self, opening: LockRequest.Open) -> None:
+        if len(opening.session) != SESSION_BYTES:
+            raise InvalidInput(f"A session's id has {SESSION_BYTES} bytes, not {len(opening.session)}.")
+        if len({each.id for each in opening.kept}) < len(opening.kept):
+            raise InvalidInput("An Open lists each kept request once.")
+        if not requests.is_member(self._runner):
+            raise requests.not_serving(self._runner)
+        kept = [Kept(each.id, each.token, time.monotonic() + _wait_s(each)) for each in opening.kept]
+        self._runner.step(
+            lambda _: self._sessions.open(self._id, Open(opening.session, opening.attempt), kept)
+        )
+
+    def _release(self, request_id: int) -> None:
+        self._runner.step(lambda _: self._sessions.release(self._id, request_id))
 
     def _renew(self, request_id: int) -> None:
         runner = self._runner
 
         def renew(now: float) -> None:
-            lease.valid_s = self._node.sessions.renew(self._id, now, runner.confirmed_at())
+            lease.valid_s = self._sessions.renew(self._id, now, runner.confirmed_at())
 
-        lease = LockReply.Lease(id=request_id, full_s=self._node.context.lease_s())
+        lease = LockReply.Lease(id=request_id, full_s=self._sessions.lease_s)
         runner.step(renew)
         self._replies.put_nowait(LockReply(lease=lease))
 
-    async def _acquire(self, wanted: LockRequest.Acquire) -> None:
-        wait_s = wanted.wait_s if wanted.HasField("wait_s") else math.inf
+    def _acquire(self, wanted: LockRequest.Acquire) -> None:
         try:
             check_name("lock name", wanted.name)
             check_name("process description", wanted.process, may_be_empty=True)
-            if not wait_s >= 0:
-                raise InvalidInput(f"A wait is 0 seconds or more, not {wait_s}.")
-            if self._node.sessions.has(self._id, wanted.id):
+            wait_s = _wait_s(wanted)
+            if self._sessions.is_used(self._id, wanted.id):
                 raise InvalidInput(f"The request id {wanted.id} is in use in this session.")
         except InvalidInput as error:
             self._refuse(wanted.id, LockReply.Refused.WHY_INVALID, str(error))
@@ -104,9 +134,9 @@ class LockSession:
         def acquire(now: float) -> None:
             # Renew first: the last renewal may date from before the node was a member, and the lock would be
             # lost as soon as it is granted. A lease that is longer here than at the client is safe.
-            self._node.sessions.renew(self._id, now, self._runner.confirmed_at())
+            self._sessions.renew(self._id, now, self._runner.confirmed_at())
             message = Acquire(wanted.name, b"", wanted.shared, wanted.process)
-            self._node.sessions.acquire(self._id, wanted.id, message, now + wait_s)
+            self._sessions.acquire(self._id, wanted.id, message, now, wait_s)
 
         self._runner.step(acquire)
 
@@ -120,8 +150,21 @@ class LockSession:
                 self._replies.put_nowait(LockReply(released=LockReply.Released(id=told.request)))
             case LockOutcome.LOST:
                 self._replies.put_nowait(LockReply(lost=LockReply.Lost(id=told.request, reason=told.reason)))
+            case LockOutcome.OPENED:
+                self._replies.put_nowait(LockReply(opened=LockReply.Opened()))
+            case LockOutcome.LEAVING:
+                self._replies.put_nowait(LockReply(leaving=LockReply.Leaving(reason=told.reason)))
+            case LockOutcome.ENDED:
+                self._ended.set_result(told.reason)
             case outcome:
                 self._refuse(told.request, _REFUSALS[outcome], told.reason)
 
     def _refuse(self, request_id: int, why: LockReply.Refused.Why.ValueType, reason: str) -> None:
         self._replies.put_nowait(LockReply(refused=LockReply.Refused(id=request_id, why=why, reason=reason)))
+
+
+def _wait_s(request: LockRequest.Acquire | LockRequest.Open.Kept) -> float:
+    wait_s = request.wait_s if request.HasField("wait_s") else math.inf
+    if not wait_s >= 0:
+        raise InvalidInput(f"A wait is 0 seconds or more, not {wait_s}.")
+    return wait_s

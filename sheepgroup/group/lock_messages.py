@@ -4,21 +4,44 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+SESSION_BYTES = 16
+
 
 class _Message(Struct, array_like=True, tag=True):
     pass
 
 
+class Open(_Message):
+    """Makes the sender the session's home: the one member that may renew and release its locks."""
+
+    session: bytes
+    attempt: int
+    """Raised by the client at each move. Other messages repeat it, which voids those of an old stream."""
+
+
+class Close(_Message):
+    session: bytes
+    attempt: int
+
+
 class Acquire(_Message):
     name: str
     claim: bytes
+    """The session's id, and then the request's."""
     shared: bool
     process: str
+    attempt: int = 0
 
 
 class Release(_Message):
-    name: str
     claim: bytes
+    attempt: int
+
+
+class Lengthen(_Message):
+    """Announces longer leases than the sender's `Hello` did. It grants them once a record covers them."""
+
+    lease_s: float
 
 
 class Break(_Message):
@@ -32,7 +55,7 @@ class LeaseOver(_Message):
     owner: bytes
 
 
-LockMessage = Acquire | Release | Break | LeaseOver
+LockMessage = Open | Close | Acquire | Release | Lengthen | Break | LeaseOver
 
 
 class LockOutcome(StrEnum):
@@ -42,6 +65,11 @@ class LockOutcome(StrEnum):
     TIMED_OUT = "timed out"
     UNAVAILABLE = "unavailable"
     OVER_LIMIT = "over limit"
+    FORGOTTEN = "forgotten"
+    # These three are about the stream, and not about one request.
+    OPENED = "opened"
+    LEAVING = "leaving"
+    ENDED = "ended"
 
 
 class SessionReply(Struct, frozen=True):

@@ -430,6 +430,7 @@ class WatchRequest(_message.Message):
 
     FROM_TERM_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_S_FIELD_NUMBER: _builtins.int
     from_term: _builtins.int
     """The first record wanted; all later ones follow with no gap. 0 starts with the latest served one.
     To resume, give the last term seen plus one. If the node runs a term before the last one seen, the stream
@@ -437,15 +438,18 @@ class WatchRequest(_message.Message):
     """
     notes: _builtins.bool
     """Whether to deliver messages as well."""
+    heartbeat_s: _builtins.float
+    """If set, an empty Events comes at once, and whenever the stream has been idle for so long. 0.1 or more."""
     def __init__(
         self,
         *,
         from_term: _builtins.int = ...,
         notes: _builtins.bool = ...,
+        heartbeat_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_term", b"from_term", "notes", b"notes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_term", b"from_term", "heartbeat_s", b"heartbeat_s", "notes", b"notes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -713,9 +717,72 @@ class LockRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Open(_message.Message):
+        """Names the session, so that it can move to another member with its locks and its places in line. Optional,
+        and only as a stream's first request; without it the session ends with its stream. A node that is not a
+        member ends the stream with UNAVAILABLE. After an Open, each Acquire needs a greater id than the last.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Kept(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            ID_FIELD_NUMBER: _builtins.int
+            TOKEN_FIELD_NUMBER: _builtins.int
+            WAIT_S_FIELD_NUMBER: _builtins.int
+            id: _builtins.int
+            token: _builtins.int
+            """0 if it still waits."""
+            wait_s: _builtins.float
+            """What is left of its wait."""
+            def __init__(
+                self,
+                *,
+                id: _builtins.int = ...,
+                token: _builtins.int = ...,
+                wait_s: _builtins.float | None = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_s", b"_wait_s", "wait_s", b"wait_s"]  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_s", b"_wait_s", "id", b"id", "token", b"token", "wait_s", b"wait_s"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            _WhichOneofReturnType__wait_s: _TypeAlias = _typing.Literal["wait_s"]  # noqa: Y015
+            _WhichOneofArgType__wait_s: _TypeAlias = _typing.Literal["_wait_s", b"_wait_s"]  # noqa: Y015
+            def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_s) -> _WhichOneofReturnType__wait_s | None: ...
+
+        SESSION_FIELD_NUMBER: _builtins.int
+        ATTEMPT_FIELD_NUMBER: _builtins.int
+        KEPT_FIELD_NUMBER: _builtins.int
+        session: _builtins.bytes
+        """16 random bytes."""
+        attempt: _builtins.int
+        """Greater on each new stream. Ignore the old stream from then on."""
+        @_builtins.property
+        def kept(self) -> _containers.RepeatedCompositeFieldContainer[Global___LockRequest.Open.Kept]:
+            """Every request that has not been released or refused, lost locks too. All others are released."""
+
+        def __init__(
+            self,
+            *,
+            session: _builtins.bytes = ...,
+            attempt: _builtins.int = ...,
+            kept: _abc.Iterable[Global___LockRequest.Open.Kept] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "kept", b"kept", "session", b"session"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OPEN_FIELD_NUMBER: _builtins.int
     ACQUIRE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def open(self) -> Global___LockRequest.Open: ...
     @_builtins.property
     def acquire(self) -> Global___LockRequest.Acquire: ...
     @_builtins.property
@@ -725,15 +792,16 @@ class LockRequest(_message.Message):
     def __init__(
         self,
         *,
+        open: Global___LockRequest.Open | None = ...,
         acquire: Global___LockRequest.Acquire | None = ...,
         release: Global___LockRequest.Release | None = ...,
         renew: Global___LockRequest.Renew | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "kind", b"kind", "release", b"release", "renew", b"renew"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "kind", b"kind", "open", b"open", "release", b"release", "renew", b"renew"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "kind", b"kind", "release", b"release", "renew", b"renew"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "kind", b"kind", "open", b"open", "release", b"release", "renew", b"renew"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["acquire", "release", "renew"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "acquire", "release", "renew"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -804,12 +872,16 @@ class LockReply(_message.Message):
             WHY_TIMED_OUT: LockReply.Refused._Why.ValueType  # 1
             WHY_INVALID: LockReply.Refused._Why.ValueType  # 2
             WHY_LIMIT: LockReply.Refused._Why.ValueType  # 3
+            WHY_FORGOTTEN: LockReply.Refused._Why.ValueType  # 4
+            """The request did not outlast a move, or the node's absence. Ask again, with a new id."""
 
         class Why(_Why, metaclass=_WhyEnumTypeWrapper): ...
         WHY_UNAVAILABLE: LockReply.Refused.Why.ValueType  # 0
         WHY_TIMED_OUT: LockReply.Refused.Why.ValueType  # 1
         WHY_INVALID: LockReply.Refused.Why.ValueType  # 2
         WHY_LIMIT: LockReply.Refused.Why.ValueType  # 3
+        WHY_FORGOTTEN: LockReply.Refused.Why.ValueType  # 4
+        """The request did not outlast a move, or the node's absence. Ask again, with a new id."""
 
         ID_FIELD_NUMBER: _builtins.int
         WHY_FIELD_NUMBER: _builtins.int
@@ -894,11 +966,50 @@ class LockReply(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Leaving(_message.Message):
+        """The node is stopping or has left its group, so move the session. Only after an Open."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        REASON_FIELD_NUMBER: _builtins.int
+        reason: _builtins.str
+        def __init__(
+            self,
+            *,
+            reason: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Opened(_message.Message):
+        """The session is here now, and each kept lock that is gone has had its Lost. After a move, believe in no
+        lease that comes before this: a node of 0.1.1 ignores Open, and renews a session that holds nothing. The
+        leases of earlier streams cover only the locks that were granted on those.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     GRANTED_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    OPENED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def granted(self) -> Global___LockReply.Granted: ...
     @_builtins.property
@@ -909,6 +1020,10 @@ class LockReply(_message.Message):
     def released(self) -> Global___LockReply.Released: ...
     @_builtins.property
     def lease(self) -> Global___LockReply.Lease: ...
+    @_builtins.property
+    def leaving(self) -> Global___LockReply.Leaving: ...
+    @_builtins.property
+    def opened(self) -> Global___LockReply.Opened: ...
     def __init__(
         self,
         *,
@@ -917,12 +1032,14 @@ class LockReply(_message.Message):
         lost: Global___LockReply.Lost | None = ...,
         released: Global___LockReply.Released | None = ...,
         lease: Global___LockReply.Lease | None = ...,
+        leaving: Global___LockReply.Leaving | None = ...,
+        opened: Global___LockReply.Opened | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "kind", b"kind", "lease", b"lease", "lost", b"lost", "refused", b"refused", "released", b"released"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "kind", b"kind", "lease", b"lease", "leaving", b"leaving", "lost", b"lost", "opened", b"opened", "refused", b"refused", "released", b"released"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "kind", b"kind", "lease", b"lease", "lost", b"lost", "refused", b"refused", "released", b"released"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "kind", b"kind", "lease", b"lease", "leaving", b"leaving", "lost", b"lost", "opened", b"opened", "refused", b"refused", "released", b"released"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["granted", "refused", "lost", "released", "lease"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["granted", "refused", "lost", "released", "lease", "leaving", "opened"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -202,5 +202,13 @@ class LockChecker:
         require(all(each.token != hold.token for each in self.holds), "the token %x is reused", hold.token)
         self.holds.append(hold)
 
+    def extended(self, hold: Hold) -> None:
+        """A lease that was on its way may say that a lock is safe, though it has passed on."""
+        if hold in self.holds:
+            for other in self._conflicting(hold):
+                require(
+                    other.token <= hold.token, "%s and %s both hold %r", hold.client, other.client, hold.lock
+                )
+
     def _conflicting(self, hold: Hold) -> Iterable[Hold]:
         return (each for each in self.holds if each.lock == hold.lock and not (each.shared and hold.shared))

@@ -13,13 +13,13 @@ from sheepgroup.group import effects, participant, proposals
 from sheepgroup.group.context import Context
 from sheepgroup.group.gather import Gathering, History
 from sheepgroup.group.hint import hint_for
-from sheepgroup.group.lock_messages import Acquire
+from sheepgroup.group.lock_messages import Acquire, Open
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Lock, LockTable
 from sheepgroup.group.log import LogWrite, Tip, tip_of
 from sheepgroup.group.messages import MESSAGES, CatchUp, Hello, Proposal, Welcome
 from sheepgroup.group.node import Node
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
-from sheepgroup.group.sessions import Sessions
+from sheepgroup.group.session_state import Request, why_waiting
 from sheepgroup.group.state import GroupState
 from simulators.group.disk import Directory
 
@@ -163,8 +163,13 @@ def test_a_joiners_time_to_answer_counts_from_the_end_of_a_long_welcome(monkeypa
     assert expelled_at - welcomed_at == pytest.approx(timeout_s, abs=0.5)
 
 
+def claim_id(claim):
+    return incarnation(claim) + bytes(8)
+
+
 def ask(table, name, claim, owner, *, shared=False):
-    table.acquire(Acquire(name, incarnation(claim), shared, f"p{claim}"), incarnation(owner), "n", 3, 0)
+    table.open(Open(incarnation(claim), 0), incarnation(owner), "n", 3)
+    table.acquire(Acquire(name, claim_id(claim), shared, f"p{claim}"), "n", 0)
 
 
 def test_the_end_of_many_leases_costs_no_more_for_each_lock_than_that_of_few():
@@ -210,22 +215,18 @@ def test_a_crowd_of_readers_is_granted_in_one_pass_over_the_queue():
     for claim in range(101):
         ask(table, "l", claim, 0, shared=claim > 0)
     queue.passes = 0
-    table.release("l", incarnation(0), 0)
+    table.release(claim_id(0), 0)
     assert (len(table.locks["l"].holders), queue.passes) == (100, 1)
 
 
 def test_telling_a_waiter_who_holds_the_lock_costs_the_same_for_any_crowd_of_holders():
     def time_out_behind(holders):
-        state, me, sent = GroupState(locks=LockTable(tokens_left=1 << 20)), incarnation(1), []
+        table = LockTable(tokens_left=1 << 20)
         for claim in range(holders):
-            ask(state.locks, "l", claim, 0, shared=True)
-        context = Context(longest_member(0), log_of(), 3, bytes, lambda: 0, lambda: 3, lambda: 3)
-        sessions, told = Sessions(context, sent.append), context.effects
-        sessions.tick(0, me, state)
-        sessions.acquire(sessions.open(), 1, Acquire("l", b"", False, ""), wait_until=0)
-        sessions.queued(sent[0].claim)
-        lines = lines_run(lambda: sessions.tick(1, me, state))
-        assert told[0].reason.endswith(f"p7 through n and {holders - 8} more.")
+            ask(table, "l", claim, 0, shared=True)
+        waiter, told = Request(None, 1, "l", claim_id(holders), 0), []
+        lines = lines_run(lambda: told.append(why_waiting(waiter, table)))
+        assert told[0].endswith(f"p7 through n and {holders - 8} more.")
         return lines
 
     assert time_out_behind(1000) == time_out_behind(10)
