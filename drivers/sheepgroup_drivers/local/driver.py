@@ -21,6 +21,8 @@ from sheepgroup_drivers.timeouts import AdaptiveTimeout
 
 
 class LocalDriver(Driver):
+    default_timeout_s = 0.75
+
     def __init__(
         self,
         settings: DriverSettings,
