@@ -61,6 +61,8 @@ class _Attempt(Struct):
 
 class ZooKeeperDriver(Driver):
     options_type = ZooKeeperOptions
+    default_timeout_s = 2.0
+    """A lease has four fifths of this left at any time, which must last through the ensemble's election."""
 
     def __init__(
         self,
