@@ -41,7 +41,12 @@ def _setting(flag: str, **details: Any) -> Callable[[Callable[..., None]], Calla
 @_setting("--name", help="A name for people. Kept from one start to the next.")
 @_setting("--zone", help="Nodes that fail together share a zone. Kept from one start to the next.")
 @_setting("--weight", type=float, help="Its share of the data; 1 at first. Kept from one start to the next.")
-@_setting("--timeout", type=float, metavar="SECONDS", help="How long a member may be silent. [default: 3]")
+@_setting(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="How long a member may be silent. [default: the driver's]",
+)
 @_setting("--no-store", is_flag=True, help="Be a witness: vote, but store nothing.")
 @_setting("--attach", is_flag=True, help="Wait for someone else's storage node.")
 @_setting(
