@@ -1,12 +1,18 @@
 """What makes files and folders outlast a power cut, and keeps other users out of them."""
 
+import errno
 import logging
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+lazy import ctypes
 
 PRIVATE_UMASK = 0o077
+
+_FALLOC_FL_KEEP_SIZE = 1
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +61,26 @@ def write_again(path: Path) -> None:
         file.write(content)
         file.flush()
         os.fdatasync(file.fileno())
+
+
+def preallocate(descriptor: int, size: int) -> None:
+    """Gives a file blocks for its first `size` bytes, and leaves its length alone.
+
+    It does nothing on a file system that cannot do so. Any truncation frees the blocks past the end again.
+    """
+    if _fallocate()(descriptor, _FALLOC_FL_KEEP_SIZE, 0, size):
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(code, os.strerror(code))
+
+
+@cache
+def _fallocate() -> Callable[[int, int, int, int], int]:
+    """Python has only `posix_fallocate`, which makes the file longer."""
+    library = ctypes.CDLL(None, use_errno=True)
+    function = getattr(library, "fallocate64", None) or library.fallocate
+    function.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    return function
 
 
 def is_open_to_others(path: Path) -> bool:

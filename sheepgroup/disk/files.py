@@ -4,13 +4,14 @@ import errno
 import os
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 lazy from concurrent.futures import ThreadPoolExecutor
 
 from sheepgroup.errors import Damaged, SheepgroupError
-from sheepgroup.folders import drop_cache, sync_folder
+from sheepgroup.folders import drop_cache, preallocate, sync_folder
 
 FORMAT_VERSION = 2
 DRAFT_SUFFIX = ".draft"
@@ -19,6 +20,7 @@ HOW_TO_MEND = "`sheepgroup epoch mend` copies it from a healthy node, or with --
 # The version stands twice, once inverted, so that damage does not pass for a newer format.
 _PREAMBLE = struct.Struct("<12sHH")
 PREAMBLE_BYTES = _PREAMBLE.size
+_SPARE_BYTES = 1 << 20
 
 
 class File(Protocol):
@@ -41,6 +43,7 @@ class File(Protocol):
 class RealFile:
     def __init__(self, path: Path, *, writable: bool) -> None:
         self._file = open(path, "r+b" if writable else "rb", buffering=0)  # noqa: SIM115
+        self._owned_bytes = 0
 
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -49,12 +52,22 @@ class RealFile:
         return os.pread(self._file.fileno(), count, offset)
 
     def write(self, offset: int, data: bytes) -> None:
+        self._own_room_past(offset + len(data))
         written = 0
         while written < len(data):
             written += os.pwrite(self._file.fileno(), data[written:], offset + written)
 
     def truncate(self, size: int) -> None:
         self._file.truncate(size)
+        self._owned_bytes = 0
+
+    def _own_room_past(self, end: int) -> None:
+        """So that the node can go on through new terms when another program has filled the disk."""
+        if end + _SPARE_BYTES > self._owned_bytes:
+            wanted = max(end, self.size()) + _SPARE_BYTES + _SPARE_BYTES // 4
+            with suppress(OSError):
+                preallocate(self._file.fileno(), wanted)
+                self._owned_bytes = wanted
 
     def sync(self) -> None:
         os.fdatasync(self._file.fileno())

@@ -20,6 +20,7 @@ from sheepgroup.store.files import Files, is_shortage
 from sheepgroup.store.index import APPLICATION_ID, FORMAT, Index, Superblock
 from sheepgroup.store.messages import Failure, Message, Refused, Request
 from sheepgroup.store.options import StoreOptions
+from sheepgroup.store.preallocation import SPARE_PAGES, WAL_BYTES, Preallocation
 from sheepgroup.store.replica import Replica
 from sheepgroup.store.space import BALLAST_BYTES, FreeSpace, is_full, unless_full
 from sheepgroup.store.sync_times import SyncTimes
@@ -31,9 +32,7 @@ DISK_ERRORS = (OSError, sqlite3.DatabaseError, Damaged)
 
 _CORRUPT_FILE = "unsound"
 _PROBE_EVERY_S = 10.0
-_SPARE_PAGES = 4096
-_WAL_BYTES = 8 << 20
-"""The write-ahead log is checkpointed when it outgrows this, and then cut back to it."""
+_UNRETURNED_PAGES = 4096
 _SETTINGS = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
@@ -41,7 +40,7 @@ PRAGMA synchronous = FULL;
 PRAGMA secure_delete = OFF;
 PRAGMA cache_size = -32768;
 PRAGMA wal_autocheckpoint = 0;
-PRAGMA journal_size_limit = {_WAL_BYTES};
+PRAGMA journal_size_limit = {WAL_BYTES};
 PRAGMA temp_store = MEMORY;
 """
 
@@ -130,8 +129,10 @@ class Disk:
         database.executescript(_SETTINGS)
         self.index = Index(database)
         self.replica = Replica(self.index, self.space)
-        self.files = Files(self.folder)
+        self.files = Files(self.folder, self._sync_times)
         self._inode = path.stat().st_ino
+        self._preallocation = Preallocation(database, path)
+        self._preallocation.renew()
 
     def _note_if_missing(self) -> None:
         """Notes in `store.term` that the store is empty or old.
@@ -144,7 +145,7 @@ class Disk:
 
     def _write_term_file(self, content: TermFile) -> None:
         self._term_file = content
-        _write_synced(term_file_of(self.folder), content.encode())
+        self._sync_times.time(lambda: _write_synced(term_file_of(self.folder), content.encode()))
 
     def mark_corrupt(self, why: str) -> None:
         """Keeps the store from opening, since it would answer wrongly until a scrub met the damage."""
@@ -152,7 +153,16 @@ class Disk:
 
     def close(self) -> None:
         with suppress(*DISK_ERRORS):
+            if self._is_short_of_room():
+                # The write-ahead log would be deleted, and the next start might find no room for it.
+                self._database.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
+        with suppress(*DISK_ERRORS):
             self._database.close()
+        self._preallocation.close()
+
+    def _is_short_of_room(self) -> bool:
+        self.space.measure()
+        return self.space.free < BALLAST_BYTES
 
     def _move_aside(self, why: str, names: Sequence[str]) -> None:
         aside = self.folder / f"{why}-{time.time_ns() // 1_000_000}"
@@ -184,6 +194,7 @@ class Disk:
         if any(summary.rows for summary in self.index.summaries.values()):
             with self._replacing:
                 self._database.close()
+                self._preallocation.close()
                 database = sorted(path.name for path in self.folder.glob(f"{DATABASE}*"))
                 self._move_aside("removed", [*database, "files"])
                 self._open()
@@ -213,9 +224,8 @@ class Disk:
                     self.space.drop_ballast()
                     self._checkpoint()
             else:
-                # SQLite would do this by itself, but would hide a sync of the database that fails.
-                if self._database.total_changes > changes and os.stat(self._wal).st_size > _WAL_BYTES:
-                    self._checkpoint()
+                if self._database.total_changes > changes:
+                    self._after_commit()
                 return result
         self.space.note_error()
         raise Refused(Failure.FULL, self.space.refuse().reason)
@@ -234,9 +244,19 @@ class Disk:
                     self._database.setconfig(sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE)
             raise
 
+    def _after_commit(self) -> None:
+        self._preallocation.renew()
+        # SQLite would do this by itself, but would hide a sync of the database that fails.
+        if os.stat(self._wal).st_size > WAL_BYTES:
+            self._checkpoint()
+
     def _checkpoint(self) -> None:
+        if self._is_short_of_room():
+            with unless_full(), self._writing():
+                self._sync_times.time(self._preallocation.secure)
         with unless_full(), self._writing():
-            self._database.execute("PRAGMA wal_checkpoint(RESTART)")
+            self._sync_times.time(lambda: self._database.execute("PRAGMA wal_checkpoint(RESTART)"))
+            self._preallocation.checkpointed()
 
     def handle(self, requests: Sequence[Request[Any]]) -> list[Message]:
         """Handles the requests in one transaction. What the answers acknowledge is synced."""
@@ -264,13 +284,15 @@ class Disk:
     def shrink(self) -> bool:
         """Gives pages that deletes have freed back to the file system, and says whether more are left."""
         self.space.measure()
-        spare_pages = _SPARE_PAGES if self.space.fits(_SPARE_PAGES << 12) else 0
+        spare_pages = _UNRETURNED_PAGES if self.space.fits(_UNRETURNED_PAGES << 12) else SPARE_PAGES
         (free_pages,) = self._database.execute("PRAGMA freelist_count").fetchone()
         if free_pages <= spare_pages:
             self.space.create_ballast()
             return False
+        vacuum = f"PRAGMA incremental_vacuum({min(free_pages - SPARE_PAGES, 512)})"
         with suppress(Refused):
-            self.change(lambda: self._database.executescript("PRAGMA incremental_vacuum(512)"))
+            # It commits by itself.
+            self.change(lambda: self._sync_times.time(lambda: self._database.executescript(vacuum)))
             self._checkpoint()
             return True
         return False

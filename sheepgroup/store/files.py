@@ -9,12 +9,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
 from sheepgroup.errors import Damaged
 from sheepgroup.folders import make_folder, sync_folder
+from sheepgroup.store.sync_times import SyncTimes
 from sheepgroup.store_protocol import BLOCK_BYTES
 
 Block = tuple[bytes, int]
@@ -52,7 +54,8 @@ def _open_regular(path: str, flags: int) -> int:
 class Writer:
     """A file on its way in. Until `Files.place` it is in a folder that each start empties."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, sync_times: SyncTimes) -> None:
+        self._sync_times = sync_times
         descriptor, path = tempfile.mkstemp(dir=folder)
         self.path = Path(path)
         self.size = self.crc32 = 0
@@ -71,7 +74,7 @@ class Writer:
 
     def sync(self) -> None:
         """May run beside a `write`. An error is reported only once, so give the file up after any."""
-        os.fdatasync(self._file.fileno())
+        self._sync_times.time(lambda: os.fdatasync(self._file.fileno()))
 
     def close(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -121,7 +124,8 @@ class Reader:
 class Files:
     """Names are random bytes that a node chose. No key ever becomes a path."""
 
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, sync_times: SyncTimes) -> None:
+        self._sync_times = sync_times
         self.stuck: set[bytes] = set()
         """The names of files that could not be removed. The next start tries again."""
         self._store, self._folder, self._incoming = store, store / "files", store / "incoming"
@@ -142,7 +146,7 @@ class Files:
         return spare if os.path.lexists(spare) else usual
 
     def create(self) -> Writer:
-        return Writer(self._incoming)
+        return Writer(self._incoming, self._sync_times)
 
     def place(self, writer: Writer, name: bytes) -> None:
         path = self.path(name)
@@ -154,13 +158,13 @@ class Files:
             log.warning("Cannot write %s: %s. The copy is kept in the folder spare.", path, error.strerror)
             _, path = self._paths(name)
             self._move(writer.path, path)
-        sync_folder(path.parent)
+        self._sync_times.time(partial(sync_folder, path.parent))
         self.stuck.discard(name)
 
     def _move(self, source: Path, path: Path) -> None:
         if os.path.lexists(path.parent) and not path.parent.is_dir():
             self._move_aside(path.parent)
-        make_folder(path.parent)
+        self._sync_times.time(partial(make_folder, path.parent))
         # A folder that cannot be opened could not be synced afterwards.
         os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
         if path.is_dir(follow_symlinks=False):
@@ -207,5 +211,5 @@ class Files:
                     folders[path.parent].append(name)
         for folder, removed in folders.items():
             with removing(folder, removed):
-                sync_folder(folder)
+                self._sync_times.time(partial(sync_folder, folder))
         return [name for name in names if name not in failed], descriptors

@@ -105,7 +105,8 @@ class FreeSpace:
         self._seen_at |= {each: now for each in self._seen_at if each <= space}
 
     def create_ballast(self) -> None:
-        """Room to fall back on when something else fills the disk."""
+        """Room for a start on a full disk, and for file systems on which overwriting needs room."""
+        self.measure()
         if self.fits(BALLAST_BYTES) and not self._ballast.exists():
             with unless_full(), self._ballast.open("wb") as file:
                 os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)

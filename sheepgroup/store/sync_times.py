@@ -33,5 +33,5 @@ class SyncTimes:
         now = time.monotonic()
         with self._lock:
             ended = [took for second, took in self._longest_by_second.items() if second >= now - _WINDOW_S]
-        running = [now - began for began in self._began_by_thread.copy().values()]
+            running = [now - began for began in self._began_by_thread.copy().values()]
         return round(max((0, *ended, *running)), 3)

@@ -10,13 +10,13 @@ from sheepgroup.errors import SheepgroupError
 from sheepgroup.folders import drop_cache, write_again
 
 BUSY_WAIT_S = 2.0
+PAGE_BYTES = 4096
 
 _HEADER = struct.Struct(">I4xI4x8s8s")
 """The magic number, the page size, the salt and the checksum."""
 _FRAME = struct.Struct(">4xI8s8s")
 """A number that is 0 unless the frame commits, the salt and the checksum. A page follows."""
 _CHECKSUM = struct.Struct(">II")
-_PAGE_BYTES = 4096
 _SECTOR_BYTES = 512
 
 
@@ -73,7 +73,7 @@ def _damage_in(wal: bytes) -> int | None:
     first_bad, pairs = None, struct.Struct(">II" if magic & 1 else "<II")
     if _checksum(pairs, bytes(8), wal[:24]) != last_checksum:
         # The header is synced before any frame is written. What it said has to be taken from elsewhere.
-        first_bad, page_bytes, salt, pairs = 0, _PAGE_BYTES, wal[40:48], struct.Struct("=II")
+        first_bad, page_bytes, salt, pairs = 0, PAGE_BYTES, wal[40:48], struct.Struct("=II")
     frame_bytes, after_commit = _FRAME.size + page_bytes, False
     for offset in range(_HEADER.size, len(wal) - frame_bytes + 1, frame_bytes):
         commits, frame_salt, checksum = _FRAME.unpack_from(wal, offset)

@@ -32,6 +32,9 @@ class Cluster:
     def new_term(self, members: list[Host], removed: tuple[str, ...] = (), *, forced: bool = False) -> None:
         self.forced_starts += forced
         rejoined = [host.id for host in self.members if host in members and not host.joined]
+        # One that has stopped or crashed is seen to be gone. One that still runs can only have been silent.
+        silent = [host.id for host in self.members if host not in members and host.up]
+        joined = [host.id for host in self.hosts if host in members and host not in self.members]
         self.members = [host for host in self.hosts if host in members]
         storage_members = [StorageMember(host.id, host.zone, host.weight) for host in self.members]
         layout, names = (
@@ -49,7 +52,9 @@ class Cluster:
                     for node, zone, weight in storage_members
                 ],
                 changes=[
+                    *(group.Change(id=node, kind="joined") for node in joined),
                     *(group.Change(id=node, kind="rejoined") for node in rejoined),
+                    *(group.Change(id=node, kind="silent") for node in silent),
                     *(group.Change(id=node, kind="removed") for node in removed),
                 ],
                 start=group.START_FORCED if forced else group.START_NONE,

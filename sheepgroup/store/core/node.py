@@ -3,6 +3,7 @@
 The asyncio shell and the simulator both run this, each with its own disk, network and clock.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
 from typing import Any, Protocol
@@ -91,6 +92,7 @@ class NodeCore:
         self._shell, self._disk, self._copy_marker = shell, disk, copy_marker
         self._random, self._shards = random, shards
         self._epoch = group.Epoch()
+        self._silent: frozenset[str] = frozenset()
         self._wake_at: float | None = None
         self._syncing = self._ended = self._lacks_bytes = False
         self._served_at_start = 0
@@ -148,6 +150,10 @@ class NodeCore:
 
     def on_epoch(self, epoch: group.Epoch) -> None:
         self._epoch = epoch
+        for change in epoch.changes:
+            self._silent = (
+                self._silent | {change.id} if change.kind == "silent" else self._silent - {change.id}
+            )
         self._guarded(self._follow_membership, epoch)
         self._guarded(self._give_up_if_removed, epoch)
 
@@ -190,6 +196,7 @@ class NodeCore:
             self._disk.enter(fence, epoch.term, self.state.lost_term)
             self._member_since = epoch.term
             (term,) = TermReader(self._shards).read([epoch])
+            term = dataclasses.replace(term, silent=self._silent)
             # A restored cluster repeats its terms, so a random first count keeps versions unique.
             self.router.enter(term, self._shell.now(), self._random.getrandbits(COUNT_BITS - 1))
             self._shell.entered(epoch, term)

@@ -40,6 +40,8 @@ class Term:
     time_ms: int = 0
     forced: bool = False
     """Whether this record is itself a forced start."""
+    silent: frozenset[str] = frozenset()
+    """Only of the term that a node is in: the absent nodes that were dropped for silence."""
 
     @property
     def fence(self) -> int:

@@ -23,6 +23,8 @@ from sheepgroup.store_protocol import shard_of
 
 PEERING_WAIT_S = 1.0
 """How long peering waits for nodes that it may not need, and how long a request waits for peering."""
+SILENT_GRACE_S = 5.0
+"""How long a shard that is down to one copy waits for a node that fell silent, and may only be paused."""
 _MANY_TERMS = 100
 _IDS_IN_A_REQUEST = 20_000
 """Node ids, which come to about 1 MiB. A request of more than 4 MiB would be refused at every retry."""
@@ -283,10 +285,15 @@ class Primary:
         if shard.needs_compare or (shard.strays and history.last_clean == self.term.number):
             shard.due = now
         stand_in = not set(history.sets[0].nodes).issuperset(shard.replicas)
-        if not plan.in_sync and history.absent_since_ms and stand_in and shard.copies > 1:
-            grace_s = self.options.grace_s
+        if not plan.in_sync and history.absent_since_ms and stand_in and (grace_s := self._grace_s(shard)):
             shard.due = now + min(grace_s, grace_s - (self.date_ms - history.absent_since_ms) / 1000)
             shard.deferred = shard.due > now
+
+    def _grace_s(self, shard: Shard) -> float:
+        if shard.copies > 1:
+            return self.options.grace_s
+        only_silent = self.term.silent.issuperset(peering.absent(shard.history, self.layout))
+        return min(self.options.grace_s, SILENT_GRACE_S) if only_silent else 0
 
 
 def _by_request(ready: list[tuple[Shard, ReadPlan]]) -> Iterator[list[tuple[Shard, ReadPlan]]]:

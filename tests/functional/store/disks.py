@@ -74,7 +74,7 @@ def flip_a_byte(path, offset):
         file.write(bytes([byte[0] ^ 1]))
 
 
-def give_small_disk(cluster, number, size="48m"):
+def give_small_disk(cluster, number, size="64m"):
     """The mount is the node's alone, and goes with it."""
     needs.root()
     node = cluster[number]

@@ -58,7 +58,7 @@ def test_recovery_onto_a_full_disk_keeps_the_old_copy(make_cluster, connect):
 
 def test_a_full_disk_refuses_puts_and_still_serves_reads_and_deletes(make_cluster, connect):
     cluster = make_cluster()
-    give_small_disk(cluster, 1)
+    give_small_disk(cluster, 1, "80m")
     store = connect(cluster.start(0, 1).format(copies=2))
     objects = put_all(store, sample("old", small=10, large=2))
     for size in (8 * LARGE, 60_000):

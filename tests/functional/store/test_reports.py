@@ -9,7 +9,7 @@ from tests.functional.store.disks import LARGE, fill_disk, give_small_disk
 
 def test_a_disk_that_puts_fill_is_reported_and_logged_before_and_once_it_is_full(make_cluster, connect):
     cluster = make_cluster()
-    give_small_disk(cluster, 0, "64m")
+    give_small_disk(cluster, 0, "80m")
     store = connect(cluster.start(0).format(copies=1))
     client = cluster.client()
 

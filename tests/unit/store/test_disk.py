@@ -57,6 +57,7 @@ def test_a_batch_is_answered_only_after_one_synced_commit(tmp_path):
         statements = []
         disk._database.set_trace_callback(statements.append)
         disk.handle([save(f"key {number}", b"x", number + 1) for number in range(50)])
+        statements = [each for each in statements if not each.startswith("PRAGMA")]
         assert statements.count("COMMIT") == 1 and statements[-1] == "COMMIT"
         assert disk._database.execute("PRAGMA synchronous").fetchone() == (2,)
 

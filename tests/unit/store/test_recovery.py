@@ -1,5 +1,8 @@
 """The pace and the order of recovery, on simulated hosts and in virtual time."""
 
+import pytest
+
+from sheepgroup.store.core import primary
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store_protocol import shard_of
 from simulators.store.checks import placement_error
@@ -33,6 +36,42 @@ def test_old_data_moves_when_the_grace_time_ends_however_many_terms_pass():
     assert min(copies_of(cluster).values()) == 2 and 9 < cluster.health().grace_left_s < 11
     cluster.world.run(15)
     assert set(copies_of(cluster).values()) == {3}
+
+
+def moved_while_away(cluster, seconds):
+    """How many objects of the last host get another copy while it is no member."""
+    before = copies_of(cluster)
+    away = cluster.hosts[-1].disk.index
+    cluster.new_term(cluster.hosts[:-1])
+    cluster.world.run(seconds)
+    return sum(copies == before[key] for key, copies in copies_of(cluster).items() if away.find(key))
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_a_silent_node_that_is_soon_back_moves_no_old_data_with_two_copies(planted, monkeypatch):
+    if planted:
+        monkeypatch.setattr(primary, "SILENT_GRACE_S", 0)
+    cluster = filled(3, 3, 2)
+    moved = moved_while_away(cluster, 2)
+    cluster.new_term(cluster.hosts[:-1])
+    cluster.clients.write("new")
+    cluster.world.run(2)
+    assert all(host.disk.index.find("new") for host in cluster.members)
+    cluster.new_term(cluster.hosts)
+    cluster.world.run(10)
+    assert not placement_error(cluster) and set(copies_of(cluster).values()) == {2}
+    recovered = sum(host.router.recovery_totals.objects for host in cluster.hosts)
+    assert (moved == 0 and recovered <= 1) != planted
+
+
+@pytest.mark.parametrize(
+    ("how", "grace_s", "seconds"), [("silent", 600, 6), ("silent", 0, 1), ("killed", 600, 1)]
+)
+def test_an_only_copy_waits_seconds_for_a_silent_node_and_not_at_all_for_a_killed_one(how, grace_s, seconds):
+    cluster = filled(3, 3, 2, grace_s=grace_s)
+    if how == "killed":
+        cluster.hosts[-1].crash()
+    assert moved_while_away(cluster, seconds) and set(copies_of(cluster).values()) == {2}
 
 
 def test_data_with_the_fewest_copies_is_recovered_first():
