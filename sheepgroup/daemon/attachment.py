@@ -3,8 +3,11 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
+from sheepgroup.daemon.backoff import JoinBackoff
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.translate import data_report, sentence
 from sheepgroup.errors import WrongState
@@ -37,6 +40,9 @@ class StorageAttachment:
         self._wanted = wanted
         self._missed_reports = 0
         self._first = StorageReport()
+        self._interval_s = runner.node.context.patience_s / REPORTS_PER_TIMEOUT
+        self._backoff = JoinBackoff()
+        self._works_since = math.inf
         self._warned = False
         self._forecast_ids = itertools.count(1)
         self._forecast_requests: asyncio.Queue[ForecastRequest] = asyncio.Queue()
@@ -54,8 +60,7 @@ class StorageAttachment:
         if first.store_address:
             split_address(first.store_address)
         context, finished = self._runner.node.context, self._runner.finished
-        interval_s = context.patience_s / REPORTS_PER_TIMEOUT
-        self._first, self._forecast_requests = first, asyncio.Queue()
+        self._first, self._forecast_requests, self.failure = first, asyncio.Queue(), ""
         self._take_data(first)
         self._take(first)
         reading, asking = asyncio.create_task(self._read(reports)), None
@@ -65,26 +70,27 @@ class StorageAttachment:
                 Attachment(
                     node_id=member.id,
                     name=member.name,
-                    report_every_s=interval_s,
+                    report_every_s=self._interval_s,
                     timeout_s=context.patience_s,
                 )
             )
             asking = asyncio.create_task(self._ask_for_forecasts(write))
             while not (reading.done() or finished.done()):
                 await asyncio.wait(
-                    (reading, finished), timeout=interval_s, return_when=asyncio.FIRST_COMPLETED
+                    (reading, finished), timeout=self._interval_s, return_when=asyncio.FIRST_COMPLETED
                 )
                 # Count missed intervals instead of reading the clock, or a pause of this daemon would look
                 # like silence of the storage node.
                 self._missed_reports += 1
-                if self._missed_reports > REPORTS_PER_TIMEOUT:
-                    self._withdraw(f"its storage node was silent for {context.patience_s:.1f} s")
+                self._withdraw_if_silent()
         finally:
             reading.cancel()
             if asking:
                 asking.cancel()
             self.report = self.data = None
-            self._withdraw("its storage node is gone")
+            if not self.failure:
+                self._fail("its storage node is gone")
+            self._runner.step(lambda now: self._runner.node.storage_reported(now, None))
             self._runner.step(lambda now: self._runner.node.report_data(now, None))
 
     async def forecast(self, last: Epoch, kept: Iterable[Node]) -> Forecast:
@@ -115,6 +121,7 @@ class StorageAttachment:
     def _take_data(self, report: StorageReport) -> None:
         if self._first.reports_data and report.HasField("data"):
             self.data = report.data
+            self._runner.step(lambda now: self._runner.node.storage_synced(now, report.data.slowest_sync_s))
             self._runner.step(lambda now: self._runner.node.report_data(now, data_report(report.data)))
         elif report.HasField("data") and not self._warned:
             self._warned = True
@@ -125,12 +132,34 @@ class StorageAttachment:
 
     def _take(self, report: StorageReport) -> None:
         self.report, self._missed_reports = report, 0
-        self.failure = fit_text(report.failure).rstrip(".")
+        node, now = self._runner.node, time.monotonic()
+        self._runner.step(lambda now: node.storage_reported(now, self._interval_s))
+        had_failed, self.failure = self.failure, fit_text(report.failure).rstrip(".")
         if self.failure:
-            self._withdraw(f"its storage failed: {self.failure}")
-        elif not self._runner.node.ready:
+            if not had_failed:
+                self._fail(f"its storage failed: {self.failure}")
+            return
+        self._works_since = min(self._works_since, now)
+        if not node.ready and now - self._works_since >= self._backoff.delay_s:
+            self._backoff.entered(now)
+            node.not_ready_because = ""
             storage = StorageKind.REPORTING if self._first.reports_data else StorageKind.UNREPORTED
             self._runner.enter(self._first.store_address, storage)
+
+    def _fail(self, reason: str) -> None:
+        node, self._works_since = self._runner.node, math.inf
+        if not node.stopping:
+            self._backoff.failed(time.monotonic(), reason)
+            node.not_ready_because = self._backoff.explanation
+            self._withdraw(reason)
+
+    def _withdraw_if_silent(self) -> None:
+        node = self._runner.node
+        # A node that is set aside serves nothing, and by leaving would only give up its vote.
+        if self._missed_reports > REPORTS_PER_TIMEOUT * node.patiences and not node.self_check.aside_because:
+            self._withdraw(
+                f"its storage node was silent for {node.patiences * node.context.patience_s:.1f} s"
+            )
 
     def _withdraw(self, reason: str) -> None:
         node = self._runner.node

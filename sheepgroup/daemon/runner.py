@@ -6,10 +6,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from sheepgroup.clock import SuspendWatch
+from sheepgroup.daemon.check_probes import find_unreached, probe_disk
 from sheepgroup.daemon.feed import Feed
 from sheepgroup.daemon.translate import status_value
 from sheepgroup.disk.epoch_log import EpochLog
@@ -48,6 +50,7 @@ class Runner:
         self._answers: dict[int, asyncio.Future[None]] = {}
         self._watchers: set[asyncio.Event] = set()
         self._leaving: asyncio.Task[None] | None = None
+        self._dials: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._suspends = SuspendWatch()
         self._lock_suspends = SuspendWatch()
@@ -172,6 +175,11 @@ class Runner:
                     tell(effect)
             case effects.WriteLog(write):
                 self._loop.run_in_executor(self._disk, self.log.store, write).add_done_callback(self._stored)
+            case effects.ProbeDisk():
+                probe_disk(Path(self.log.name).parent, lambda: self.step(self.node.probed))
+            case effects.DialStorage():
+                self._dials.add(task := self._loop.create_task(self._dial(effect)))
+                task.add_done_callback(self._dials.discard)
             case effects.Serve(entry):
                 record = entry.record
                 logger.info("Epoch %d (term %d) is active: %s.", record.epoch, record.term, record.cause)
@@ -197,6 +205,10 @@ class Runner:
                 self.finished.set_result(None)
             case effects.Exit(refusal):
                 self.fail(JoinRefused(refusal))
+
+    async def _dial(self, dial: effects.DialStorage) -> None:
+        unreached = await find_unreached(dial.addresses)
+        self.step(lambda now: self.node.dialled(now, dial.check, unreached))
 
     def _answer(self, ticket: int, error: Exception | None) -> None:
         answer = self._answers.pop(ticket, None)

@@ -55,6 +55,8 @@ def epoch_message(entry: Entry) -> group_pb2.Epoch:
     message.MergeFromString(b"".join(map(_member_field, record.members)))
     for c in record.changes:
         message.changes.add(id=c.id, name=c.name, kind=c.kind, detail=c.detail)
+    for c in record.set_aside:
+        message.set_aside.add(id=c.id, name=c.name, kind=c.kind, detail=c.detail)
     return message
 
 

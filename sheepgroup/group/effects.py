@@ -5,7 +5,7 @@ from msgspec import Struct
 from sheepgroup.driver import Incarnation
 from sheepgroup.group.lock_messages import SessionReply
 from sheepgroup.group.log import LogWrite
-from sheepgroup.group.records import Entry, Member
+from sheepgroup.group.records import Entry, Member, NodeId
 
 
 class Join(Struct, frozen=True):
@@ -39,6 +39,17 @@ class WriteLog(Struct, frozen=True):
     """Answered with `Node.stored` once the write is synced and shows in the log. One is out at a time."""
 
     write: LogWrite
+
+
+class ProbeDisk(Struct, frozen=True):
+    """Answered with `Node.probed` once a byte is synced in the node's directory. One is out at a time."""
+
+
+class DialStorage(Struct, frozen=True):
+    """Answered with `Node.dialled`, which is told the nodes whose addresses took no connection."""
+
+    check: bytes
+    addresses: dict[NodeId, str]
 
 
 class Serve(Struct, frozen=True):
@@ -79,6 +90,8 @@ Effect = (
     | SetStanding
     | Remember
     | WriteLog
+    | ProbeDisk
+    | DialStorage
     | Serve
     | Deliver
     | Answer

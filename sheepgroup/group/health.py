@@ -4,14 +4,13 @@ A missing report is never good news: it makes health unavailable, and every othe
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
 
 from sheepgroup.group.records import Member, NodeId, Record, names_of
-from sheepgroup.group.reports import MAX_NAMED, DataReport, DataState, ShardReport, Space
+from sheepgroup.group.reports import MAX_NAMED, DataReport, DataState, ShardReport, Space, blame, cut_paths
 
 
 class Health(StrEnum):
@@ -31,6 +30,7 @@ CODES = frozendict(
         "disk-full": Health.UNAVAILABLE,
         "no-report": Health.UNAVAILABLE,
         "peering": Health.UNAVAILABLE,
+        "set-aside": Health.DEGRADED,
         "too-few-zones": Health.DEGRADED,
         "recovery-stuck": Health.DEGRADED,
         "recovery-deferred": Health.DEGRADED,
@@ -46,7 +46,9 @@ CODES = frozendict(
 """Each trouble's code, the worst first, and the best that health can be while it lasts."""
 SETTLING = frozenset({"changing", "no-report", "peering"})
 """The troubles that every change of members brings for a moment."""
-_NO_COPY_LACKS = frozenset({"disk-full", "disk-nearly-full", "disk-slow", "draining", "name-taken"})
+_NO_COPY_LACKS = frozenset(
+    {"disk-full", "disk-nearly-full", "disk-slow", "set-aside", "draining", "name-taken"}
+)
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -290,19 +292,9 @@ class _Survey:
                     yield Trouble.of("data-unavailable", None, f"{what}. {why}")
 
     def unreachable(self) -> Iterator[Trouble]:
-        """Blames the fewest nodes: one that reaches nobody complains of all, and is itself at fault."""
-        pairs = [
-            (member.id, complaint.node_id)
-            for member, report in self.reports
-            for complaint in report.complaints
-            if complaint.node_id in self._members
-        ]
-        while pairs:
-            accused = Counter(node for _, node in pairs)
-            involved = accused + Counter(node for node, _ in pairs)
-            blamed = max(involved, key=lambda node: (involved[node], accused[node], node))
-            peers = {self._members[a if b == blamed else b] for a, b in pairs if blamed in (a, b)}
-            pairs = [pair for pair in pairs if blamed not in pair]
+        cut = cut_paths({member.id: report for member, report in self.reports})
+        for blamed, paths in blame(path for path in cut if path[1] in self._members):
+            peers = {self._members[a if b == blamed else b] for a, b in paths}
             member = self._members[blamed]
             where = f" at {member.store_address}" if member.store_address else ""
             text = f"The storage node of {member.name}{where} is cut off from {names_of(peers)}."
@@ -367,6 +359,9 @@ class _Survey:
             if report.missing_copies:
                 text = f"{name} has damaged or missing copies of {_count(report.missing_copies, 'object')}."
                 yield Trouble.of("copies-missing", member, f"{text} `sheepgroup cluster check` repairs them.")
+        for mark in self._record.set_aside:
+            text = f"{mark.name} is set aside, because {mark.detail}. Mend that, and it returns by itself."
+            yield Trouble.of("set-aside", self._node(mark.id, mark.name), text)
         for node in (self._node(mark.id) for mark in self._record.draining):
             wait = drain_wait(self._record, self._by_id, node.id) or "That is done."
             cancel = f"`sheepgroup node set {node.name} --weight 1` cancels this."
@@ -383,8 +378,8 @@ class _Survey:
                 )
                 yield Trouble.of("name-taken", node, text)
 
-    def _node(self, node: NodeId) -> Member:
-        return self._known.get(node) or Member(node, node, "", 0.0, "", "")
+    def _node(self, node: NodeId, name: str = "") -> Member:
+        return self._known.get(node) or Member(node, name or node, "", 0.0, "", "")
 
     def _share(self, shards: int) -> str:
         return f"{shards} of {self.shards.total} shards"

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Incarnation
+from sheepgroup.group.check_messages import CheckMessage
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.lock_messages import LeaseOver, LockMessage
 from sheepgroup.group.log import Tip
@@ -92,6 +93,7 @@ class Overdue(_Message):
     """
 
     progress: int
+    spared_too: bool = False
 
 
 class StartOrder(_Message):
@@ -171,6 +173,7 @@ GroupMessage = (
     | Shutdown
     | Notes
     | LockMessage
+    | CheckMessage
 )
 
 MESSAGES = Codec[GroupMessage](GroupMessage)

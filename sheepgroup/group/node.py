@@ -11,16 +11,20 @@ from msgspec import structs
 
 from sheepgroup.driver import Event, Evicted, Message
 from sheepgroup.errors import Unavailable
+from sheepgroup.group.check_leader import CheckLeader
 from sheepgroup.group.context import Context
 from sheepgroup.group.effects import Effect, Exit, Join, Leave, LogWarning
 from sheepgroup.group.lock_messages import LockMessage
 from sheepgroup.group.messages import LeaveReason, Shutdown
 from sheepgroup.group.participant import Participant, Request, StopCause
 from sheepgroup.group.proposer import PendingOrder, Proposer
-from sheepgroup.group.records import StorageKind
+from sheepgroup.group.records import SET_ASIDE, NodeId, StorageKind
 from sheepgroup.group.reporter import Reporter
 from sheepgroup.group.reports import DataReport
+from sheepgroup.group.self_check import SelfCheck
 from sheepgroup.group.sessions import Sessions
+from sheepgroup.group.stalls import Source
+from sheepgroup.group.state import SPARED_PATIENCES
 
 
 class Node:
@@ -31,10 +35,14 @@ class Node:
         self.proposer: Proposer | None = None
         self.ready = False
         """Whether the node could serve: it has its storage node, or needs none."""
+        self.not_ready_because = ""
+        """Sentences on why the storage node is waited for, if there is more to say than that."""
+        self.self_check = SelfCheck(context)
         self.stopping: StopCause | None = None
         self.left_because = ""
         """Why the node last left its group; empty if it never has."""
         self._reporter: Reporter | None = None
+        self._check_leader: CheckLeader | None = None
         self._emit = context.effects.append
         self._tickets = itertools.count()
         self._leaving = False
@@ -46,10 +54,19 @@ class Node:
         return effects
 
     def wake_at(self) -> float:
-        if not self.proposer:
-            return self.sessions.wake_at()
-        report_at = self._reporter.wake_at if self._reporter else math.inf
-        return min(self.proposer.wake_at(), report_at, self.sessions.wake_at(), self._disk_deadline())
+        return min(
+            self.sessions.wake_at(),
+            self.self_check.wake_at(),
+            self._disk_deadline(),
+            self.proposer.wake_at() if self.proposer else math.inf,
+            self._reporter.wake_at if self._reporter else math.inf,
+            self._check_leader.wake_at if self._check_leader else math.inf,
+        )
+
+    @property
+    def patiences(self) -> int:
+        """How many patiences the node waits for its disk or its storage node before it leaves."""
+        return SPARED_PATIENCES if self.self_check.spared else 1
 
     # What happens to the node
 
@@ -63,6 +80,25 @@ class Node:
 
     def report_data(self, now: float, report: DataReport | None) -> None:
         self.context.data_report = report
+        self.tick(now)
+
+    def storage_reported(self, now: float, next_in_s: float | None) -> None:
+        """A regular report has come, and the next is due after so long; with None, no more are."""
+        self.self_check.stalls.watch(
+            now, Source.STORAGE_REPORT, None if next_in_s is None else now + next_in_s
+        )
+        self.tick(now)
+
+    def storage_synced(self, now: float, slowest_s: float) -> None:
+        self.self_check.stalls.take_slowest_sync(now, slowest_s)
+        self.tick(now)
+
+    def probed(self, now: float) -> None:
+        self.self_check.probed(now)
+        self.tick(now)
+
+    def dialled(self, now: float, check: bytes, unreached: list[NodeId]) -> None:
+        self.self_check.dialled(check, unreached)
         self.tick(now)
 
     def withdraw(self, now: float, reason: str) -> None:
@@ -106,14 +142,19 @@ class Node:
             self.sessions.tick(now, self.participant.me, self.participant.state)
         else:
             self.sessions.tick(now, b"", None)
+        self.self_check.act(now, self.participant)
         if now >= self._disk_deadline():
-            self._leave(f"its disk did not answer for {self.context.patience_s:.1f} s")
+            self._leave(f"its disk did not answer for {self.patiences * self.context.patience_s:.1f} s")
+        if (reason := self.self_check.aside_because) and self._must_step_aside():
+            self._leave(f"{SET_ASIDE}: {reason}")
         if self.stopping and self.sessions.idle:
             self._leave("")
         if self.proposer:
             self.proposer.act(now)
             if self._reporter:
                 self._reporter.act(now)
+            if self._check_leader:
+                self._check_leader.act(now)
         elif not self._leaving and self.context.barrier.idle:
             self._join_or_exit()
 
@@ -157,7 +198,13 @@ class Node:
 
     def _disk_deadline(self) -> float:
         since = self.context.barrier.writing_since
-        return math.inf if since is None or not self.participant else since + self.context.patience_s
+        if since is None or not self.participant:
+            return math.inf
+        return since + self.patiences * self.context.patience_s
+
+    def _must_step_aside(self) -> bool:
+        participant = self.participant
+        return bool(participant and participant.state and participant.state.must_step_aside(participant.me))
 
     def _begin_stopping(self, stop_cause: StopCause) -> None:
         if not self.stopping:
@@ -176,6 +223,7 @@ class Node:
             self.participant = Participant(self.context, self.sessions)
             self.proposer = Proposer(self.context, self.participant)
             self._reporter = Reporter(self.context, self.participant)
+            self._check_leader = CheckLeader(self.context, self.participant)
             self._emit(Join(self.participant.me))
 
     def _leave(self, reason: str) -> None:
@@ -197,5 +245,5 @@ class Node:
             Unavailable(f"{reason} See `cluster info` for what became of the order.")
         )
         self.participant, self.proposer, self.left_because = None, None, reason
-        self._reporter = None
+        self._reporter = self._check_leader = None
         self.sessions.participation_ended(reason)

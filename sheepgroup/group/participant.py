@@ -9,6 +9,7 @@ from sheepgroup.codec import DecodeError
 from sheepgroup.driver import INCARNATION_BYTES, Incarnation, Message, View
 from sheepgroup.errors import Unavailable
 from sheepgroup.group import join_checks, messages
+from sheepgroup.group.check_messages import AskCheck, Check, Checked, CheckMessage, Verdict
 from sheepgroup.group.context import Context
 from sheepgroup.group.effects import Answer, Deliver, Expel, LogWarning, Remember, Send, Serve, SetStanding
 from sheepgroup.group.hint import hint_for
@@ -41,7 +42,7 @@ from sheepgroup.group.proposals import leader
 from sheepgroup.group.records import Entry, Member, NodeId, list_names
 from sheepgroup.group.reports import ReportTable
 from sheepgroup.group.sessions import Sessions
-from sheepgroup.group.state import STATES, GroupState, overlap, placed
+from sheepgroup.group.state import SPARED_PATIENCES, STATES, GroupState, overlap, placed
 
 WELCOME_PART_BYTES = 512 << 10
 
@@ -72,6 +73,11 @@ class Participant:
         self.reports = ReportTable()
         self.reports_in_flight = 0
         self.polls_to_answer: list[bytes] = []
+        self.check_to_answer: Check | None = None
+        self.check_inbox: list[tuple[NodeId, AskCheck | Checked]] = []
+        """Only the leader's is filled."""
+        self.verdicts_in_flight = 0
+        self.newly_aside = False
         self._polls = 0
         self._poll_id = b""
         self._unanswered: dict[NodeId, Member] = {}
@@ -92,6 +98,7 @@ class Participant:
         if not self._ended:
             self.proposer_in_flight += isinstance(message, ProposerMessage)
             self.reports_in_flight += isinstance(message, Report)
+            self.verdicts_in_flight += isinstance(message, Verdict)
             self._emit(Send(MESSAGES.encode(message)))
 
     def request(self, message: Request, ticket: int) -> None:
@@ -173,6 +180,8 @@ class Participant:
                 self.changed |= self._sessions.apply(now, state, sender, message)
         elif isinstance(message, Report | Poll):
             self._apply_to_reports(state, sender, message)
+        elif isinstance(message, CheckMessage):
+            self._apply_to_checks(state, sender, message)
         else:
             self.changed = True
             self._apply_to_members(state, sender, message, now)
@@ -184,6 +193,8 @@ class Participant:
             self.changed = True
         elif isinstance(message, Report):
             self.reports_in_flight -= 1
+        elif isinstance(message, Verdict):
+            self.verdicts_in_flight -= 1
         elif isinstance(message, Request):
             # A live sender stops being an active member only by a shutdown, which voids its request.
             lost = not isinstance(message, Shutdown) and not self.is_active
@@ -229,7 +240,7 @@ class Participant:
             case Shutdown() if sender in state.announced:
                 self._drop(state, list(state.announced), self._shut_down)
             case Overdue() if sender == self.me and message.progress == state.progress:
-                self._expel_awaited(state)
+                self._expel_awaited(state, message.spared_too)
             case SetPlacement():
                 if state.place(message) and self.is_active and message.node == self._context.member.id:
                     self._context.member = placed(self._context.member, message)
@@ -262,6 +273,19 @@ class Participant:
         if message.poll == self._poll_id:
             self._unanswered.pop(node, None)
         self.changed |= bool(state.draining) and self.reports.complete and leader(state) == self.me
+
+    def _apply_to_checks(self, state: GroupState, sender: Incarnation, message: CheckMessage) -> None:
+        match message:
+            case AskCheck() | Checked() if sender in state.announced and leader(state) == self.me:
+                self.check_inbox.append((state.announced[sender].member.id, message))
+            case Check() if sender == leader(state):
+                self.check_to_answer = message
+            case Verdict() if sender == leader(state):
+                node = self._context.member.id
+                self.newly_aside |= node in message.aside and node not in state.aside
+                state.take_verdict(message)
+                self.changed = True
+                self._tell_standing(state)
 
     def _store_and_acknowledge(self, state: GroupState, proposal: Proposal, now: float) -> None:
         entries = [*proposal.history, proposal.entry]
@@ -307,17 +331,24 @@ class Participant:
     def _shut_down(self) -> None:
         self.stop_cause = StopCause("The cluster was shut down.", whole_cluster=True)
 
-    def _expel_awaited(self, state: GroupState) -> None:
-        late = sorted(state.awaited - {self.me})
+    def _expel_awaited(self, state: GroupState, spared_too: bool) -> None:
+        late = [
+            member
+            for member in sorted(state.awaited - {self.me})
+            if spared_too or not state.is_spared(member)
+        ]
+        if not late:
+            return
+        waited_s = self._context.patience_s * (SPARED_PATIENCES if spared_too else 1)
         names = list_names(
             state.announced[m].member.name if m in state.announced else "a joiner" for m in late
         )
-        self._emit(LogWarning(f"Expelling {names}: no answer for {self._context.patience_s:.1f} s."))
+        self._emit(LogWarning(f"Expelling {names}: no answer for {waited_s:.1f} s."))
         for member in late:
             self._emit(Expel(member))
 
     def _tell_standing(self, state: GroupState) -> None:
-        admitted = state.admitted
+        admitted = state.voters
         zones = frozendict((each, zone) for each in admitted if (zone := state.announced[each].member.zone))
         standing = SetStanding(admitted, running=bool(state.active or state.proposal), zones=zones)
         if standing != self._standing:

@@ -44,6 +44,7 @@ def must_renew(state: GroupState) -> bool:
         or not state.locks.tokens_left
         or bool(record_builder.due_removals(state))
         or state.marks != state.active.record.draining
+        or record_builder.marks_outside(state, state.active.record.members) != state.active.record.set_aside
         or set(state.members(state.active_members)) != set(state.active.record.members)
     )
 
@@ -60,7 +61,8 @@ def leader_messages(
     checks = (check_history(m, state.announced[m].tip, log, state.active.record) for m in joiners)
     if refusals := [refusal for refusal in checks if refusal]:
         return [*refusals]
-    joiners = [member for member in joiners if state.announced[member].member.id not in state.removals]
+    kept_out = state.removals.keys() | state.aside.keys()
+    joiners = [member for member in joiners if state.announced[member].member.id not in kept_out]
     last_term = state.active.record.term
     for room in (HISTORY_BYTES, 0):
         near, far, history = _split_by_lag(state, joiners, log, last_term, room)
@@ -109,6 +111,10 @@ def _start(state: GroupState, history: History, log: Log, time_ms: int) -> Propo
     # Nodes of another history are left out here, and refused only once the cluster runs.
     followers = [m for m, hello in state.announced.items() if not check_history(m, hello.tip, log, last)]
     start = Start.GATHERED if history.complete else Start.FORCED
+    if history.complete:
+        # The start must not wait for a node that was sick. It joins afterwards, and is judged anew.
+        sick = {mark.id for mark in last.set_aside}
+        followers = [member for member in followers if state.announced[member].member.id not in sick]
     for room in (HISTORY_BYTES, 0):
         members, _, lacked = _split_by_lag(state, followers, log, last.term, room)
         if _fits(proposal := _proposal(state, history.last, members, lacked, start, time_ms)):

@@ -16,7 +16,7 @@ from sheepgroup.group.log import tip_of
 from sheepgroup.group.messages import Hello, Overdue, ProposerMessage, StartOrder
 from sheepgroup.group.participant import Participant
 from sheepgroup.group.records import Member
-from sheepgroup.group.state import GroupState
+from sheepgroup.group.state import SPARED_PATIENCES, GroupState
 
 JOIN_GAP_S = 0.5
 """The least time between two records that only admit joiners, so that a crowd makes few epochs."""
@@ -53,7 +53,7 @@ class Proposer:
         self._review_at = math.inf
         self._watched_progress = (-1, -1)
         self._overdue_at = math.inf
-        self._half_overdue = False
+        self._halves_overdue = 0
 
     def wake_at(self) -> float:
         return min(self._review_at, self._overdue_at)
@@ -193,12 +193,12 @@ class Proposer:
         if not state.awaited:
             self._overdue_at = math.inf
         elif progress != self._watched_progress:
-            self._watched_progress, self._overdue_at, self._half_overdue = progress, now + half_s, False
+            self._watched_progress, self._overdue_at, self._halves_overdue = progress, now + half_s, 0
         elif now >= self._overdue_at:
             assert self._participant.view
             watcher = next(
                 (member for member in self._participant.view.members if member not in state.awaited), None
             )
-            if self._half_overdue and watcher == self._participant.me:
-                self._participant.send(Overdue(state.progress))
-            self._overdue_at, self._half_overdue = now + half_s, True
+            self._overdue_at, self._halves_overdue = now + half_s, self._halves_overdue + 1
+            if self._halves_overdue >= 2 and watcher == self._participant.me:
+                self._participant.send(Overdue(state.progress, self._halves_overdue >= 2 * SPARED_PATIENCES))

@@ -67,6 +67,7 @@ def next_record(
         token_limit=token_limit,
         draining=tuple(draining.values()),
         failed_joins=tuple(name for name in state.failed_joins if name not in names),
+        set_aside=marks_outside(state, members),
     )
 
 
@@ -74,6 +75,16 @@ def due_removals(state: GroupState) -> list[Change]:
     """The removals that the next record can list: those of nodes that have left the group."""
     announced = {hello.member.id for hello in state.announced.values()}
     return [change for change in state.removals.values() if change.id not in announced]
+
+
+def marks_outside(state: GroupState, members: Iterable[Member]) -> tuple[Change, ...]:
+    """The nodes that a record with these members lists as set aside."""
+    unlisted = {member.id for member in members} | state.removals.keys() if state.aside else ()
+    return tuple(
+        Change(node, mark.member.name, "set-aside", mark.reason)
+        for node, mark in sorted(state.aside.items())
+        if node not in unlisted
+    )
 
 
 def _members(

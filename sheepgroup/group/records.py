@@ -11,6 +11,7 @@ from sheepgroup.codec import Codec
 
 NodeId = str
 NAMES_IN_A_LINE = 8
+SET_ASIDE = "set aside"
 
 
 class StorageKind(IntEnum):
@@ -88,6 +89,8 @@ class Record(Struct, frozen=True, array_like=True):
     draining: tuple[Draining, ...] = ()
     failed_joins: tuple[str, ...] = ()
     """The names of a few joiners that left while a record that admitted them was being stored."""
+    set_aside: tuple[Change, ...] = ()
+    """Sick nodes that are kept out until they are well, each with the reason as its detail."""
 
     @property
     def cluster_id(self) -> str:
@@ -117,6 +120,9 @@ class Record(Struct, frozen=True, array_like=True):
         ]
         if self.failed_joins:
             parts.append(f"{list_names(self.failed_joins)} failed to join")
+        told = {change.id for change in self.changes if change.detail.startswith(SET_ASIDE)}
+        if kept_out := [mark.name for mark in self.set_aside if mark.id not in told]:
+            parts.append(f"{list_names(kept_out)} {'is' if len(kept_out) == 1 else 'are'} {SET_ASIDE}")
         if self.start is not Start.NONE:
             parts.insert(0, f"forced start{by}" if self.start is Start.FORCED else "restart, all gathered")
         return "; ".join(parts) or "renewed with the same members"

@@ -1,5 +1,7 @@
 """What the storage nodes say of their data. The fields are those of DataReport in group.proto."""
 
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
 from enum import IntEnum
 
 from msgspec import Struct
@@ -9,6 +11,9 @@ from sheepgroup.group.records import NodeId, Record, Start
 MAX_NAMED = 8
 """The most nodes that a report may wait for, or complain of."""
 MAX_DEPENDENCIES = 64
+
+Path = tuple[NodeId, NodeId]
+"""From a storage node that complains, to the one that it cannot reach."""
 
 
 class DataState(IntEnum):
@@ -77,6 +82,21 @@ class DataReport(Struct, frozen=True, array_like=True):
         return self.shards.unavailable > 0 if self.shards else self.state is DataState.UNAVAILABLE
 
 
+def cut_paths(reports: Mapping[NodeId, DataReport]) -> set[Path]:
+    return {(node, each.node_id) for node, report in reports.items() for each in report.complaints}
+
+
+def blame(cut: Iterable[Path], needed: Container[NodeId] = ()) -> Iterator[tuple[NodeId, list[Path]]]:
+    """Few nodes that explain all the cuts, each with its own. One that complains of all is at fault."""
+    paths = sorted(cut)
+    while paths:
+        accused = Counter(node for _, node in paths)
+        involved = accused + Counter(node for node, _ in paths)
+        blamed = max(involved, key=lambda node: (involved[node], node not in needed, accused[node], node))
+        yield blamed, [path for path in paths if blamed in path]
+        paths = [path for path in paths if blamed not in path]
+
+
 def keeps_reports(before: Record, record: Record) -> bool:
     """Whether reports on the one record hold for the next: placement and incarnations are the same."""
     return (
@@ -100,7 +120,9 @@ class ReportTable:
         """The term at which the table was last emptied."""
         self.version = 0
         """Raised by every report."""
+        self.complainers: set[NodeId] = set()
         self._record: Record | None = None
+        self._needed_before: set[NodeId] = set()
 
     @property
     def complete(self) -> bool:
@@ -110,8 +132,23 @@ class ReportTable:
         """Call it at each activation."""
         reporters = frozenset(member.id for member in record.members if member.reports_data)
         if not (self._record and keeps_reports(self._record, record) and reporters == self.reporters):
-            self.reports, self.first_term = {}, record.term
+            self._needed_before = self.needed()
+            self.reports, self.complainers, self.first_term = {}, set(), record.term
         self._record, self.reporters = record, reporters
+
+    def needed(self) -> set[NodeId]:
+        """The nodes without which data may be unavailable. Until all have peered, earlier terms count too."""
+        storing = {m.id for m in (self._record.members if self._record else ()) if m.stores_data}
+        if storing != self.reporters:
+            return storing
+        found, settled = set[NodeId](), self.complete
+        for report in self.reports.values():
+            settled &= report.state is not DataState.UNKNOWN
+            if report.shards and not report.shards.truncated:
+                found.update(each.node_id for each in report.shards.dependencies if each.needed)
+            elif report.shards or (report.state and not report.redundant):
+                return storing
+        return found if settled else found | (self._needed_before & storing)
 
     def is_current(self, report: DataReport) -> bool:
         return (
@@ -124,9 +161,11 @@ class ReportTable:
         """Takes a reporting member's report, unless it is on a term that no longer counts."""
         if taken := node in self.reporters and self.is_current(report):
             self.reports[node] = report
+            (self.complainers.add if report.complaints else self.complainers.discard)(node)
             self.version += 1
         return taken
 
     def forget(self, node: NodeId) -> None:
+        self.complainers.discard(node)
         if self.reports.pop(node, None):
             self.version += 1

@@ -6,6 +6,7 @@ from msgspec import Struct, field, structs
 
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Departure, Incarnation, View
+from sheepgroup.group.check_messages import Mark, Verdict
 from sheepgroup.group.health import drain_refusal
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
@@ -25,6 +26,7 @@ from sheepgroup.group.messages import (
 from sheepgroup.group.records import NAMES_IN_A_LINE, Change, Draining, Entry, Member, NodeId, Start
 
 MAX_DRAINS = 64
+SPARED_PATIENCES = 4
 
 
 class GroupState(Struct, array_like=True):
@@ -65,6 +67,10 @@ class GroupState(Struct, array_like=True):
     failed_joins: list[str] = []
     """The names of joiners that have voided a proposal since the last activation."""
     locks: LockTable = field(default_factory=LockTable)
+    aside: dict[NodeId, Mark] = {}
+    """Sick nodes. Each leaves and joins again, and is then admitted to no record while it is listed here."""
+    spared: set[NodeId] = set()
+    """Slow nodes that the group would gain nothing by dropping. They get `SPARED_PATIENCES` to answer."""
 
     @property
     def awaited(self) -> Set[Incarnation]:
@@ -73,6 +79,13 @@ class GroupState(Struct, array_like=True):
     @property
     def admitted(self) -> frozenset[Incarnation]:
         return frozenset(self.proposal.members if self.proposal else self.active_members or self.announced)
+
+    @property
+    def voters(self) -> frozenset[Incarnation]:
+        """A node that is set aside keeps its vote, or the next fault could cost the quorum."""
+        if not self.aside:
+            return self.admitted
+        return self.admitted.union(m for m, hello in self.announced.items() if hello.member.id in self.aside)
 
     @property
     def tips(self) -> dict[NodeId, Tip]:
@@ -175,6 +188,12 @@ class GroupState(Struct, array_like=True):
         self.round += 1
         self.proposal = structs.replace(proposal, history=[])
         self.unacked = set(proposal.members)
+        if not self.active:
+            # Nobody can judge before the start, and it cannot be made without the last record's members.
+            record = proposal.entry.record
+            self.spared = {m.id for m in record.members} - {
+                c.id for c in record.changes if c.kind == "joined"
+            }
         return True
 
     def acknowledge(self, sender: Incarnation, ack: Ack, time_ms: int) -> bool:
@@ -226,6 +245,25 @@ class GroupState(Struct, array_like=True):
             detail = f"by {remove.ordered_by}" if remove.ordered_by else ""
             self.removals[remove.node] = Change(remove.node, remove.name, "removed", detail)
 
+    def take_verdict(self, verdict: Verdict) -> None:
+        """It is no progress, or steady verdicts would keep a member that never acks from being expelled."""
+        # A node may have been removed for good since the verdict was sent.
+        known = {hello.member.id for hello in self.announced.values()} | self.aside.keys()
+        aside = {node: mark for node, mark in verdict.aside.items() if node in known}
+        self.round += aside != self.aside
+        self.aside, self.spared = aside, set(verdict.spared)
+
+    def must_step_aside(self, member: Incarnation) -> bool:
+        """If all the other members are marked too, it stays, or the cluster would stop."""
+        return (
+            member in self.admitted
+            and self.announced[member].member.id in self.aside
+            and any(self.announced[other].member.id not in self.aside for other in self.active_members)
+        )
+
+    def is_spared(self, member: Incarnation) -> bool:
+        return member in self.announced and self.announced[member].member.id in self.spared
+
     def _active_incarnation(self, node: NodeId) -> Incarnation | None:
         return next((each for each in self.active_members if self.announced[each].member.id == node), None)
 
@@ -235,6 +273,7 @@ class GroupState(Struct, array_like=True):
             parent = self.shared_records[record.parent].record
             self.locks.wait_out_earlier_run(proposal.entry.hash, parent.lease_s)
             self.draining = {mark.id: mark.ordered_by for mark in record.draining}
+            self.spared = set()
         self.locks.begin_term(record, time_ms)
         self.round += 1
         self.active, self.active_members, self.outdated = proposal.entry, set(proposal.members), False
@@ -244,6 +283,7 @@ class GroupState(Struct, array_like=True):
             if change.kind == "removed":
                 self.removals.pop(change.id, None)
                 self.draining.pop(change.id, None)
+                self.aside.pop(change.id, None)
 
     def _deactivate(self) -> None:
         # Members may have stored records since they announced their tips, so all announce them again.
@@ -252,7 +292,7 @@ class GroupState(Struct, array_like=True):
         self.catching_up = set()
         self.active, self.proposal, self.unacked, self.outdated = None, None, set(), False
         self.shared_records, self.departures, self.removals, self.locks = {}, {}, {}, LockTable()
-        self.draining, self.failed_joins = {}, []
+        self.draining, self.failed_joins, self.aside, self.spared = {}, [], {}, set()
 
     def _mark_knows_cluster(self) -> None:
         if not self.unannounced and any(hello.tip.served_term for hello in self.announced.values()):

@@ -45,6 +45,8 @@ def status_of(node: Node, *, leased: bool) -> Status:
     if not participant or not participant.view or not leased:
         return Status.ISOLATED
     state, summary = participant.state, node.proposer and node.proposer.summary
+    if state and node.self_check.aside_because and not participant.is_active:
+        return Status.WAITING
     if not state or state.proposal:
         return Status.CHANGING
     if state.active:
@@ -65,9 +67,16 @@ def status_report_of(node: Node, *, leased: bool, trouble: str) -> StatusReport:
         return StatusReport(status, f"This node is stopping. {node.stopping.reason}", last)
     if not node.ready:
         steps = ["Start the storage node, or see why it is silent; this node joins as soon as it attaches."]
-        return StatusReport(status, "This node waits for its storage node.", last, steps)
+        reason = f"This node waits for its storage node. {node.not_ready_because}".rstrip()
+        return StatusReport(status, reason, last, steps)
     if status is Status.ISOLATED:
         return _isolated(node, last, trouble)
+    if state and state.active and status is Status.WAITING:
+        reason = (
+            f"This node is set aside, because {node.self_check.aside_because}. The others run without it."
+        )
+        steps = ["Mend that; the node returns by itself once it is well, or when the data needs it."]
+        return StatusReport(status, reason, state.active, steps, state.members(state.active_members))
     if state and (state.active or state.proposal):
         return _running(node, status, state, last)
     if not summary or status is Status.CHANGING:

@@ -89,6 +89,8 @@ class Site:
         self.rivals_possible = False
         """Whether an operator has formatted or forced a start while another side may have been running."""
         self.disk_latency_s = 0.002
+        self.cut_paths: set[tuple[Machine, Machine]] = set()
+        """From a machine, to one whose storage port it cannot reach."""
         self.fuse = math.inf
         """How many more effects any node carries out before `on_fuse` is called with its process."""
         self.on_fuse: Callable[[Process], None] = Process.crash
@@ -112,7 +114,11 @@ class Machine:
         self.refused = False
         self.wall_clock_offset_s = 1.8e9
         self.disk_hangs_until = 0.0
+        self.is_slow = False
         self.wipe()
+
+    def sync_delay_s(self) -> float:
+        return self.site.world.random.uniform(1, 4) if self.is_slow else 0.0
 
     def wipe(self) -> None:
         self.mount(Directory.blank(self.site.world.random))
@@ -183,7 +189,7 @@ class Process:
         return status_of(self.node, leased=self.port.lease_until() > self.world.now)
 
     def enter(self, now: float) -> None:
-        self.node.enter(now, "", StorageKind.REPORTING)
+        self.node.enter(now, f"{self.name}:7100", StorageKind.REPORTING)
 
     def call(self, action: Callable[..., object], *arguments: Any) -> None:
         """Runs the action in this process: now, when it resumes, or never."""
@@ -260,6 +266,13 @@ class Process:
                 self.port.send(effect.payload)
             case effects.WriteLog():
                 self._begin_store(effect.write)
+            case effects.ProbeDisk():
+                done = max(self.world.now + self.machine.sync_delay_s(), self.machine.disk_hangs_until)
+                self.world.at(done + self.site.disk_latency_s, self.call, self.step, self.node.probed)
+            case effects.DialStorage():
+                closed = {to.directory.node_id for by, to in self.site.cut_paths if by is self.machine}
+                unreached = [node for node in effect.addresses if node in closed]
+                self.world.after(0.01, self.call, self.step, self.node.dialled, effect.check, unreached)
             case effects.SetStanding():
                 self.port.set_zones(effect.zones)
                 self.port.set_standing(effect.admitted, effect.running)
@@ -323,7 +336,8 @@ class Process:
             history.learn(entry.raw)
         if write.entries:
             history.storing(self.directory, self._incarnation, write.entries[-1].raw)
-        self.world.after(self.world.random.random() * self.site.disk_latency_s, self.call, self._store)
+        latency_s = self.world.random.random() * self.site.disk_latency_s + self.machine.sync_delay_s()
+        self.world.after(latency_s, self.call, self._store)
 
     def _store(self) -> None:
         if self.machine.disk_hangs_until > self.world.now:

@@ -35,6 +35,7 @@ def calm(site: Site) -> None:
     site.world.note("--- the faults end ---")
     site.network.calm()
     for machine in site.machines:
+        machine.is_slow = False
         for file in machine.directory.files:
             file.full = file.failing = False
         if machine.process:

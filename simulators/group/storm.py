@@ -28,6 +28,7 @@ class Storm:
             self._partition: 0.5,
             self._upset_driver: 0.5,
             self._hang_disk: 0.3,
+            self._slow_disk: 0.2,
             self._fill_disk: 0.15,
             self._fail_syncs: 0.3,
         }
@@ -72,7 +73,9 @@ class Storm:
                     chance.randrange(8 * len(site.machines)),
                     chance.choice(self._sudden),
                 )
-            self._world.run(chance.random() * chance.choice((0.005, 0.05, 0.7, 0.7, 2.5)))
+            # It takes some seconds to set a node aside, and the next faults should meet that state.
+            longest_s = 5.0 if any(machine.is_slow for machine in site.machines) else 2.5
+            self._world.run(chance.random() * chance.choice((0.005, 0.05, 0.7, 0.7, longest_s)))
         site.fuse, self._over = math.inf, True
 
     def _strike(self, process: Process) -> None:
@@ -130,6 +133,10 @@ class Storm:
     def _hang_disk(self, process: Process) -> None:
         self._world.note("the disk of %s hangs", process.name)
         process.machine.disk_hangs_until = self._world.now + self._chance.random() * 3
+
+    def _slow_disk(self, process: Process) -> None:
+        self._world.note("the disk of %s is slow", process.name)
+        process.machine.is_slow = True
 
     def _fill_disk(self, process: Process) -> None:
         self._world.note("the disk of %s is full", process.name)
