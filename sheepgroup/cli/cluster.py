@@ -276,6 +276,7 @@ def recover(force: bool, as_json: bool) -> None:
         _say_forced(recovery)
     else:
         _say_dry_run(recovery)
+        _say_notices(client.info())
 
 
 def _verdict(forecast: Forecast) -> tuple[str, str, str]:

@@ -89,6 +89,7 @@ def _record_json(record: Activation) -> dict[str, object]:
         "start": start_of(record),
         "ordered_by": record.ordered_by,
         "changes": [{"name": c.name, "id": c.id, "kind": c.kind, "detail": c.detail} for c in record.changes],
+        "set_aside": [{"name": c.name, "id": c.id, "reason": c.detail} for c in record.set_aside],
     }
 
 

@@ -44,7 +44,9 @@ def list_nodes(as_json: bool) -> None:
     absent, draining = client.absent_nodes(), set(found.last.draining)
     replaced = [a.node for a in absent if a.node.name in names and a.node.id not in states]
     states |= {each.id: "replaced" for each in replaced}
-    away = [a.node for a in absent if a.node.id in draining]
+    aside = {mark.id for mark in found.last.set_aside}
+    states |= dict.fromkeys(aside, "set-aside")
+    away = [a.node for a in absent if a.node.id in draining | aside]
     nodes = by_name({each.id: each for each in (*away, *nodes, *replaced)}.values())
     rows = [(each, states.get(each.id, "unreachable"), answers.get(each.id)) for each in nodes]
     if as_json:

@@ -71,7 +71,7 @@ def test_a_node_whose_storage_port_nobody_reaches_is_kept_aside_until_it_opens(m
     assert f"{network[2].address}:7100 is cut off from" in wait_aside(cluster, 2)
 
     term = cluster.info(0).term
-    cluster.wait_log(0, "n2 stays aside")
+    wait_until(lambda: "n2 stays aside: a storage port" in cluster.logs(), "its return to be refused")
     assert cluster.info(0).term == term
     network.heal()
     assert cluster.wait_running().client().wait_recovered().health == HEALTH_OK
@@ -83,9 +83,10 @@ def test_of_two_storage_nodes_that_are_cut_apart_one_is_set_aside(machines):
     network[1].rule(f"{network.sent_by([2])} tcp dport 7100 drop")
     objects = write(cluster, "first")
     assert "cut off from n2" in wait_aside(cluster, 1)
+    assert {each["name"]: each["state"] for each in cluster.json("node", "list")}["n1"] == "set-aside"
     assert departed(cluster) == ["n1"] and read_all(cluster.objects(0)) == objects
 
-    # It has kept its vote, and comes back at once when the data needs it.
+    # It has kept its vote, and is called back since the data needs it.
     cluster.kill(2).wait_running()
 
 
