@@ -61,7 +61,7 @@ class CheckLeader:
     def act(self, now: float) -> None:
         participant, state = self._participant, self._participant.state
         self.wake_at = math.inf
-        if not state or leader(state) != participant.me:
+        if not state or self._is_idle(state) or leader(state) != participant.me:
             return
         for node, message in participant.check_inbox:
             if isinstance(message, AskCheck):
@@ -82,6 +82,12 @@ class CheckLeader:
             self._open_if_due(now, state)
         if self._open:
             self.wake_at = min(self.wake_at, self._opened_at + ANSWERS_WITHIN_S)
+
+    def _is_idle(self, state: GroupState) -> bool:
+        """As it is in a healthy cluster, where this runs for every message."""
+        participant = self._participant
+        begun = self._open or self._askers or self._cut_since or state.aside or state.spared
+        return not (begun or participant.check_inbox or participant.reports.complainers)
 
     def _note_cuts(self, now: float) -> None:
         table = self._participant.reports
@@ -155,6 +161,7 @@ class CheckLeader:
             wanted = verdicts.wanted_back(state.aside, state.members(state.active_members), reports)
             self._exempt_until |= dict.fromkeys(wanted, now + EXEMPT_S)
             if lifted := wanted | gone:
+                self._absent_since.clear()
                 kept = {node: mark for node, mark in state.aside.items() if node not in lifted}
                 self._participant.send(Verdict(kept, sorted({*state.spared, *wanted})))
         self.wake_at = self._review_at
