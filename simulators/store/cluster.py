@@ -20,6 +20,8 @@ class Cluster:
         """Without those that are gone for good."""
         self.members: list[Host] = []
         self.forced_starts = 0
+        self.drops_for_silence = True
+        """If not, a running host that is left out has said goodbye."""
         for _ in range(hosts):
             self.add_host()
 
@@ -32,8 +34,9 @@ class Cluster:
     def new_term(self, members: list[Host], removed: tuple[str, ...] = (), *, forced: bool = False) -> None:
         self.forced_starts += forced
         rejoined = [host.id for host in self.members if host in members and not host.joined]
-        # One that has stopped or crashed is seen to be gone. One that still runs can only have been silent.
-        silent = [host.id for host in self.members if host not in members and host.up]
+        # One that has stopped or crashed is seen to be gone. One that still runs may have been silent.
+        left_out = [host.id for host in self.members if host not in members and host.up]
+        silent = left_out if self.drops_for_silence else []
         joined = [host.id for host in self.hosts if host in members and host not in self.members]
         self.members = [host for host in self.hosts if host in members]
         storage_members = [StorageMember(host.id, host.zone, host.weight) for host in self.members]

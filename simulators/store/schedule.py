@@ -112,6 +112,7 @@ def random_scenario(world: World) -> Iterator[Scenario]:
         "fatal",
     )
     scenario = Scenario(Cluster(env, min(max(copies + choose((0, 1, 2, 3)), 2), 5), copies), choose(harms))
+    scenario.cluster.drops_for_silence = world.seed % 5 in (0, 2)
     try:
         yield scenario
     finally:
