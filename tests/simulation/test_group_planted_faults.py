@@ -12,6 +12,7 @@ from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.messages import Ack
 from sheepgroup.group.participant import Participant
+from sheepgroup.group.proposer import Proposer
 from sheepgroup.group.records import Start
 from sheepgroup.group.state import GroupState
 from simulators.group.restores import restores
@@ -82,6 +83,8 @@ def test_a_dropped_member_that_keeps_a_group_running_is_caught(monkeypatch):
         on_view(participant, view, now)
         log, was_active = participant._context.log, participant._context.last_known_epoch
         if founds_alone and log.served_term and was_active == log.entry(log.served_term):
+            hello = Proposer(participant._context, participant)._hello(participant.state)
+            participant.state.announced[participant.me] = hello
             participant.state.active, participant.state.active_members, participant.state.outdated = (
                 was_active,
                 {participant.me},
