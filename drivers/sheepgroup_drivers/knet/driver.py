@@ -35,6 +35,7 @@ _REFUSAL_S = 0.005
 
 class KnetDriver(Driver):
     options_type = KnetOptions
+    default_timeout_s = 0.75
 
     def __init__(
         self,

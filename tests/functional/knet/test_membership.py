@@ -31,6 +31,7 @@ def test_a_paused_node_serves_nothing_stale_logs_its_pause_and_rejoins(cluster):
     cluster.wait_running().wait_log(2, "This node was paused")
 
 
+@pytest.mark.cluster(timeout_s=3)
 def test_a_short_pause_of_one_node_and_a_long_one_of_all_change_nothing(cluster):
     term = cluster.start(0, 1, 2).format().info().term
     pause(cluster, [1], 2)
@@ -111,3 +112,8 @@ def test_a_group_with_relays_loses_both_and_then_a_silent_member(cluster):
     cluster.start(0).format().start(1).start(*range(2, 11))
     cluster.kill(0, 1).wait_running().freeze(10).wait_running().client().notify(b"eight are left")
     assert cluster.thaw(10).wait_running().info().members == sorted(f"n{number}" for number in range(2, 11))
+
+
+def test_a_silent_node_is_dropped_after_the_short_default_timeout(cluster):
+    cluster.start(0).format().start(1, 2).freeze(2).wait_running().thaw(2).wait_running()
+    cluster.wait_log(2, "the timeout is 0.75 s")
