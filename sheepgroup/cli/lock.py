@@ -29,7 +29,8 @@ def run(name: str, command: tuple[str, ...], shared: bool, wait: float | None) -
 
     The command gets the fencing token in SHEEPGROUP_LOCK_TOKEN. If the lock is lost, the command gets
     SIGTERM, and SIGKILL before anyone else is granted it; the status is then 1. Processes that the command
-    leaves behind are killed before the lock is given back.
+    leaves behind are killed before the lock is given back. If the node fails, the lock is kept through
+    another member.
     """
     return asyncio.run(LockedCommand(command).run(node_address(), name, shared=shared, wait=wait))
 

@@ -57,7 +57,7 @@ class LockedCommand:
         """Returns the exit status."""
         self._listen_for_signals()
         try:
-            async with AsyncClient(address) as client:
+            async with AsyncClient(address, discover=True) as client:
                 self._lock = await client.acquire(name, shared=shared, wait=wait, process=self._program)
                 # A group that another process leads, such as a calling script, is not ours to kill.
                 if self._group == os.getpid():

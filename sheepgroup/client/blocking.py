@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
@@ -80,14 +80,21 @@ class Client(Blocking[AsyncClient]):
 
     def __init__(
         self,
-        address: str | None = None,
+        address: str | Sequence[str] | None = None,
         credentials: Credentials | None = None,
         *,
         timeout: float = DEFAULT_TIMEOUT_S,
         keepalive: bool = True,
+        discover: bool = False,
     ) -> None:
-        super().__init__(AsyncClient(address, credentials, timeout=timeout, keepalive=keepalive))
-        self.address, self.credentials = self.inner.address, self.inner.credentials
+        super().__init__(
+            AsyncClient(address, credentials, timeout=timeout, keepalive=keepalive, discover=discover)
+        )
+        self.credentials = self.inner.credentials
+
+    @property
+    def address(self) -> str:
+        return self.inner.address
 
     def __enter__(self) -> Self:
         return self

@@ -34,12 +34,12 @@ class Connection:
         self._keepalive = keepalive
         self._opened: tuple[grpc.aio.Channel, asyncio.AbstractEventLoop] | None = None
         self._stubs: dict[object, Any] = {}
-        self._closed = False
+        self.closed = False
 
     @property
     def channel(self) -> grpc.aio.Channel:
         """Opened at first use, since it belongs to the event loop that opens it."""
-        if self._closed:
+        if self.closed:
             raise Unavailable(CLOSED)
         loop = asyncio.get_running_loop()
         if not self._opened:
@@ -54,7 +54,7 @@ class Connection:
         return stub
 
     async def close(self) -> None:
-        self._closed = True
+        self.closed = True
         if self._opened:
             await self._opened[0].close()
 
@@ -70,7 +70,7 @@ class Connection:
             raise self._certificate_error(error) or explain(error, self.address) from None
         except asyncio.CancelledError:
             # Closing a channel cancels its calls. Report that as an error, unless the task was cancelled.
-            if self._closed and (task := asyncio.current_task()) and not task.cancelling():
+            if self.closed and (task := asyncio.current_task()) and not task.cancelling():
                 raise Unavailable(CLOSED) from None
             raise
 

@@ -7,15 +7,18 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
 
 from sheepgroup import limits
 from sheepgroup.client.attachment import AsyncAttachment, Forecaster, Reporter, attached
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S, Connection
-from sheepgroup.client.locks import AsyncLock, LockSession
+from sheepgroup.client.lock_session import LockSession
+from sheepgroup.client.locks import AsyncLock
+from sheepgroup.client.nodes import Nodes
 from sheepgroup.client.sender import AsyncSender
+from sheepgroup.client.watch import ResumingWatch
 from sheepgroup.errors import InvalidInput, TimedOut, Unavailable, WrongState
 from sheepgroup.rpc import admin_pb2 as admin
 from sheepgroup.rpc import group_pb2 as group
@@ -39,36 +42,39 @@ _REPORTS_S = 20.0
 class AsyncClient:
     """Talks to the node at `address`, or at SHEEPGROUP_NODE, and gives it `timeout` seconds to answer.
 
-    Without `keepalive`, idle streams outwait a paused node, as those of its own storage node should.
+    Given several addresses, it goes on through the next when one fails, with its locks and its watches.
+    `discover` adds the members of the latest epoch to them. Without `keepalive`, idle streams outwait a
+    paused node, as those of its own storage node should.
     """
 
     def __init__(
         self,
-        address: str | None = None,
+        address: str | Sequence[str] | None = None,
         credentials: Credentials | None = None,
         *,
         timeout: float = DEFAULT_TIMEOUT_S,
         keepalive: bool = True,
+        discover: bool = False,
     ) -> None:
-        self._connection = Connection(address, credentials, timeout, keepalive)
-        self.address = self._connection.address
+        self._nodes = Nodes(address, credentials, timeout, keepalive=keepalive, discover=discover)
         self.credentials = self._connection.credentials
         self._order_s = timeout * _ORDER_TIMEOUTS
         self._health_s = timeout + _REPORTS_S
         self._session: LockSession | None = None
 
     @property
-    def _group(self) -> GroupAsyncStub:
-        return self._connection.stub(GroupStub)
+    def address(self) -> str:
+        """Of the node in use."""
+        return self._connection.address
 
     @property
-    def _admin(self) -> AdminAsyncStub:
-        return self._connection.stub(AdminStub)
+    def _connection(self) -> Connection:
+        return self._nodes.current
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
-        await self._connection.close()
+        await self._nodes.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -78,7 +84,7 @@ class AsyncClient:
 
     async def info(self) -> admin.ClusterInfo:
         """What the node knows now, in any status."""
-        return await self._connection.answer(self._admin.Info(admin.InfoRequest()))
+        return await self._nodes.read(lambda node: node.answer(_admin(node).Info(admin.InfoRequest())))
 
     async def wait(self, timeout: float = 60) -> admin.ClusterInfo:
         """Returns once the node serves. It keeps trying a node that is not up yet."""
@@ -107,7 +113,9 @@ class AsyncClient:
     async def health(self, *, confirm: bool = False) -> admin.ClusterHealth:
         """How the cluster's data is. With `confirm`, it is `recovered` only if all members say so anew."""
         request = admin.CheckHealthRequest(confirm=confirm)
-        return await self._connection.answer(self._admin.CheckHealth(request), self._health_s)
+        return await self._nodes.read(
+            lambda node: node.answer(_admin(node).CheckHealth(request), self._health_s)
+        )
 
     async def wait_recovered(
         self, timeout: float = 60, on_progress: Callable[[admin.ClusterHealth], object] | None = None
@@ -136,34 +144,46 @@ class AsyncClient:
     async def can_stop(self, node: str) -> admin.CanStopReply:
         """Whether all data stays available if the member with this name or id stops. It reserves nothing."""
         request = admin.CanStopRequest(node=limits.check_name("node name", node))
-        return await self._connection.answer(self._admin.CanStop(request), self._health_s)
+        return await self._nodes.read(lambda node: node.answer(_admin(node).CanStop(request), self._health_s))
 
     async def format(self, copies: int = 0) -> group.Epoch:
         """Makes a cluster of the gathered nodes. 0 copies means 3, or one a zone if there are fewer."""
         if not 0 <= copies <= limits.MAX_COPIES:
             raise InvalidInput(f"A cluster keeps from 1 to {limits.MAX_COPIES} copies, not {copies}.")
         request = admin.FormatRequest(copies=copies, ordered_by=user_at_host())
-        return await self._connection.answer(self._admin.Format(request), self._order_s)
+        return await self._nodes.change(lambda node: node.answer(_admin(node).Format(request), self._order_s))
 
     async def shutdown(self) -> admin.ShutdownReply:
         """Stops every gathered node, with no new epoch."""
-        return await self._connection.answer(self._admin.Shutdown(admin.ShutdownRequest()), self._order_s)
+        return await self._nodes.change(
+            lambda node: node.answer(_admin(node).Shutdown(admin.ShutdownRequest()), self._order_s)
+        )
 
     async def recover(self, *, force: bool = False) -> admin.Recovery:
         """Shows what a forced start would give up, and with `force` makes it."""
         request = admin.RecoverRequest(force=force, ordered_by=user_at_host())
-        return await self._connection.answer(self._admin.Recover(request), self._order_s)
+        return await self._nodes.change(
+            lambda node: node.answer(_admin(node).Recover(request), self._order_s)
+        )
 
     async def absent_nodes(self) -> list[admin.Absentee]:
         """The nodes that have left and have not been removed."""
-        return list((await self._connection.answer(self._admin.ListAbsent(admin.ListAbsentRequest()))).nodes)
+        return list(
+            (
+                await self._nodes.read(
+                    lambda node: node.answer(_admin(node).ListAbsent(admin.ListAbsentRequest()))
+                )
+            ).nodes
+        )
 
     async def remove_node(self, node_id: str, *, force: bool = False) -> group.Epoch:
         """Records that a node's data is lost for good. It moves no data, so one that has any needs force."""
         request = admin.RemoveNodeRequest(
             id=limits.check_name("node id", node_id), ordered_by=user_at_host(), force=force
         )
-        return await self._connection.answer(self._admin.RemoveNode(request), self._order_s)
+        return await self._nodes.change(
+            lambda node: node.answer(_admin(node).RemoveNode(request), self._order_s)
+        )
 
     async def retire_node(
         self, node: str, *, force: bool = False, dry_run: bool = False
@@ -176,7 +196,7 @@ class AsyncClient:
             node=limits.check_name("node name", node), ordered_by=user_at_host(), force=force, dry_run=dry_run
         )
         step = admin.Retirement(stage=admin.Retirement.STAGE_DRAINING)
-        steps = self._connection.replies(self._admin.RetireNode(request), timeout=self._order_s)
+        steps = self._connection.replies(_admin(self._connection).RetireNode(request), timeout=self._order_s)
         async with aclosing(steps):
             async for step in steps:
                 yield step
@@ -214,10 +234,18 @@ class AsyncClient:
             zone=None if zone is None else limits.check_name("zone", zone, may_be_empty=True),
             weight=None if weight is None else limits.check_weight(weight),
         )
-        return await self._connection.answer(self._group.SetPlacement(request), self._order_s)
+        return await self._nodes.change(
+            lambda node: node.answer(_group(node).SetPlacement(request), self._order_s)
+        )
 
     async def links(self) -> list[admin.Links.Link]:
-        return list((await self._connection.answer(self._admin.ListLinks(admin.ListLinksRequest()))).links)
+        return list(
+            (
+                await self._nodes.read(
+                    lambda node: node.answer(_admin(node).ListLinks(admin.ListLinksRequest()))
+                )
+            ).links
+        )
 
     async def epochs(self, first_term: int = 0, last_term: int = 0) -> list[group.Epoch]:
         """Records of the epoch log, oldest first: one for each activation, restarts included."""
@@ -225,21 +253,34 @@ class AsyncClient:
 
     async def epoch_batches(self, first_term: int = 0, last_term: int = 0) -> AsyncGenerator[group.Epochs]:
         """As `epochs`, without holding a long log in memory."""
-        call = self._group.ReadEpochs(group.ReadEpochsRequest(first_term=first_term, last_term=last_term))
-        async with aclosing(self._connection.replies(call)) as batches:
+        request = group.ReadEpochsRequest(first_term=first_term, last_term=last_term)
+        async with aclosing(
+            self._nodes.read_stream(lambda node: _group(node).ReadEpochs(request))
+        ) as batches:
             async for batch in batches:
                 yield batch
 
     async def copy_log(self, first_term: int = 0, last_term: int = 0) -> AsyncGenerator[admin.StoredRecords]:
         """As `epoch_batches`, with the records as they are stored, which costs the node much less."""
-        call = self._admin.CopyLog(group.ReadEpochsRequest(first_term=first_term, last_term=last_term))
-        async with aclosing(self._connection.replies(call)) as batches:
+        request = group.ReadEpochsRequest(first_term=first_term, last_term=last_term)
+        async with aclosing(self._nodes.read_stream(lambda node: _admin(node).CopyLog(request))) as batches:
             async for batch in batches:
                 yield batch
 
     async def watch(self, from_term: int = 0, *, notes: bool = False) -> AsyncGenerator[group.Event]:
-        """States, epochs and, if asked, messages, in one order. None after the first event is missed."""
-        call = self._group.Watch(group.WatchRequest(from_term=from_term, notes=notes))
+        """States, epochs and, if asked, messages, in one order. None after the first event is missed.
+
+        With several nodes it resumes on the next, with no gap in the epochs. It says so by an ISOLATED state,
+        since messages may be missed or repeated there.
+        """
+        if self._nodes.discovers:
+            await self._nodes.discover()
+        if self._nodes.several or self._nodes.discovers:
+            async with aclosing(ResumingWatch(self._nodes, from_term, notes).events()) as events:
+                async for event in events:
+                    yield event
+            return
+        call = _group(self._connection).Watch(group.WatchRequest(from_term=from_term, notes=notes))
         async with aclosing(self._connection.replies(call, may_idle=True)) as batches:
             async for batch in batches:
                 for event in batch.events:
@@ -250,15 +291,19 @@ class AsyncClient:
         notes = group.Notes(payloads=map(limits.check_note, payloads))
         if len(payloads) > 1 and (size := notes.ByteSize()) > limits.MAX_RPC_BYTES:
             raise InvalidInput(f"One call may carry {limits.MAX_RPC_BYTES} bytes, not {size}; use a sender.")
-        await self._connection.answer(self._group.Notify(notes))
+        await self._nodes.change(lambda node: node.answer(_group(node).Notify(notes)))
 
     @asynccontextmanager
     async def sender(self) -> AsyncIterator[AsyncSender]:
         """For high rates. Leaving the block waits until all that was sent is delivered."""
-        sender = AsyncSender(self._connection, self._group)
+        connection = self._connection
+        sender = AsyncSender(connection, _group(connection))
         try:
             yield sender
             await sender.flush()
+        except Unavailable:
+            self._nodes.failed(connection)
+            raise
         finally:
             sender.close()
 
@@ -272,6 +317,8 @@ class AsyncClient:
             name=limits.check_name("lock name", name), shared=shared, process=_describe_process(process)
         )
         started = time.monotonic()
+        if self._nodes.discovers and (not self._session or self._session.ended):
+            await self._nodes.discover()
         while True:
             waited = time.monotonic() - started
             if wait is not None:
@@ -284,7 +331,7 @@ class AsyncClient:
 
     def _lock_session(self) -> LockSession:
         if not self._session or self._session.ended:
-            self._session = LockSession(self._connection, self._group)
+            self._session = LockSession(self._nodes)
         return self._session
 
     @asynccontextmanager
@@ -313,13 +360,15 @@ class AsyncClient:
             await turn.release()
 
     async def list_locks(self) -> list[admin.Lock]:
-        call = self._admin.ListLocks(admin.ListLocksRequest())
-        return [lock async for part in self._connection.replies(call) for lock in part.locks]
+        parts = self._nodes.read_stream(lambda node: _admin(node).ListLocks(admin.ListLocksRequest()))
+        return [lock async for part in parts for lock in part.locks]
 
     async def break_lock(self, name: str) -> admin.BreakLockReply:
         """Takes a lock from its holders, and returns once they have stopped or their leases have ended."""
         request = admin.BreakLockRequest(name=limits.check_name("lock name", name), ordered_by=user_at_host())
-        return await self._connection.answer(self._admin.BreakLock(request), self._order_s)
+        return await self._nodes.change(
+            lambda node: node.answer(_admin(node).BreakLock(request), self._order_s)
+        )
 
     @asynccontextmanager
     async def attach(
@@ -336,9 +385,21 @@ class AsyncClient:
         the node leaves. `reports_data` promises a call of `report_data` in every term. `forecast` says what
         a forced start would leave unavailable.
         """
-        attaching = attached(self._connection, self._group, store_address, report, reports_data, forecast)
+        if self._nodes.several or self._nodes.discovers:
+            raise InvalidInput("A storage node attaches to its own daemon, so its client takes one address.")
+        attaching = attached(
+            self._connection, _group(self._connection), store_address, report, reports_data, forecast
+        )
         async with attaching as attachment:
             yield attachment
+
+
+def _group(node: Connection) -> GroupAsyncStub:
+    return node.stub(GroupStub)
+
+
+def _admin(node: Connection) -> AdminAsyncStub:
+    return node.stub(AdminStub)
 
 
 def user_at_host() -> str:

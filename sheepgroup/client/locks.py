@@ -1,27 +1,12 @@
-"""Locks, and the session whose lease makes them safe."""
+"""A lock, as its holder sees it."""
 
 import asyncio
-import itertools
-from collections import deque
+import math
 from collections.abc import Callable
-from contextlib import suppress
 
-from sheepgroup.client.connection import CLOSED, Connection, Outbox
-from sheepgroup.clock import BootTimer, boot_time, suspended_s
-from sheepgroup.errors import InvalidInput, LimitReached, SheepgroupError, TimedOut, Unavailable
-from sheepgroup.rpc.group_pb2 import LockReply, LockRequest
-lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
-
-_RENEWALS_PER_LEASE = 8
-_REQUESTS_PER_RENEWAL = 64
-"""At most this many requests go ahead of a renewal, or the lease could expire while that waits in line."""
-_WARNING_SHARE = 1 / 6
-"""The part of a full lease that a holder has left, at least, when it is told that a lock is lost."""
-_REFUSALS: dict[int, type[SheepgroupError]] = {
-    LockReply.Refused.WHY_TIMED_OUT: TimedOut,
-    LockReply.Refused.WHY_INVALID: InvalidInput,
-    LockReply.Refused.WHY_LIMIT: LimitReached,
-}
+from sheepgroup.clock import boot_time, suspended_s
+from sheepgroup.errors import SheepgroupError, Unavailable
+lazy from sheepgroup.client.lock_session import LockSession
 
 
 class LockLost(Unavailable):
@@ -48,6 +33,10 @@ class AsyncLock:
         self._why_lost = ""
         self._session = session
         self._id = request_id
+        self._wait_until = math.inf
+        self._offered = 0
+        """The token of a grant that came during a move. It counts once the new node has given a lease."""
+        self._releasing = False
         self._sent = asyncio.Event()
         self._answered = asyncio.Event()
         self._refusal: SheepgroupError | None = None
@@ -100,162 +89,3 @@ class AsyncLock:
         self._listeners.append(listener)
         if self.lost.is_set():
             listener()
-
-
-class LockSession:
-    """One Locks stream, shared by a client's locks. Its times are on `boot_time`."""
-
-    def __init__(self, connection: Connection, group: GroupAsyncStub) -> None:
-        self.lease_end = 0.0
-        self.why_lapsed = f"The node at {connection.address} did not renew its lease in time."
-        self._connection = connection
-        self._closed = False
-        self._full_lease_s = 0.0
-        self._ids = itertools.count(1)
-        self._requests: dict[int, AsyncLock] = {}
-        self._renewal_sent: float | None = None
-        self._sent_since_renewal = 0
-        self._backlog: deque[tuple[LockRequest, AsyncLock]] = deque()
-        self._renewal_timer: asyncio.TimerHandle | None = None
-        self._lapse_timer: BootTimer | None = None
-        self._outbox = Outbox[LockRequest]()
-        self._call = group.Locks(self._outbox.requests())
-        self._reader = asyncio.create_task(self._read())
-        self._renew()
-
-    @property
-    def ended(self) -> bool:
-        return self._reader.done()
-
-    def has_lease(self) -> bool:
-        return boot_time() < self._warn_at()
-
-    async def acquire(self, request: LockRequest.Acquire) -> AsyncLock | None:
-        """Returns None if the lock was granted while the lease had lapsed; it is then released again."""
-        request.id = next(self._ids)
-        lock = self._requests[request.id] = AsyncLock(self, request.id, request.name)
-        self._send(LockRequest(acquire=request), lock)
-        try:
-            await lock._sent.wait()
-            seconds = request.wait_s + self._connection.timeout if request.HasField("wait_s") else None
-            async with self._connection.within(seconds):
-                await lock._answered.wait()
-        except BaseException:
-            self._ask_release(lock)
-            raise
-        if lock._refusal:
-            raise lock._refusal
-        if lock.held:
-            return lock
-        await lock.release()
-        return None
-
-    async def release(self, lock: AsyncLock) -> None:
-        self._ask_release(lock)
-        with suppress(TimedOut):
-            await self._connection.answer(lock._released.wait(), self._lease_left_s())
-
-    async def close(self) -> None:
-        """Sends the queued releases. A lock still held is lost, and is freed when its lease ends."""
-        while self._backlog:
-            request, _ = self._backlog.popleft()
-            if request.HasField("release"):
-                self._outbox.put(request)
-        self._outbox.close()
-        self._closed = True
-        await asyncio.wait([self._reader], timeout=self._lease_left_s())
-        self._reader.cancel()
-        await asyncio.wait([self._reader])
-
-    def _lease_left_s(self) -> float:
-        """How long to wait for a release. Once the lease has ended, the node frees the lock anyway."""
-        return min(max(0, self.lease_end - boot_time()), self._connection.timeout)
-
-    def _ask_release(self, lock: AsyncLock) -> None:
-        if lock._id in self._requests:
-            self._send(LockRequest(release=LockRequest.Release(id=lock._id)), lock)
-
-    def _send(self, request: LockRequest, lock: AsyncLock) -> None:
-        self._backlog.append((request, lock))
-        self._drain()
-
-    def _drain(self) -> None:
-        while self._backlog:
-            if self._sent_since_renewal >= _REQUESTS_PER_RENEWAL:
-                if self._renewal_sent is not None:
-                    return
-                self._renew()
-            request, lock = self._backlog.popleft()
-            self._outbox.put(request)
-            self._sent_since_renewal += 1
-            lock._sent.set()
-
-    def _warn_at(self) -> float:
-        return self.lease_end - self._full_lease_s * _WARNING_SHARE
-
-    def _renew(self) -> None:
-        if self._renewal_sent is None:
-            self._renewal_sent, self._sent_since_renewal = boot_time(), 0
-            self._outbox.put(LockRequest(renew=LockRequest.Renew(id=next(self._ids))))
-
-    async def _read(self) -> None:
-        failure: SheepgroupError = Unavailable(f"The node at {self._connection.address} has stopped.")
-        try:
-            async for batch in self._connection.replies(self._call):
-                for reply in batch.replies:
-                    self._handle_reply(reply)
-        except SheepgroupError as error:
-            failure = error
-        finally:
-            self._end(Unavailable(CLOSED) if self._closed else failure)
-
-    def _handle_reply(self, reply: LockReply) -> None:
-        kind = reply.WhichOneof("kind")
-        if kind == "lease":
-            return self._extend(reply.lease)
-        if kind is None or (lock := self._requests.get(getattr(reply, kind).id)) is None:
-            return None
-        if kind == "granted":
-            lock.token = reply.granted.token
-        elif kind == "lost":
-            lock._lose(reply.lost.reason)
-        else:
-            lock._refusal = _REFUSALS.get(reply.refused.why, Unavailable)(reply.refused.reason)
-            self._requests.pop(lock._id)._released.set()
-        return lock._answered.set()
-
-    def _extend(self, lease: LockReply.Lease) -> None:
-        assert self._renewal_sent is not None, "one renewal is under way at a time"
-        if not self.has_lease():
-            self._lapse()
-        self.lease_end = max(self.lease_end, self._renewal_sent + lease.valid_s)
-        self._full_lease_s, self._renewal_sent = lease.full_s, None
-        if self._renewal_timer:
-            self._renewal_timer.cancel()
-        self._renewal_timer = asyncio.get_running_loop().call_later(
-            min(self._full_lease_s, self._connection.timeout) / _RENEWALS_PER_LEASE, self._renew
-        )
-        self._lapse_timer = self._lapse_timer or BootTimer(self._lapse)
-        self._lapse_timer.set(self._warn_at())
-        self._drain()
-
-    def _lapse(self) -> None:
-        for lock in self._requests.values():
-            if lock.token:
-                lock._lose(self.why_lapsed)
-
-    def _end(self, failure: SheepgroupError) -> None:
-        if self._renewal_timer:
-            self._renewal_timer.cancel()
-        if self._lapse_timer:
-            self._lapse_timer.close()
-        self._call.cancel()
-        self._outbox.close()
-        for lock in self._requests.values():
-            if lock.token:
-                lock._lose(str(failure))
-            lock._refusal = failure
-            lock._sent.set()
-            lock._answered.set()
-            lock._released.set()
-        self._requests.clear()
