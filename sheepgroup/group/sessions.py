@@ -235,6 +235,10 @@ class Sessions:
         if stands:
             table.open(opening, sender, hello.member.name, hello.lease_s)
         session = self._sessions.get(opening.session)
+        abandoned = sender == self._me and (not session or session.attempt < opening.attempt)
+        if stands and abandoned and not self._stopping:
+            # A later attempt has come and gone before this one, so nobody is left to end what it has begun.
+            self._send(Close(opening.session, opening.attempt))
         if not session or session.attempt > opening.attempt:
             return
         ours = sender == self._me and session.attempt == opening.attempt

@@ -26,6 +26,23 @@ def running_site(world: World, timeouts_s: list[float], *, adaptive: bool = True
     return site
 
 
+def hold_up(process: Process, owner: object, method: str, seconds: float) -> None:
+    """Delays calls of the method, in order, while the process's lease goes on."""
+    if method in vars(owner):
+        return
+    process.world.note("%s is slow to %s", process.name, method)
+    held: list[tuple[object, object]] = []
+    setattr(owner, method, lambda argument: held.append((process.node.participant, argument)))
+
+    def go_on() -> None:
+        delattr(owner, method)
+        for participant, argument in held:
+            if process.alive and participant is process.node.participant:
+                getattr(owner, method)(argument)
+
+    process.world.after(seconds, process.call, go_on)
+
+
 def lock_schedule(world: World) -> None:
     chance = world.random
     site = running_site(
@@ -78,10 +95,19 @@ def lock_schedule(world: World) -> None:
         for process in site.processes:
             add_client(process)
 
+    def send_slowly(process: Process) -> None:
+        hold_up(process, process.port, "send", chance.random() * 8)
+
+    def read_slowly(process: Process) -> None:
+        hold_up(process, process, "deliver", chance.random() * 8)
+
     def change_timeout(process: Process) -> None:
         if process.machine.adaptive:
             process.timeout_s = chance.choice((0.3, 1.5, 3, 6))
             world.note("%s now has a timeout of %s s", process.name, process.timeout_s)
+            if chance.random() < 0.5:  # It dies before the others have heard of it.
+                send_slowly(process)
+                world.after(chance.random() * 2, kill, process)
 
     def stop(process: Process) -> None:
         process.call(process.step, process.node.stop, "It was told to.")
@@ -94,7 +120,7 @@ def lock_schedule(world: World) -> None:
         operator.ask(process, Break("a", "operator"))
 
     faults = [kill, pause, cut_off, restart_all, change_timeout, stop, rejoin, break_lock]
-    actions = [add_client, add_client, move, move, *chance.sample(faults, 3)]
+    actions = [add_client, add_client, move, move, *chance.sample([*faults, send_slowly, read_slowly], 4)]
     for _ in range(30):
         for machine in site.machines:
             if chance.random() < 0.5:

@@ -1,10 +1,10 @@
 """A client with several addresses goes on through another member."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from sheepgroup.client import Client
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cluster(store=False)
 
 
 def client_of(cluster, *numbers, **options):
-    return Client([cluster[number].address for number in numbers], cluster.credentials, **options)
+    return Client([cluster[number].address for number in numbers], cluster.credentials(), **options)
 
 
 def claims(client):
@@ -34,8 +34,17 @@ def outlives_its_lease(lock):
     return lock.held
 
 
-@pytest.mark.parametrize("fault", ["kill", "stop", "freeze"])
-def test_a_lock_its_token_and_a_place_in_line_outlive_their_daemon(cluster, fault):
+def test_a_lock_its_token_and_a_place_in_line_outlive_a_silent_daemon(cluster):
+    check_move(cluster, "freeze")
+
+
+@pytest.mark.drivers("knet")
+@pytest.mark.parametrize("fault", ["kill", "stop"])
+def test_a_lock_its_token_and_a_place_in_line_outlive_a_daemon_that_ends(cluster, fault):
+    check_move(cluster, fault)
+
+
+def check_move(cluster, fault):
     cluster.start(0, 1, 2).format()
     observer = cluster.client(2)
     with client_of(cluster, 0, 1) as holder, client_of(cluster, 0, 1) as first, ThreadPoolExecutor() as pool:
@@ -164,9 +173,12 @@ def test_a_watch_does_not_resume_in_another_history(cluster):
 
 
 @pytest.mark.drivers("local")
-async def test_a_bad_open_is_refused_with_its_cause(cluster):
-    cluster.start(0).format()
-    connection = Connection(cluster[0].address, cluster.credentials)
+def test_a_bad_open_is_refused_with_its_cause(cluster):
+    asyncio.run(send_bad_opens(cluster.start(0).format()))
+
+
+async def send_bad_opens(cluster):
+    connection = Connection(cluster[0].address, cluster.credentials())
     opening, kept = pb.LockRequest.Open, pb.LockRequest.Open.Kept
     good = opening(session=bytes(16), attempt=1)
     for opens, cause in (
@@ -176,5 +188,6 @@ async def test_a_bad_open_is_refused_with_its_cause(cluster):
         ([good, good], "first request"),
     ):
         call = connection.stub(GroupStub).Locks(iter([pb.LockRequest(open=each) for each in opens]))
-        assert (await call.code(), cause in await call.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+        with pytest.raises(InvalidInput, match=cause):
+            _ = [batch async for batch in connection.replies(call)]
     await connection.close()

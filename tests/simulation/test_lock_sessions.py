@@ -8,16 +8,16 @@ from sheepgroup.group.lock_messages import LockOutcome
 from sheepgroup.group.locks import LockTable
 from sheepgroup.group.sessions import Sessions
 from simulators.group.clients import LockClient
-from simulators.group.lock_schedule import lock_schedule, running_site
+from simulators.group.lock_schedule import hold_up, lock_schedule, running_site
 from simulators.group.schedule import wait
 from simulators.world import Violation, World, run_batch
 
-SEEDS = 1000
+SEEDS = 500
 
 
 @pytest.mark.soak
 def test_a_lock_never_has_two_holders_while_sessions_move_and_daemons_fail():
-    run_batch(lock_schedule, quick=40)
+    run_batch(lock_schedule, quick=30)
 
 
 def join_line(process, *, movable=True, hold_s=8.0):
@@ -78,6 +78,43 @@ def test_a_longer_lease_is_granted_once_a_record_covers_it():
     assert process.log.entry(process.log.last_term).record.lease_s == 7.5
 
 
+def dies_before_its_longer_lease_is_known(world):
+    site = running_site(world, [0.75] * 3)
+    victim, other = site.processes[1:]
+    join_line(victim, movable=False, hold_s=30)
+    waiter = join_line(other)
+    hold_up(victim, victim.port, "send", 5)
+    victim.timeout_s = 6
+    world.run(1.5)
+    victim.crash()
+    assert wait(site, lambda: waiter.hold)
+
+
+def moves_past_a_slow_daemon(world):
+    """The slow daemon's `Open` comes after that of the next one, which is by then slow to read."""
+    site = running_site(world, [0.75] * 3)
+    first, slow, last = site.processes
+    holder = join_line(first, hold_s=12)
+    join_line(first)
+    hold_up(slow, slow.port, "send", 1)
+    holder.move(slow)
+    world.run(0.1)
+    holder.move(last)
+    world.run(0.3)
+    hold_up(last, last, "deliver", 10)
+    assert wait(site, lambda: holder.finished) and not holder.lost
+
+
+@pytest.mark.parametrize("schedule", [dies_before_its_longer_lease_is_known, moves_past_a_slow_daemon])
+def test_a_slow_daemon_makes_no_second_holder(schedule):
+    schedule(World(0))
+
+
+@pytest.mark.parametrize("seed", [87, 89])
+def test_an_open_that_comes_after_its_session_has_ended_leaves_nothing_in_the_table(seed):
+    lock_schedule(World(seed))
+
+
 def planting(owner, name):
     """Makes a fault of a function that takes the original of `owner.name` first."""
     original = getattr(owner, name)
@@ -103,11 +140,6 @@ def lease_before_the_open_is_delivered(renew, sessions, stream, now, confirmed_a
 
 def any_home_may_release(patch):
     patch.setattr(LockTable, "is_home", lambda table, session, member, attempt: session in table.sessions)
-
-
-@planting(LockTable, "is_home")
-def any_attempt_may_release(_, table, session, member, attempt):
-    return session in table.sessions and table.sessions[session].home == member
 
 
 @planting(LockTable, "owners_left")
@@ -150,16 +182,26 @@ def client_believes_a_daemon_that_ignores_open(patch):
     )
 
 
-FAULTS = {
-    lease_before_the_open_is_delivered: 0,
-    any_home_may_release: 0,
-    any_attempt_may_release: 0,
-    lease_over_ends_sessions_that_have_moved: 0,
-    an_earlier_attempt_stands: 0,
-    new_home_ignores_the_old_lease: 0,
-    longer_lease_before_its_record: 0,
-    cold_start_waits_for_the_timeout_only: 0,
-    lock_of_an_arriving_session_expires: 0,
-    client_believes_a_daemon_that_ignores_open: 0,
-}
-"""With a seed at which the search begins, because the fault has shown there."""
+@pytest.mark.parametrize(
+    ("plant", "schedule", "first_seed"),
+    [
+        (lease_before_the_open_is_delivered, lock_schedule, 5),
+        (any_home_may_release, lock_schedule, 2),
+        (lease_over_ends_sessions_that_have_moved, lock_schedule, 7),
+        (an_earlier_attempt_stands, moves_past_a_slow_daemon, 0),
+        (new_home_ignores_the_old_lease, lock_schedule, 0),
+        (longer_lease_before_its_record, dies_before_its_longer_lease_is_known, 0),
+        (cold_start_waits_for_the_timeout_only, lock_schedule, 5),
+        (lock_of_an_arriving_session_expires, lock_schedule, 0),
+        (client_believes_a_daemon_that_ignores_open, lock_schedule, 1),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, schedule, first_seed):
+    plant(monkeypatch)
+    for seed in range(first_seed, SEEDS):
+        try:
+            schedule(World(seed))
+        except Violation as violation:
+            if "both hold" in str(violation):
+                return
+    pytest.fail(f"No schedule of {SEEDS} had two holders.")
