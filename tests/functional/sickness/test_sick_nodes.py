@@ -106,3 +106,15 @@ def test_a_node_whose_storage_fails_at_every_start_backs_off_and_says_so_once(cl
 
     with cluster.client(1).attach():
         cluster.wait_running()
+
+
+@pytest.mark.drivers("local")
+def test_a_node_that_is_aside_explains_itself_and_can_be_removed(cluster, slow):
+    slow[2].touch()
+    wait_aside(cluster, 2)
+    assert "set aside" in cluster.run("cluster", "info", node=2, status=None).stdout
+    for command in ("format", "recover"):
+        cluster.run("cluster", command, node=2, status=1)
+    slow[2].unlink()
+    cluster.run("node", "remove", "n2", "--force")
+    assert cluster.wait_exit(2) == 0 and not cluster.wait_running().info().reply.last.set_aside
