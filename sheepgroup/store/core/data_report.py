@@ -98,7 +98,9 @@ def _dependencies(primary: Primary, served: list[Shard]) -> list[group.Dependenc
         found[node].needed = True
     with_share = {member.id for member in primary.layout.storage_members if member.weight}
     for shard in served:
-        for node in set(peering.holders(shard.history)) - with_share:
+        assert shard.plan
+        # After a forced removal, recovery also reads from nodes that the history no longer names.
+        for node in {*peering.holders(shard.history), *shard.plan.sources} - with_share:
             found[node].held_shards += 1
     for shard in primary.shards.values():
         lost, at_risk = health.sole_holders(primary, shard)

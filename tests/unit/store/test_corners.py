@@ -6,6 +6,7 @@ from zlib import crc32
 import pytest
 
 from sheepgroup.errors import WrongState
+from sheepgroup.group.health import loss_without
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import Failure, Lookup, Refusal
 from sheepgroup.store.options import StoreOptions
@@ -281,3 +282,23 @@ def test_a_store_that_is_ahead_of_the_epoch_log_fails_and_says_why(lost_terms):
     host.stored_term = host.served_term = 1
     with pytest.raises(WrongState, match=f"took part in term {1 + lost_terms}, .* has now begun term 2"):
         change(cluster, [host])
+
+
+def test_a_stray_that_recovery_reads_from_still_holds_its_shard():
+    cluster, (stray, _) = started(5, 2)
+    write(cluster, b"value")
+    stray.weight = 0
+    change(cluster, [host for host in cluster.hosts if host is not stray])
+    assert cluster.env.monitor.wait(700, lambda _: cluster.env.monitor.assessment.recovered)
+    lost = tuple(cluster.env.log[-1].layout.replicas(0))
+    others = [host for host in cluster.hosts if host is not stray and host.id not in lost]
+    change(cluster, [cluster.env.hosts[lost[0]], *others])
+    cluster.new_term([stray, *others], removed=lost)
+
+    def holds(facts, shards):
+        return (loss := loss_without(facts, stray.id)) and loss.held_shards == shards
+
+    assert cluster.env.monitor.wait(1, lambda facts: holds(facts, 1))
+    assert cluster.env.monitor.wait(1, lambda facts: holds(facts, 0))
+    change(cluster, others)
+    assert read(cluster) == b"value"
