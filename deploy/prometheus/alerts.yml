@@ -11,9 +11,9 @@ groups:
         annotations:
           summary: Some data cannot be read or written, or a node cannot tell. Run `sheepgroup cluster health`.
 
-      # Copying begins only after the grace time of 10 minutes.
+      # Copying begins only after the grace time of 10 minutes. A moment of `unavailable` does not restart the wait.
       - alert: SheepgroupDegraded
-        expr: max by (job) (sheepgroup_health{health="degraded"}) == 1
+        expr: max by (job) (sheepgroup_health{health="ok"}) == 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -21,11 +21,14 @@ tests:
       - {eval_time: 5m, alertname: SheepgroupUnavailable}
       - {eval_time: 5m, alertname: SheepgroupNoMetrics}
 
-  - name: a degraded cluster is given time to recover
+  - name: a degraded cluster is given time to recover, which a failover does not extend
     interval: 1m
     input_series:
-      - {series: 'sheepgroup_health{job="a", instance="n0", health="degraded"}', values: 1+0x15}
-      - {series: 'sheepgroup_health{job="b", instance="n2", health="degraded"}', values: 0+0x15}
+      - {series: 'sheepgroup_health{job="a", instance="n0", health="ok"}', values: 0+0x15}
+      - {series: 'sheepgroup_health{job="a", instance="n0", health="degraded"}', values: 1+0x6 0 1+0x7}
+      - {series: 'sheepgroup_health{job="a", instance="n0", health="unavailable"}', values: 0+0x6 1 0+0x7}
+      - {series: 'sheepgroup_health{job="b", instance="n2", health="ok"}', values: 1+0x15}
+      - {series: 'sheepgroup_health{job="b", instance="n3", health="ok"}', values: 0+0x15}
     alert_rule_test:
       - {eval_time: 14m, alertname: SheepgroupDegraded}
       - eval_time: 15m

@@ -126,7 +126,7 @@ class _NodeCollector(Collector):
         if shards := found.shards:
             yield _gauge("shards", "Shards in the cluster.", shards.total)
             in_state = {state: getattr(shards, state) for state in _SHARD_STATES}
-            yield _gauges("shards_in_state", "Shards that are not yet whole.", "state", in_state)
+            yield _gauges("shards_in_state", "Shards that are not served, or lack a copy.", "state", in_state)
             yield _gauge(
                 "objects_unreadable", "Objects with no good copy at hand.", shards.unreadable_objects
             )
