@@ -295,7 +295,7 @@ class ListShards(Request[Rows], frozen=True):
 class Stats(Message, frozen=True):
     counts: dict[str, int]
     """By the names of the fields in StoreHealth or CheckResult."""
-    troubles: list[str]
+    problems: list[str]
     waits_for: dict[str, str] = {}
     grace_left_s: float = 0
     seconds_left: float = 0

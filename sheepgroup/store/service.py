@@ -17,7 +17,7 @@ from sheepgroup.rpc.batches import BatchQueue
 from sheepgroup.rpc.credentials import Role
 from sheepgroup.rpc.server import Context, caller_role, requires
 from sheepgroup.store import translate
-from sheepgroup.store.core import health, listing
+from sheepgroup.store.core import listing, stats
 from sheepgroup.store.core.router import TermState
 from sheepgroup.store.messages import ANSWERS, REQUESTS, STAMP_BYTES, Failure, Found, Lookup, Message, Refusal
 from sheepgroup.store.metrics import cause_of_refusal, measured
@@ -260,24 +260,24 @@ class StoreService:
         key = rules.check_key(request.key)
         return translate.location(
             await self._run(
-                request.cluster_id, lambda term_state: health.locate(term_state.primary, term_state.keys, key)
+                request.cluster_id, lambda term_state: stats.locate(term_state.primary, term_state.keys, key)
             )
         )
 
     @requires(Role.READER)
     async def Health(self, request: wire.HealthRequest, context: Context) -> wire.StoreHealth:
         without = rules.check_key(request.without, kind="node id", may_be_empty=True)
-        stats = await self._run(
-            request.cluster_id, lambda term_state: health.cluster_health(term_state.primary, without)
+        total = await self._run(
+            request.cluster_id, lambda term_state: stats.cluster_stats(term_state.primary, without)
         )
-        return translate.store_health(stats)
+        return translate.store_health(total)
 
     @requires(Role.ADMIN)
     async def Check(self, request: wire.CheckRequest, context: Context) -> wire.CheckResult:
-        stats = await self._run(
-            request.cluster_id, lambda term_state: health.cluster_check(term_state.primary)
+        total = await self._run(
+            request.cluster_id, lambda term_state: stats.cluster_check(term_state.primary)
         )
-        return wire.CheckResult(troubles=stats.troubles, **stats.counts)
+        return wire.CheckResult(troubles=total.problems, **total.counts)
 
 
 class PeerService:

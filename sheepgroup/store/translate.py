@@ -9,8 +9,8 @@ from sheepgroup import store_protocol as rules
 from sheepgroup.errors import Damaged, InvalidInput
 from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.rpc import store_pb2 as wire
-from sheepgroup.store.core.health import Location
 from sheepgroup.store.core.keys import KeyState
+from sheepgroup.store.core.stats import Location
 from sheepgroup.store.core.writes import Write
 from sheepgroup.store.messages import STAMP_BYTES, Found, Refusal, Row, Stats
 
@@ -87,7 +87,7 @@ def store_health(stats: Stats) -> wire.StoreHealth:
     counts: dict[str, Any] = {name: count for name, count in stats.counts.items() if name != "repaired"}
     return wire.StoreHealth(
         **counts,
-        troubles=stats.troubles,
+        troubles=stats.problems,
         waits_for=[
             group.Node(id=i, name=name) for i, name in sorted(stats.waits_for.items(), key=lambda w: w[1])
         ],

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sheepgroup.driver import Event, Evicted, Incarnation, Message, View
-from sheepgroup.testing.conformance.rules import DeliveredView, History, check
+from sheepgroup.testing.conformance.rules import DeliveredView, IncarnationLog, check
 from sheepgroup_drivers.knet.timing import Timing
 from simulators.knet.network import PacketNetwork
 from simulators.knet.process import KnetProcess
@@ -21,7 +21,7 @@ class Machine:
         self.name = name
         self.address = f"{name}:7000"
         self.process: KnetProcess | None = None
-        self.history = History(name, b"", ended=True)
+        self.history = IncarnationLog(name, b"", ended=True)
         self.evictions: list[str] = []
         self.running = False
         self.zone = 0
@@ -67,7 +67,7 @@ class Machine:
             process.send(number.to_bytes(_NUMBER_BYTES) + text + bytes(_LARGE_BYTES * large))
 
     def _join(self, process: KnetProcess) -> None:
-        self.history, self.running = History(self.name, self.cluster.world.random.randbytes(16)), False
+        self.history, self.running = IncarnationLog(self.name, self.cluster.world.random.randbytes(16)), False
         self.cluster.histories.append(self.history)
         process.join(self.history.incarnation)
 
@@ -130,7 +130,7 @@ class SimulatedCluster:
         self.addresses = [machine.address for machine in self.machines]
         self.contacts = self.addresses
         self.may_run = True
-        self.histories: list[History] = []
+        self.histories: list[IncarnationLog] = []
         self.dropped_at: dict[Incarnation, float] = {}
 
     def by_age(self) -> list[Machine]:

@@ -4,7 +4,7 @@ It tells members of a term late, and leaves those that it has dropped serving in
 """
 
 from sheepgroup.rpc import group_pb2 as group
-from sheepgroup.store.core import health
+from sheepgroup.store.core import stats
 from sheepgroup.store.core.peering import Term
 from sheepgroup.store.messages import Stats
 from sheepgroup.store.placement import Layout, StorageMember
@@ -83,8 +83,8 @@ class Cluster:
         answers: list[object] = []
         fence = self.env.log[-1].fence
         self.clients.call(
-            self.members[0], fence, lambda d: health.cluster_health(d.primary, without), answers.append
+            self.members[0], fence, lambda d: stats.cluster_stats(d.primary, without), answers.append
         )
         self.world.run(1, lambda: bool(answers))
-        stats = answers[0] if answers else None
-        return stats if isinstance(stats, Stats) and not stats.counts.get("peering") else None
+        total = answers[0] if answers else None
+        return total if isinstance(total, Stats) and not total.counts.get("peering") else None

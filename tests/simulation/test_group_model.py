@@ -18,7 +18,7 @@ class RecordedPort(ModelPort):
         process.deliver = lambda events: (self.record(events), deliver(events))
 
     def join(self, incarnation):
-        self.history = rules.History(self._process.name, incarnation)
+        self.history = rules.IncarnationLog(self._process.name, incarnation)
         self.histories.append(self.history)
         super().join(incarnation)
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from sheepgroup.store.core import data_report, doubts, health, keys, peering
+from sheepgroup.store.core import data_report, doubts, keys, peering, stats
 from sheepgroup.store.core.node import NodeCore
-from sheepgroup.store.core.probes import Probes
+from sheepgroup.store.core.pings import Pings
 from sheepgroup.store.core.router import Router
 from sheepgroup.store.core.shard import ReadPlan
 from sheepgroup.store.core.writes import Writes
@@ -141,7 +141,7 @@ def keep_data_when_removed(patch):
 
 
 def promise_that_nothing_is_lost(patch):
-    patch.setattr(health, "sole_holders", lambda *_: (set(), set()))
+    patch.setattr(stats, "sole_holders", lambda *_: (set(), set()))
 
 
 def end_a_drain_at_once(patch):
@@ -203,13 +203,13 @@ def test_the_checkers_catch_a_planted_fault(plant, first_seed, verdict, monkeypa
                 schedule(World(seed))
 
 
-def send_no_probes(patch):
-    patch.setattr(Probes, "_needed_nodes", lambda _: set())
+def send_no_pings(patch):
+    patch.setattr(Pings, "_needed_nodes", lambda _: set())
 
 
 def count_as_recovered(patch, state):
-    state_of = health.state_of
-    patch.setattr(health, "state_of", lambda shard: state_of(shard).replace(state, "recovered"))
+    state_of = stats.state_of
+    patch.setattr(stats, "state_of", lambda shard: state_of(shard).replace(state, "recovered"))
 
 
 def count_peering_as_served(patch):
@@ -252,7 +252,7 @@ def never_end_recovery(patch):
 @pytest.mark.parametrize(
     ("plant", "first_seed", "verdict"),
     [
-        (send_no_probes, 11, "health is ok, but"),
+        (send_no_pings, 11, "health is ok, but"),
         (count_peering_as_served, 0, "health is ok, but"),
         (count_deferred_as_recovered, 30, "health is ok, but"),
         (count_recovering_as_recovered, 1, "health is ok, but"),

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sheepgroup.rpc import group_pb2 as group
-from sheepgroup.store.core import health, peering
+from sheepgroup.store.core import peering, stats
+from sheepgroup.store.core.pings import Pings
 from sheepgroup.store.core.primary import PEERING_WAIT_S, Primary
-from sheepgroup.store.core.probes import Probes
 from sheepgroup.store.core.shard import Shard
 from sheepgroup.store.placement import Layout
 
@@ -28,7 +28,7 @@ class DiskStatus(NamedTuple):
 
 async def keep_reporting(
     primary: Primary,
-    probes: Probes,
+    pings: Pings,
     disk_status: Callable[[], DiskStatus],
     send: Callable[[group.DataReport], None],
 ) -> None:
@@ -39,7 +39,7 @@ async def keep_reporting(
         await primary.opened.wait(deadline)
     while True:
         primary.report_is_stale = False
-        if (report := make_report(primary, probes.unreachable(), disk_status())) != sent:
+        if (report := make_report(primary, pings.unreachable(), disk_status())) != sent:
             send(sent := report)
         deadline = tasks.now + _GREATEST_GAP_S
         await tasks.sleep(_LEAST_GAP_S)
@@ -50,7 +50,7 @@ async def keep_reporting(
 def make_report(primary: Primary, unreachable: Sequence[str], disk: DiskStatus) -> group.DataReport:
     shards = primary.shards.values()
     served = [shard for shard in shards if shard.plan]
-    states = Counter(map(health.state_of, shards))
+    states = Counter(map(stats.state_of, shards))
     counts = group.ShardReport(
         total=len(shards),
         peering=states["peering"],
@@ -62,7 +62,7 @@ def make_report(primary: Primary, unreachable: Sequence[str], disk: DiskStatus) 
         bytes_left=sum(shard.bytes_left for shard in served),
         dependencies=_dependencies(primary, served),
     )
-    problems = [shard.blocked.reason for shard in shards if shard.blocked] or health.troubles(primary)
+    problems = [shard.blocked.reason for shard in shards if shard.blocked] or stats.problems(primary)
     return group.DataReport(
         forced_starts=primary.term.forced_starts,
         term=primary.term.number,
@@ -87,7 +87,7 @@ def _overall_state(counts: group.ShardReport) -> group.DataState.ValueType:
 
 def _awaited_nodes(primary: Primary) -> Iterator[str]:
     for shard in primary.shards.values():
-        yield from health.awaited_nodes(primary, shard)
+        yield from stats.awaited_nodes(primary, shard)
         if shard.findings.unreadable:
             yield from peering.absent(shard.history, primary.layout)
 
@@ -103,7 +103,7 @@ def _dependencies(primary: Primary, served: list[Shard]) -> list[group.Dependenc
         for node in {*peering.holders(shard.history), *shard.plan.sources} - with_share:
             found[node].held_shards += 1
     for shard in primary.shards.values():
-        lost, at_risk = health.sole_holders(primary, shard)
+        lost, at_risk = stats.sole_holders(primary, shard)
         for node in lost:
             found[node].lost_shards += 1
         for node in at_risk:

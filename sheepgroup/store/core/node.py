@@ -15,7 +15,7 @@ from sheepgroup.rpc import group_pb2 as group
 from sheepgroup.store.core import doubts
 from sheepgroup.store.core.data_report import DiskStatus, keep_reporting
 from sheepgroup.store.core.peering import Term
-from sheepgroup.store.core.probes import Probes
+from sheepgroup.store.core.pings import Pings
 from sheepgroup.store.core.router import Call, Router
 from sheepgroup.store.index import Index, Superblock
 from sheepgroup.store.messages import COUNT_BITS, Message, PeerInfo, Request, make_fence, term_in
@@ -218,9 +218,9 @@ class NodeCore:
     def _start_reporting(self) -> None:
         assert self.router.term_state
         primary = self.router.term_state.primary
-        probes = Probes(primary)
-        primary.tasks.spawn(probes.run())
-        primary.tasks.spawn(keep_reporting(primary, probes, self._disk.status, self._shell.report_data))
+        pings = Pings(primary)
+        primary.tasks.spawn(pings.run())
+        primary.tasks.spawn(keep_reporting(primary, pings, self._disk.status, self._shell.report_data))
 
     def preview(self, term: int) -> PeerInfo:
         """The answer to `Preview`. A forced start ends any membership, which is then doubted."""

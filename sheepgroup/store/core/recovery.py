@@ -85,8 +85,8 @@ class Recovery:
             if not findings.degraded:
                 await self._finish(shard, findings)
         except Refused as refused:
-            findings.trouble = refused.refusal.reason
-        if findings.trouble:
+            findings.problem = refused.refusal.reason
+        if findings.problem:
             shard.needs_compare, shard.failures = True, shard.failures + 1
             backoff_s = min(0.05 * 2 ** min(shard.failures, 20), _MAX_BACKOFF_S)
             shard.due = shard.due or self._tasks.now + backoff_s
@@ -145,7 +145,7 @@ class Recovery:
             findings.degraded += 1
             names = ", ".join(map(self._primary.name, state.lacking))
             why = "its disk is full" if self._primary.full.intersection(state.lacking) else "a copy failed"
-            findings.trouble = f"Recovery cannot copy to {names}: {why}."
+            findings.problem = f"Recovery cannot copy to {names}: {why}."
 
     async def _pace(self, size: int) -> None:
         if (wait_s := self._throttle.reserve(size)) > _LEAST_SLEEP_S:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sheepgroup.store.core import health, listing
+from sheepgroup.store.core import listing, stats
 from sheepgroup.store.core.keys import Keys
 from sheepgroup.store.core.peering import ReadTerms, Term
 from sheepgroup.store.core.primary import PEERING_WAIT_S, Primary
@@ -159,9 +159,9 @@ async def _answer(term_state: TermState, request: Request[Any]) -> object:
         case ListShards():
             return await listing.list_shards(term_state.primary, request)
         case GetStats(without):
-            return await health.shard_stats(term_state.primary, term_state.recovery, without)
+            return await stats.shard_stats(term_state.primary, term_state.recovery, without)
         case CompareAll():
-            return await health.compare_all(term_state.primary, term_state.recovery)
+            return await stats.compare_all(term_state.primary, term_state.recovery)
         case CompareShard(shard):
             term_state.primary.request_compare(term_state.primary.shards[shard], damaged=True)
     return Done()

@@ -81,7 +81,7 @@ class Findings:
     objects: int = 0
     degraded: int = 0
     unreadable: int = 0
-    trouble: str = ""
+    problem: str = ""
 
 
 @dataclass(slots=True, eq=False)

@@ -14,7 +14,7 @@ import msgspec
 from sheepgroup.driver import Departure, Incarnation
 from sheepgroup.testing.cluster_host import PATIENCE_S, Ports, Processes, kill_all, process_stat, wait_until
 from sheepgroup.testing.conformance import rules, trace
-from sheepgroup.testing.conformance.rules import DeliveredView, History, require
+from sheepgroup.testing.conformance.rules import DeliveredView, IncarnationLog, require
 
 HOST = "127.0.0.1"
 KEY = b"k" * 32
@@ -27,7 +27,7 @@ class Member:
 
     def __init__(self, setup: trace.Setup, processes: Processes) -> None:
         self.name = setup.name
-        self.histories: list[History] = []
+        self.histories: list[IncarnationLog] = []
         self.failures: list[str] = []
         self.done: list[trace.Done] = []
         self._commands = 0
@@ -42,7 +42,7 @@ class Member:
         )
 
     @property
-    def history(self) -> History:
+    def history(self) -> IncarnationLog:
         return self.histories[-1]
 
     @property
@@ -84,7 +84,7 @@ class Member:
             require(not self.history.ended, f"{self.history} had an event after it left or was evicted.")
         match entry:
             case trace.Joining(incarnation):
-                self.histories.append(History(self.name, incarnation))
+                self.histories.append(IncarnationLog(self.name, incarnation))
             case trace.SawView(view, at):
                 self.history.views.append(DeliveredView(view, at))
             case trace.SawMessages(messages):

@@ -25,7 +25,7 @@ class DeliveredView:
 
 
 @dataclass
-class History:
+class IncarnationLog:
     """What one incarnation sent and saw."""
 
     name: str
@@ -54,7 +54,7 @@ def require(holds: object, complaint: str) -> None:
         raise ContractBroken(complaint)
 
 
-def check(histories: Sequence[History]) -> None:
+def check(histories: Sequence[IncarnationLog]) -> None:
     by_incarnation = {history.incarnation: history for history in histories}
     for history in histories:
         _check_views(history)
@@ -63,7 +63,7 @@ def check(histories: Sequence[History]) -> None:
     _check_leases(histories, by_incarnation)
 
 
-def _check_views(history: History) -> None:
+def _check_views(history: IncarnationLog) -> None:
     before: View | None = None
     for delivered in history.views:
         view, members = delivered.view, set(delivered.view.members)
@@ -88,7 +88,7 @@ def _check_views(history: History) -> None:
         before = view
 
 
-def _check_senders(history: History, by_incarnation: dict[Incarnation, History]) -> None:
+def _check_senders(history: IncarnationLog, by_incarnation: dict[Incarnation, IncarnationLog]) -> None:
     """What a member receives from a sender must be a contiguous part of what that sender sent."""
     saw_join = {member for delivered in history.views for member in delivered.view.joined}
     for member in saw_join | history.received.keys():
@@ -102,8 +102,8 @@ def _check_senders(history: History, by_incarnation: dict[Incarnation, History])
             require(len(sent) in ends, f"The goodbye of {sender} overtook its messages.")
 
 
-def _check_agreement(histories: Sequence[History]) -> None:
-    readers: dict[object, list[tuple[History, DeliveredView, View | None]]] = defaultdict(list)
+def _check_agreement(histories: Sequence[IncarnationLog]) -> None:
+    readers: dict[object, list[tuple[IncarnationLog, DeliveredView, View | None]]] = defaultdict(list)
     first_views: dict[Incarnation, View] = {}
     for history in histories:
         for delivered, following in zip(history.views, [*history.views[1:], None], strict=False):
@@ -130,7 +130,9 @@ def _check_agreement(histories: Sequence[History]) -> None:
             )
 
 
-def _check_leases(histories: Sequence[History], by_incarnation: dict[Incarnation, History]) -> None:
+def _check_leases(
+    histories: Sequence[IncarnationLog], by_incarnation: dict[Incarnation, IncarnationLog]
+) -> None:
     for history in histories:
         require(len({lease.longest_s for lease in history.leases}) <= 1, f"The lease_s of {history} changed.")
         for lease in history.leases:

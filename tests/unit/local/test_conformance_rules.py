@@ -3,7 +3,7 @@
 import pytest
 
 from sheepgroup.driver import Departure, View
-from sheepgroup.testing.conformance.rules import ContractBroken, DeliveredView, History, check
+from sheepgroup.testing.conformance.rules import ContractBroken, DeliveredView, IncarnationLog, check
 from sheepgroup.testing.conformance.trace import Lease
 
 A, B = b"a", b"b"
@@ -13,7 +13,7 @@ ONLY_B = View(2, (B,), (), {A: Departure.SILENT})
 
 
 def history(member, messages, *later_views, leases=(), confirmed_at=0.0):
-    result = History(
+    result = IncarnationLog(
         member.decode(), member, [DeliveredView(BOTH, 0.0, messages)], sent=[1], leases=list(leases)
     )
     result.confirmed_at = confirmed_at

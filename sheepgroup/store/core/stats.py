@@ -22,17 +22,17 @@ from sheepgroup.store.messages import (
     Stats,
 )
 
-_MAX_TROUBLES = 8
+_MAX_PROBLEMS = 8
 
 
-async def cluster_health(primary: Primary, without: str) -> Stats:
-    stats = _total((await primary.tasks.ask_each(primary.members, GetStats(without))).values())
-    stats.counts["term"] = primary.term.number
-    return stats
+async def cluster_stats(primary: Primary, without: str) -> Stats:
+    total = _total((await primary.tasks.ask_each(primary.members, GetStats(without))).values())
+    total.counts["term"] = primary.term.number
+    return total
 
 
 async def cluster_check(primary: Primary) -> Stats:
-    before = await cluster_health(primary, "")
+    before = await cluster_stats(primary, "")
     await primary.tasks.ask_each(primary.members, ScrubNow())
     after = _total((await primary.tasks.ask_each(primary.members, CompareAll())).values())
     after.counts["repaired"] -= before.counts["repaired"]
@@ -41,16 +41,16 @@ async def cluster_check(primary: Primary) -> Stats:
 
 def _total(parts: Iterable[Stats]) -> Stats:
     counts: Counter[str] = Counter()
-    troubles, waits_for, grace_left_s, seconds_left = set(), {}, 0.0, 0.0
+    problems, waits_for, grace_left_s, seconds_left = set(), {}, 0.0, 0.0
     for part in parts:
         counts.update(part.counts)
-        troubles.update(part.troubles)
+        problems.update(part.problems)
         waits_for.update(part.waits_for)
         grace_left_s, seconds_left = (
             max(grace_left_s, part.grace_left_s),
             max(seconds_left, part.seconds_left),
         )
-    return Stats(dict(counts), sorted(troubles)[:_MAX_TROUBLES], waits_for, grace_left_s, seconds_left)
+    return Stats(dict(counts), sorted(problems)[:_MAX_PROBLEMS], waits_for, grace_left_s, seconds_left)
 
 
 def _fullest(shard: Shard, infos: Iterable[PeerInfo]) -> ShardSummary:
@@ -61,18 +61,18 @@ def _fullest(shard: Shard, infos: Iterable[PeerInfo]) -> ShardSummary:
     )
 
 
-def troubles(primary: Primary) -> list[str]:
+def problems(primary: Primary) -> list[str]:
     found = {
         shard.blocked.reason
         if shard.blocked
-        else shard.findings.trouble
+        else shard.findings.problem
         if shard.plan
         else primary.peering_wait()
         for shard in primary.shards.values()
     }
     if any(shard.findings.unreadable for shard in primary.shards.values()):
         found.add("Some objects have no good copy at hand.")
-    return sorted(found - {""})[:_MAX_TROUBLES]
+    return sorted(found - {""})[:_MAX_PROBLEMS]
 
 
 async def shard_stats(primary: Primary, recovery: Recovery, without: str) -> Stats:
@@ -93,7 +93,7 @@ async def shard_stats(primary: Primary, recovery: Recovery, without: str) -> Sta
             grace_left_s = max(grace_left_s, shard.due - primary.tasks.now)
         waits_for.update({node: primary.name(node) for node in awaited_nodes(primary, shard)})
     seconds_left = recovery.seconds_for(sum(shard.bytes_left for shard in shards if not shard.deferred))
-    return Stats(dict(counts), troubles(primary), waits_for, grace_left_s, seconds_left)
+    return Stats(dict(counts), problems(primary), waits_for, grace_left_s, seconds_left)
 
 
 def _worth_asking(primary: Primary) -> list[str]:
@@ -164,10 +164,10 @@ async def compare_all(primary: Primary, recovery: Recovery) -> Stats:
         while shard.passes < passes:
             await recovery.passed.wait()
         found = shard.findings
-        short = len(shard.replicas) < primary.layout.copies or (found.trouble and not found.degraded)
+        short = len(shard.replicas) < primary.layout.copies or (found.problem and not found.degraded)
         counts.update(objects=found.objects, unavailable=found.unreadable)
         counts.update(
-            degraded=max(found.objects - found.unreadable, bool(found.trouble)) if short else found.degraded
+            degraded=max(found.objects - found.unreadable, bool(found.problem)) if short else found.degraded
         )
     for shard in primary.shards.values():
         if shard not in wanted:
@@ -175,7 +175,7 @@ async def compare_all(primary: Primary, recovery: Recovery) -> Stats:
             known = summary.rows - summary.tombstones
             counts.update(objects=known, unavailable=max(known, 1), unavailable_shards=1)
     counts["repaired"] = recovery.repaired
-    return Stats(dict(counts), troubles(primary))
+    return Stats(dict(counts), problems(primary))
 
 
 @dataclass
