@@ -1,5 +1,6 @@
 """The Admin service."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from sheepgroup import __version__
@@ -16,6 +17,7 @@ from sheepgroup.group.health import Assessment, stop_refusal
 from sheepgroup.group.lock_messages import Break
 from sheepgroup.group.locks import MAX_FORCED_STARTS, Claim, LockTable
 from sheepgroup.group.records import Entry, Member, Start
+from sheepgroup.group.state import emptied
 from sheepgroup.group.status import Status, StatusReport
 from sheepgroup.limits import MAX_COPIES, check_name
 from sheepgroup.rpc import admin_pb2 as pb
@@ -58,7 +60,7 @@ class AdminService(AdminServicer):
             strangers=map(node_message, report.strangers),
             notices=runner.driver.report().notices,
             since_ms=runner.status_since_ms,
-            node=node_message(runner.node.context.member),
+            node=node_message(_as_next_recorded(runner.node.context.member, report.last)),
             version=__version__,
             driver=self._driver_spec,
             storage=storage
@@ -89,7 +91,7 @@ class AdminService(AdminServicer):
             return pb.CanStopReply(reason=facts.reason)
         member = requests.find_member(facts.record.members, wanted)
         if not (refusal := stop_refusal(facts, member.id)):
-            doubts = await monitor.confirm()
+            doubts = await monitor.confirm(fresh=True)
             refusal = doubts[0].text if doubts else stop_refusal(monitor.facts(), member.id)
         reason = refusal or f"All data stays available without {member.name}."
         return pb.CanStopReply(can_stop=not refusal, reason=reason, node=node_message(member))
@@ -115,10 +117,9 @@ class AdminService(AdminServicer):
     @requires(Role.ADMIN)
     async def Recover(self, request: pb.RecoverRequest, context: Context) -> pb.Recovery:
         ordered_by, report = _who(request.ordered_by), await self._settled()
-        probe = forced_start.Probe(self._credentials)
         if report.status is Status.ISOLATED and report.last:
-            kept = [self._runner.node.context.member]
-            recovery = await probe.recovery(report.last, kept)
+            kept = [_as_next_recorded(self._runner.node.context.member, report.last)]
+            recovery = await self._plan(report.last, kept)
             if not request.force:
                 recovery.forecast.CopyFrom(await self._forecast(report.last, kept))
                 return recovery
@@ -130,11 +131,11 @@ class AdminService(AdminServicer):
             raise WrongState(
                 f"The node is {report.status}, with no history to force a start from. {report.reason}"
             )
-        later = history.later.members if history.later else ()
-        recovery = await probe.recovery(history.last, report.present, later)
+        kept = [_as_next_recorded(member, history.last) for member in report.present]
+        recovery = await self._plan(history.last, kept, history.later.members if history.later else ())
         recovery.later_epoch = history.later.epoch if history.later else 0
         if not request.force:
-            recovery.forecast.CopyFrom(await self._forecast(history.last, report.present))
+            recovery.forecast.CopyFrom(await self._forecast(history.last, kept))
             return recovery
         forced_start.refuse_if_running(recovery)
         if history.last.record.forced_starts >= MAX_FORCED_STARTS:
@@ -220,6 +221,10 @@ class AdminService(AdminServicer):
         running = self._runner.status() is Status.RUNNING
         return health_message(assessment, self._runner.log.served_term if running else 0)
 
+    async def _plan(self, last: Entry, kept: list[Member], later: Iterable[Member] = ()) -> pb.Recovery:
+        patience_s = self._runner.node.context.patience_s
+        return await forced_start.plan(last, kept, later, self._credentials, patience_s)
+
     async def _forecast(self, last: Entry, kept: list[Member]) -> Forecast:
         stored_data = any(member.stores_data for member in last.record.members) or any(
             node.stored_data and not node.removed for node in await self._known_nodes.all()
@@ -260,6 +265,12 @@ class AdminService(AdminServicer):
             age_s=max(0, self._runner.node.context.time_ms() - claim.since_ms) / 1000,
             detail=table.why_blocked(claim),
         )
+
+
+def _as_next_recorded(member: Member, last: Entry | None) -> Member:
+    """A node that is draining gets weight 0 in every record, whatever weight it was started with."""
+    draining = last and any(each.id == member.id for each in last.record.draining)
+    return emptied(member) if draining else member
 
 
 def _who(ordered_by: str) -> str:

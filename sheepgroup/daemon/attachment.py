@@ -133,7 +133,9 @@ class StorageAttachment:
     def _take(self, report: StorageReport) -> None:
         self.report, self._missed_reports = report, 0
         node, now = self._runner.node, time.monotonic()
-        self._runner.step(lambda now: node.storage_reported(now, self._interval_s))
+        self._runner.step(
+            lambda now: node.storage_reported(now, None if report.failure else self._interval_s)
+        )
         had_failed, self.failure = self.failure, fit_text(report.failure).rstrip(".")
         if self.failure:
             if not had_failed:

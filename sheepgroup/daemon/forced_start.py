@@ -1,5 +1,7 @@
 """What a forced start would give up: who is left out, whether they run, and what data is unavailable."""
 
+import asyncio
+import time
 from collections.abc import Iterable, Sequence
 
 from sheepgroup.daemon.attachment import StorageAttachment
@@ -8,34 +10,41 @@ from sheepgroup.errors import WrongState
 from sheepgroup.group.records import Entry, Member, list_names, names_of
 from sheepgroup.rpc.admin_pb2 import Recovery
 from sheepgroup.rpc.credentials import Credentials
-from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, Forecast
+from sheepgroup.rpc.group_pb2 import STATUS_CHANGING, STATUS_RUNNING, Forecast, Node
 lazy from sheepgroup.client.node_info import ask_each
 
+_ASK_EVERY_S = 0.1
 
-class Probe:
-    """Asks the nodes that would be left out whether they run, each once."""
 
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
-        self._runs: dict[str, bool] = {}
+async def plan(
+    last: Entry, kept: Sequence[Member], later: Iterable[Member], credentials: Credentials, patience_s: float
+) -> Recovery:
+    """`later` are members of a record after `last`, which only the driver remembers."""
+    kept_ids = {member.id for member in kept}
+    candidates = {member.id: member for member in (*last.record.members, *later)}
+    left_out = [node_message(member) for member in candidates.values() if member.id not in kept_ids]
+    running = await _running_ids(left_out, last.record.cluster_id, credentials, patience_s)
+    return Recovery(
+        last=epoch_message(last),
+        kept=map(node_message, kept),
+        left_out=left_out,
+        running=[node for node in left_out if node.id in running],
+    )
 
-    async def recovery(self, last: Entry, kept: Sequence[Member], later: Iterable[Member] = ()) -> Recovery:
-        """`later` are members of a record after `last`, which only the driver remembers."""
-        kept_ids = {member.id for member in kept}
-        candidates = {member.id: member for member in (*last.record.members, *later)}
-        left_out = [node_message(member) for member in candidates.values() if member.id not in kept_ids]
-        if unasked := [node for node in left_out if node.id not in self._runs]:
-            answers = await ask_each(unasked, self._credentials)
-            for node in unasked:
-                info = answers.get(node.id)
-                ours = info is not None and info.last.cluster_id == last.record.cluster_id
-                self._runs[node.id] = ours and answers[node.id].status == STATUS_RUNNING
-        return Recovery(
-            last=epoch_message(last),
-            kept=map(node_message, kept),
-            left_out=left_out,
-            running=[node for node in left_out if self._runs[node.id]],
-        )
+
+async def _running_ids(
+    nodes: list[Node], cluster_id: str, credentials: Credentials, patience_s: float
+) -> set[str]:
+    """A node that is changing may be about to run, so it counts unless it settles on something else."""
+    deadline = time.monotonic() + patience_s
+    while nodes:
+        answers = await ask_each(nodes, credentials)
+        status = {node: info.status for node, info in answers.items() if info.last.cluster_id == cluster_id}
+        nodes = [node for node in nodes if status.get(node.id) in (STATUS_RUNNING, STATUS_CHANGING)]
+        if not nodes or STATUS_RUNNING in status.values() or time.monotonic() >= deadline:
+            break
+        await asyncio.sleep(_ASK_EVERY_S)
+    return {node.id for node in nodes}
 
 
 def refuse_if_running(recovery: Recovery) -> None:

@@ -24,7 +24,7 @@ class HealthMonitor:
         self.known_nodes = KnownNodes(runner.log)
         self._runner = runner
         self._cached: tuple[object, Assessment] | None = None
-        self._next_poll: asyncio.Task[list[Trouble]] | None = None
+        self._next_polls: dict[bool, asyncio.Task[list[Trouble]]] = {}
         self._polling = asyncio.Lock()
         self._logged: dict[tuple[str, str], Trouble] = {}
         self._unsettled_looks = 0
@@ -63,23 +63,24 @@ class HealthMonitor:
         await runner.until(has_settled, patience_s + NEWS_GAP_S * len(last))
         return self.assess()
 
-    async def confirm(self) -> list[Trouble]:
+    async def confirm(self, *, fresh: bool = False) -> list[Trouble]:
         """Has every member report anew, and gives the reasons if that failed.
 
         A member that has just lost power is still in the record, and its last report is still good.
+        So is that of a storage node that has just hung; with `fresh`, each member waits to hear from its own.
         """
-        if not self._next_poll:
-            self._next_poll = asyncio.create_task(self._poll())
-        return await asyncio.shield(self._next_poll)
+        if fresh not in self._next_polls:
+            self._next_polls[fresh] = asyncio.create_task(self._poll(fresh))
+        return await asyncio.shield(self._next_polls[fresh])
 
-    async def _poll(self) -> list[Trouble]:
+    async def _poll(self, fresh: bool) -> list[Trouble]:
         runner = self._runner
         async with self._polling:
-            self._next_poll = None  # Whoever calls from now on needs a poll that begins later.
+            del self._next_polls[fresh]  # Whoever calls from now on needs a poll that begins later.
             participant = runner.node.participant
             if not participant or runner.status() is not Status.RUNNING:
                 return [_CHANGED]
-            first_term, unanswered = participant.reports.first_term, participant.poll()
+            first_term, unanswered = participant.reports.first_term, participant.poll(fresh=fresh)
             runner.step()
 
             def is_void() -> bool:

@@ -136,6 +136,8 @@ class Poll(_Message):
     """Asks every member for a Report."""
 
     id: bytes
+    fresh: bool = False
+    """Whether each must first hear from its storage node again, which shows that that does not hang."""
 
 
 class Report(_Message):

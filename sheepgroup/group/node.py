@@ -84,6 +84,8 @@ class Node:
 
     def storage_reported(self, now: float, next_in_s: float | None) -> None:
         """A regular report has come, and the next is due after so long; with None, no more are."""
+        if self.participant and next_in_s is not None:
+            self.participant.storage_reported()
         self.self_check.stalls.watch(
             now, Source.STORAGE_REPORT, None if next_in_s is None else now + next_in_s
         )

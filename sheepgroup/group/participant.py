@@ -73,6 +73,8 @@ class Participant:
         self.reports = ReportTable()
         self.reports_in_flight = 0
         self.polls_to_answer: list[bytes] = []
+        self.polls_awaiting_storage: list[bytes] = []
+        """They are answered after the storage node's next regular report."""
         self.check_to_answer: Check | None = None
         self.check_inbox: list[tuple[NodeId, AskCheck | Checked]] = []
         """Only the leader's is filled."""
@@ -105,14 +107,18 @@ class Participant:
         self._tickets.append(ticket)
         self.send(message)
 
-    def poll(self) -> Mapping[NodeId, Member]:
+    def poll(self, *, fresh: bool) -> Mapping[NodeId, Member]:
         """Asks every member for its report. Each leaves the result as it answers, until the next poll."""
         assert self.state
         self._polls += 1
         self._poll_id = self.me + self._polls.to_bytes(8)
         self._unanswered = {member.id: member for member in self.state.members(self.state.active_members)}
-        self.send(Poll(self._poll_id))
+        self.send(Poll(self._poll_id, fresh))
         return self._unanswered
+
+    def storage_reported(self) -> None:
+        self.polls_to_answer += self.polls_awaiting_storage
+        self.polls_awaiting_storage.clear()
 
     def end(self, reason: str) -> None:
         self._ended = True
@@ -259,11 +265,12 @@ class Participant:
             )
 
     def _apply_to_reports(self, state: GroupState, sender: Incarnation, message: Report | Poll) -> None:
-        """These are no progress, or steady ones would keep a member that never acks from being expelled."""
+        """Reports leave `state.progress` alone: it restarts the wait for a member that owes an `Ack`."""
         if sender not in state.active_members or not self.is_active:
             return
         if isinstance(message, Poll):
-            self.polls_to_answer.append(message.id)
+            must_wait = message.fresh and self._context.member.storage
+            (self.polls_awaiting_storage if must_wait else self.polls_to_answer).append(message.id)
             return
         node = state.announced[sender].member.id
         if message.data:
