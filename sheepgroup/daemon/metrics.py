@@ -9,7 +9,6 @@ import re
 import socket
 import sys
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 from socketserver import ThreadingTCPServer
@@ -23,7 +22,7 @@ from sheepgroup.daemon.attachment import StorageAttachment
 from sheepgroup.daemon.health_monitor import HealthMonitor
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.errors import SheepgroupError
-from sheepgroup.group.health import CODES, Health, count_zones
+from sheepgroup.group.health import Health, count_zones
 from sheepgroup.group.status import Status
 from sheepgroup.hosts import is_ipv6, look_up_blocking
 from sheepgroup.rpc import group_pb2
@@ -113,8 +112,7 @@ class _NodeCollector(Collector):
     def _of_health(self) -> Iterator[Metric]:
         facts, found = self._monitor.facts(), self._monitor.assess()
         yield _one_of("health", "1 for the health of the cluster's data.", Health, found.health)
-        standing = Counter(trouble.code for trouble in found.troubles)
-        yield _gauges("troubles", "Troubles that stand.", "code", {code: standing[code] for code in CODES})
+        yield _gauges("troubles", "Troubles that stand.", "code", found.counts)
         yield _gauge("recovered", "1 if every object is served and has all its copies.", found.recovered)
         if record := facts.record:
             yield _gauge("copies", "Copies wanted of each object.", record.copies)

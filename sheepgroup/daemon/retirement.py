@@ -10,8 +10,7 @@ from sheepgroup.daemon.translate import epoch_message, node_message
 from sheepgroup.errors import Unavailable, WrongState
 from sheepgroup.group import health
 from sheepgroup.group.messages import Drain, Remove
-from sheepgroup.group.records import Record, names_of
-from sheepgroup.group.reports import DataState
+from sheepgroup.group.records import EMPTIED, Change, Record, names_of
 from sheepgroup.group.state import GroupState
 from sheepgroup.group.status import Status
 from sheepgroup.rpc import admin_pb2 as pb
@@ -35,18 +34,23 @@ class Retirement:
         self._runner, self._monitor, self._write = runner, monitor, write
         self._node, self._stored_data, self._ordered_by = known.member, known.stored_data, ordered_by
         self._first_term = runner.log.served_term + 1
-        self._reason = f"Nothing is lost with {self._node.name}: no data depends on it alone."
+        self._reason = self._nothing_is_lost()
         self._lost_shards: int | None = 0
+        self._last_state: GroupState | None = None
+
+    def _nothing_is_lost(self) -> str:
+        return f"Nothing is lost with {self._node.name}: no data depends on it alone."
 
     async def run(self, *, force: bool, dry_run: bool) -> None:
         node = self._node
         facts, record = await self._facts()
         member, state = record.member(node.id), await requests.membership(self._runner)
+        self._last_state = state
         if dry_run:
             await self._count_loss()
             return await self._tell(pb.Retirement.STAGE_UNCHANGED)
         if node.id in state.removals:
-            return await self._await_removal()
+            return await self._await_ongoing_removal()
         if record.members == (member,):
             raise WrongState(
                 f"{node.name} is the only member, so nobody would be left to record its removal."
@@ -55,7 +59,7 @@ class Retirement:
             return await self._retire_storage_member(facts, record, state, force=force)
         harmless = await self._count_loss()
         if member and harmless and self._stored_data and not force:
-            harmless = not await self._monitor.confirm() and await self._count_loss()
+            harmless = not await self._monitor.confirm(fresh=True) and await self._count_loss()
         if force or (member and harmless):
             return await self._remove()
         return await self._tell(pb.Retirement.STAGE_UNCHANGED)
@@ -68,10 +72,16 @@ class Retirement:
             self._reason, self._lost_shards = f"{node.name} cannot be emptied. {unreported}", None
             return await (self._remove() if force else self._tell(pb.Retirement.STAGE_UNCHANGED))
         refusal = health.drain_refusal(record.members, record.copies, node.id)
-        unserved = [report for report in facts.reports.values() if report.is_unserved]
         # Data that waits for a member is data that it has lost, and only giving it up ends that wait.
-        if force and any(node.id in report.waits_for for report in unserved):
+        if any(r.is_unserved and node.id in r.waits_for for r in facts.reports.values()):
+            if not force:
+                raise WrongState(
+                    f"{node.name} cannot be emptied while data is unavailable. Some waits for {node.name} "
+                    "itself, which has lost it. Give the node its data back, or give that up with --force."
+                )
             if not refusal:
+                if any(not report.shards or report.shards.truncated for report in facts.reports.values()):
+                    raise self._cannot_count()
                 await self._mark()
                 await self._follow(until=self._has_moved_what_it_can)
             await self._count_loss()
@@ -79,12 +89,12 @@ class Retirement:
         if not marked:
             if refusal:
                 raise WrongState(f"{node.name} cannot be emptied. {refusal}")
-            if unserved:
+            if any(report.is_unserved for report in facts.reports.values()):
                 why = self._monitor.assess().troubles[0].text
                 raise WrongState(f"{node.name} cannot be emptied while data is unavailable. {why}")
             await self._mark()
         await self._follow(until=lambda: False)
-        return await self._await_removal()
+        return await self._await_ongoing_removal()
 
     async def _facts(self, patience_s: float = SETTLE_S) -> tuple[health.Facts, Record]:
         await requests.settle(self._runner)
@@ -129,16 +139,19 @@ class Retirement:
         """Returns once the drain has become a removal, or the condition holds."""
         runner, node = self._runner, self._node
         marked = False
-        while not (self._is_being_removed() or until()):
+        while not (self._removal() or until()):
             state = self._state()
             if runner.status() not in (Status.RUNNING, Status.CHANGING):
                 raise Unavailable(f"{requests.not_serving(runner)} The drain goes on while the cluster runs.")
-            # The log shows a removal only once the node runs the record that has ended the mark.
+            # A removal also takes the node off `draining`, just before this node's log shows the removal.
+            # So it is a cancellation only once this node runs again.
             if state and node.id not in state.draining and runner.status() is Status.RUNNING:
                 raise WrongState(self._why_unmarked(state, was_marked=marked))
             marked = True
-            await self._tell_progress()
             term = runner.log.served_term
+            # The first progress promises that the drain outlives a restart, so the log must have it.
+            if any(each.id == node.id for each in runner.log.entry(term).record.draining):
+                await self._tell_progress()
             await runner.until(
                 lambda: runner.node.stopping or runner.log.served_term > term,  # noqa: B023
                 PROGRESS_EVERY_S,
@@ -157,9 +170,18 @@ class Retirement:
         member = facts.record and facts.record.member(self._node.id)
         if not facts.record or (member and member.weight) or self._monitor.assess().settling:
             return False
-        if loss := health.loss_without(facts, self._node.id):
-            return not loss.held_shards
-        return all(report.state is not DataState.RECOVERING for report in facts.reports.values())
+        if not (loss := health.loss_without(facts, self._node.id)):
+            raise self._cannot_count()
+        return not loss.held_shards
+
+    def _cannot_count(self) -> WrongState:
+        """A report that says UNAVAILABLE hides whether copies are still being made; only counts show that."""
+        name = self._node.name
+        return WrongState(
+            f"{name} was not removed: the storage nodes do not count its shards, so nobody can say when the "
+            f"data that it still has is copied. Run `sheepgroup node set {name} --weight 0`, let them copy "
+            "what they can, stop the node, and then remove it with --force."
+        )
 
     async def _tell_progress(self) -> None:
         facts, node = self._monitor.facts(), self._node
@@ -176,9 +198,20 @@ class Retirement:
         )
 
     async def _remove(self) -> None:
-        if not self._is_being_removed():
-            order = Remove(self._node.id, self._node.name, self._ordered_by)
-            await requests.answered(self._runner, requests.submit(self._runner, order))
+        if self._removal():
+            return await self._await_ongoing_removal()
+        order = Remove(self._node.id, self._node.name, self._ordered_by)
+        await requests.answered(self._runner, requests.submit(self._runner, order))
+        return await self._await_removal()
+
+    async def _await_ongoing_removal(self) -> None:
+        """For a removal that this call did not order. Only the end of a drain is known to lose nothing."""
+        name, removal = self._node.name, self._removal()
+        if not self._stored_data or (removal and removal.detail.startswith(EMPTIED)):
+            self._reason, self._lost_shards = self._nothing_is_lost(), 0
+        else:
+            self._reason = f"{name} was given up by another order, so data may have been lost with it."
+            self._lost_shards = None
         await self._await_removal()
 
     async def _await_removal(self) -> None:
@@ -190,15 +223,19 @@ class Retirement:
             await self._tell(pb.Retirement.STAGE_REMOVED, entry.record.term)
 
     def _state(self) -> GroupState | None:
-        participant = self._runner.node.participant
-        return participant.state if participant else None
+        """Kept, since a node that is removed leaves the group, and must still find its removal there."""
+        if (participant := self._runner.node.participant) and participant.state:
+            self._last_state = participant.state
+        return self._last_state
 
-    def _is_being_removed(self) -> bool:
-        runner, node, state = self._runner, self._node.id, self._state()
-        if node == runner.node.context.member.id:
-            return bool(runner.node.stopping and runner.node.stopping.removed)
-        recent = runner.log.entries(self._first_term, runner.log.served_term)
-        return bool(state and node in state.removals) or any(entry.record.removes(node) for entry in recent)
+    def _removal(self) -> Change | None:
+        """The node's removal, if one has been ordered: pending, or recorded since this call began."""
+        log, node, state = self._runner.log, self._node.id, self._state()
+        recent = log.entries(self._first_term, log.served_term)
+        recorded = (
+            c for entry in recent for c in entry.record.changes if (c.id, c.kind) == (node, "removed")
+        )
+        return (state.removals.get(node) if state else None) or next(recorded, None)
 
     async def _tell(self, stage: pb.Retirement.Stage.ValueType, term: int = 0) -> None:
         await self._write(

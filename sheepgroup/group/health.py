@@ -49,6 +49,7 @@ SETTLING = frozenset({"changing", "no-report", "peering"})
 _NO_COPY_LACKS = frozenset(
     {"disk-full", "disk-nearly-full", "disk-slow", "set-aside", "draining", "name-taken"}
 )
+"""The troubles that leave every object served, with all its copies: the cluster is still recovered."""
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -79,6 +80,8 @@ class Assessment(Struct, frozen=True):
     recovered: bool
     settling: bool
     shards: ShardReport | None
+    counts: Mapping[str, int]
+    """How many troubles of each code stand. `troubles` lists only the first few."""
 
     @classmethod
     def of(cls, troubles: Iterable[Trouble], shards: ShardReport | None = None) -> Assessment:
@@ -93,7 +96,8 @@ class Assessment(Struct, frozen=True):
                 listed.append(Trouble.of(code, None, f"The same holds for {names_of(rest)}."))
         codes = {trouble.code for trouble in listed}
         health = listed[0].health if listed else Health.OK
-        return cls(health, tuple(listed), codes <= _NO_COPY_LACKS, bool(codes & SETTLING), shards)
+        counts = {code: len(by_node) for code, by_node in by_code.items()}
+        return cls(health, tuple(listed), codes <= _NO_COPY_LACKS, bool(codes & SETTLING), shards, counts)
 
 
 class Loss(Struct, frozen=True):
@@ -183,6 +187,8 @@ def drain_wait(record: Record, reports: Mapping[NodeId, DataReport], node: NodeI
         return f"It waits for the report of {names_of(survey.silent)}."
     if survey.shards.peering:
         return "It waits for the replicas to compare their data."
+    if any(report.is_unserved and node in report.waits_for for _, report in survey.reports):
+        return f"It has lost data. To give that up, run `sheepgroup node remove {member.name} --force`."
     if any(report.is_unserved for _, report in survey.reports):
         return "It waits while some data is unavailable."
     if not any(_counts_on(report, node) for _, report in survey.reports):
@@ -365,6 +371,8 @@ class _Survey:
         for node in (self._node(mark.id) for mark in self._record.draining):
             wait = drain_wait(self._record, self._by_id, node.id) or "That is done."
             cancel = f"`sheepgroup node set {node.name} --weight 1` cancels this."
+            if node.id not in self._members:
+                cancel = f"Start it; then {cancel} Or run `sheepgroup node remove {node.name} --force`."
             yield Trouble.of(
                 "draining", node, f"{node.name} is being emptied, to be removed. {wait} {cancel}"
             )

@@ -12,6 +12,8 @@ from sheepgroup.codec import Codec
 NodeId = str
 NAMES_IN_A_LINE = 8
 SET_ASIDE = "set aside"
+EMPTIED = "emptied"
+"""Begins the detail of a removal that ended a drain, and so lost nothing."""
 
 
 class StorageKind(IntEnum):

@@ -23,7 +23,7 @@ from sheepgroup.group.messages import (
     ShareRecord,
     StartOrder,
 )
-from sheepgroup.group.records import NAMES_IN_A_LINE, Change, Draining, Entry, Member, NodeId, Start
+from sheepgroup.group.records import EMPTIED, NAMES_IN_A_LINE, Change, Draining, Entry, Member, NodeId, Start
 
 MAX_DRAINS = 64
 SPARED_PATIENCES = 4
@@ -63,7 +63,7 @@ class GroupState(Struct, array_like=True):
     removals: dict[NodeId, Change] = {}
     """Nodes that an operator has removed, until a record lists the removal."""
     draining: dict[NodeId, str] = {}
-    """Who has ordered each drain. The next record will have these marks."""
+    """Who has ordered each drain. The next record will list these nodes as draining."""
     failed_joins: list[str] = []
     """The names of joiners that have voided a proposal since the last activation."""
     locks: LockTable = field(default_factory=LockTable)
@@ -232,17 +232,17 @@ class GroupState(Struct, array_like=True):
             self.draining.setdefault(drain.node, drain.ordered_by)
 
     def end_drain(self, drained: Drained) -> None:
-        """The reports that it rests on say nothing of a later term, or of one that a member has left."""
+        """Removes the node, unless the members have changed since the reports that showed it empty."""
         current = self.active and self.active.record.term == drained.term
         incarnation = self._active_incarnation(drained.node)
         if current and not (self.outdated or self.proposal) and incarnation and drained.node in self.draining:
             name = self.announced[incarnation].member.name
-            self.remove(Remove(drained.node, name, self.draining[drained.node]))
+            self.remove(Remove(drained.node, name, self.draining[drained.node]), EMPTIED)
 
-    def remove(self, remove: Remove) -> None:
+    def remove(self, remove: Remove, how: str = "") -> None:
         if self.active:
             self._note_progress()
-            detail = f"by {remove.ordered_by}" if remove.ordered_by else ""
+            detail = f"{how} by {remove.ordered_by}".lstrip() if remove.ordered_by else how
             self.removals[remove.node] = Change(remove.node, remove.name, "removed", detail)
 
     def take_verdict(self, verdict: Verdict) -> None:

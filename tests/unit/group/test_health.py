@@ -199,3 +199,8 @@ def test_a_report_is_cut_to_its_limits_and_gives_no_good_news_by_that():
     assert list(report.waits_for) == [each.node_id for each in report.complaints] == ids[:8]
     assert len(report.problem.encode()) <= 500 and "\n" not in report.problem
     assert data_report(group_pb2.DataReport()).shards is None
+
+
+def test_troubles_are_counted_before_their_list_is_cut():
+    found = assess(facts([node(f"n{number}") for number in range(20)], usual=replace(SIMPLE, slow_disk=True)))
+    assert (len(found.troubles), found.counts["disk-slow"], found.counts["peering"]) == (9, 20, 0)
