@@ -64,7 +64,7 @@ def info(as_json: bool) -> None:
     """
     client = connect(_INFO_TIMEOUT_S)
     found = _settled_info(client)
-    figures = storage.storage_health(client, found)
+    figures = storage.store_stats(client, found)
     if as_json:
         say_json(_info_json(found) | {"storage": figures})
     else:
@@ -147,7 +147,7 @@ def _say_info(found: ClusterInfo, away: str, figures: dict[str, Any] | None) -> 
             ("Strangers", names(found.strangers)),
             *(
                 (label.capitalize(), text)
-                for label, text in (storage.describe_health(figures) if figures else ())
+                for label, text in (storage.describe_stats(figures) if figures else ())
             ),
             ("Cluster", f"{last.cluster_id}, {count(last.copies, 'copy', 'copies')}" if last.term else ""),
             ("Asked", f"{found.node.name} at {found.node.address}, version {found.version}"),

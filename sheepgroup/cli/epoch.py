@@ -10,7 +10,7 @@ import click
 
 from sheepgroup.cli.compare_logs import Directory, compare_logs
 from sheepgroup.cli.formatting import AnyNode, by_name, names
-from sheepgroup.cli.history import Epoch, History, NodeHistory, is_restart
+from sheepgroup.cli.history import Epoch, NodeHistory, RecordSource, is_restart
 from sheepgroup.cli.options import PATH, Moment, Noun, connect, json_option, node_address, node_option
 from sheepgroup.cli.output import (
     iso_time,
@@ -60,7 +60,7 @@ def _from_node_or_directories(command: Callable[..., Any]) -> Callable[..., Any]
     return with_folders
 
 
-def _open(folders: list[Path]) -> History:
+def _open(folders: list[Path]) -> RecordSource:
     if not folders:
         return NodeHistory(connect())
     found = compare_logs([Directory(folder) for folder in folders])

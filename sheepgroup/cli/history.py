@@ -97,7 +97,7 @@ def fold(records: Iterable[Activation]) -> Iterator[Epoch]:
     return (Epoch(list(alike)) for _, alike in groupby(records, attrgetter("epoch")))
 
 
-class History(ABC):
+class RecordSource(ABC):
     last_term: int
     """The last record that the node has served."""
 
@@ -137,7 +137,7 @@ class History(ABC):
         return (Epoch(epoch.records[::-1]) for epoch in fold(backwards))
 
 
-class NodeHistory(History):
+class NodeHistory(RecordSource):
     def __init__(self, client: Client) -> None:
         self._client = client
         with client.watch() as events:
@@ -161,7 +161,7 @@ class NodeHistory(History):
                     told = status
 
 
-class DirectoryHistory(History):
+class DirectoryHistory(RecordSource):
     def __init__(self, folder: Path, log: EpochLog) -> None:
         self.folder = folder
         self.log = log

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Self
 
 from sheepgroup.cli.formatting import name_order, names
-from sheepgroup.cli.history import Activation, History, start_of
+from sheepgroup.cli.history import Activation, RecordSource, start_of
 from sheepgroup.cli.output import count, iso_time
 from sheepgroup.group.records import Start
 from sheepgroup.logs import printable
@@ -38,7 +38,7 @@ class Chart:
     fork_term: int | None
 
     @classmethod
-    def of(cls, history: History, most: int, source: str, fork_term: int | None) -> Self:
+    def of(cls, history: RecordSource, most: int, source: str, fork_term: int | None) -> Self:
         first_term = max(1, history.last_term - most + 1)
         return cls(list(history.records(first_term, history.last_term)), source, fork_term)
 

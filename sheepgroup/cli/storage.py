@@ -34,22 +34,22 @@ def open_store(client: Client, timeout: float = 10) -> StoreClient:
     return StoreClient(client.address, client.credentials, timeout=timeout)
 
 
-def stores_data(epoch: Epoch) -> bool:
+def _has_store_address(epoch: Epoch) -> bool:
     return any(node.store_address for node in epoch.members)
 
 
-def _plain(health: StoreHealth) -> dict[str, Any]:
-    return {name: getattr(health, name) for name in _COUNTS} | {
-        "seconds_left": round(health.seconds_left, 1),
-        "grace_left_s": round(health.grace_left_s, 1),
-        "waits_for": [{"name": node.name, "id": node.id} for node in health.waits_for],
-        "troubles": list(health.troubles),
+def _plain(stats: StoreHealth) -> dict[str, Any]:
+    return {name: getattr(stats, name) for name in _COUNTS} | {
+        "seconds_left": round(stats.seconds_left, 1),
+        "grace_left_s": round(stats.grace_left_s, 1),
+        "waits_for": [{"name": node.name, "id": node.id} for node in stats.waits_for],
+        "troubles": list(stats.troubles),
     }
 
 
-def storage_health(client: Client, info: ClusterInfo) -> dict[str, Any] | None:
+def store_stats(client: Client, info: ClusterInfo) -> dict[str, Any] | None:
     """None if the cluster stores nothing, or its storage nodes do not answer at once."""
-    if info.status != STATUS_RUNNING or not stores_data(info.last):
+    if info.status != STATUS_RUNNING or not _has_store_address(info.last):
         return None
     with open_store(client, _GLANCE_S) as store:
         try:
@@ -58,33 +58,33 @@ def storage_health(client: Client, info: ClusterInfo) -> dict[str, Any] | None:
             return None
 
 
-def describe_health(health: dict[str, Any]) -> list[tuple[str, str]]:
+def describe_stats(stats: dict[str, Any]) -> list[tuple[str, str]]:
     def shards(state: str) -> str:
-        return f"{health[state]} of {health['shards']} shards"
+        return f"{stats[state]} of {stats['shards']} shards"
 
-    data = f"{output.count(health['objects'], 'object')}, {output.size(health['bytes'])}"
-    if unserved := health["unavailable"] + health["peering"]:
-        data = "not counted" if unserved == health["shards"] else f"{data} in the shards that are served"
+    data = f"{output.count(stats['objects'], 'object')}, {output.size(stats['bytes'])}"
+    if unserved := stats["unavailable"] + stats["peering"]:
+        data = "not counted" if unserved == stats["shards"] else f"{data} in the shards that are served"
     rows = [("data", data)]
-    if health["unavailable"]:
+    if stats["unavailable"]:
         rows.append(("unavailable", shards("unavailable")))
-    if health["peering"]:
+    if stats["peering"]:
         rows.append(("peering", shards("peering")))
-    if health["recovering"]:
-        estimate = f", about {output.duration(health['seconds_left'])}" if health["seconds_left"] else ""
+    if stats["recovering"]:
+        estimate = f", about {output.duration(stats['seconds_left'])}" if stats["seconds_left"] else ""
         rows.append(
-            ("recovering", f"{shards('recovering')}; {output.size(health['bytes_left'])} to copy{estimate}")
+            ("recovering", f"{shards('recovering')}; {output.size(stats['bytes_left'])} to copy{estimate}")
         )
-    if health["deferred"]:
-        left = output.duration(health["grace_left_s"])
+    if stats["deferred"]:
+        left = output.duration(stats["grace_left_s"])
         rows.append(
             ("grace", f"{shards('deferred')} wait {left} more for an absent node before old data moves")
         )
-    if health["undersized"]:
+    if stats["undersized"]:
         rows.append(
             ("short", f"{shards('undersized')} have fewer copies than they should, for want of zones")
         )
-    return rows + [("store", trouble) for trouble in health["troubles"]]
+    return rows + [("store", problem) for problem in stats["troubles"]]
 
 
 @click.command()
