@@ -11,6 +11,7 @@ from sheepgroup.daemon.backoff import JoinBackoff
 from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.translate import data_report, sentence
 from sheepgroup.errors import WrongState
+from sheepgroup.group.gather import EnteredTerm
 from sheepgroup.group.records import StorageKind
 from sheepgroup.limits import fit_text
 from sheepgroup.rpc.address import split_address
@@ -61,6 +62,7 @@ class StorageAttachment:
             split_address(first.store_address)
         context, finished = self._runner.node.context, self._runner.finished
         self._first, self._forecast_requests, self.failure = first, asyncio.Queue(), ""
+        context.entered = EnteredTerm(first.last_forced_starts, first.last_term)
         self._take_data(first)
         self._take(first)
         reading, asking = asyncio.create_task(self._read(reports)), None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sheepgroup.group.effects import Effect
+from sheepgroup.group.gather import EnteredTerm
 from sheepgroup.group.log import Log
 from sheepgroup.group.records import Entry, Member
 from sheepgroup.group.reports import DataReport
@@ -33,6 +34,8 @@ class Context:
     """Why the node dropped out of its group. It is kept until the next epoch has recorded it."""
     data_report: DataReport | None = None
     """The storage node's latest."""
+    entered: EnteredTerm = field(default_factory=EnteredTerm)
+    """What the storage node said when it attached."""
     effects: list[Effect] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@
 2. If a gathered member of its last record lacks that record, it never became active: drop it, and go back
    to 1. But a record that anyone has served, or built on, stands; a member that lacks it has lost state.
 3. When one last record remains and all its members are gathered, the cluster may start, unless the driver
-   remembers a later record.
+   remembers a later record, or a storage node has entered a later term.
 """
 
 from collections import Counter
@@ -26,6 +26,13 @@ class LogEnd(NamedTuple):
     lineage: Lineage
 
 
+class EnteredTerm(NamedTuple):
+    """The last term that a storage node took part in. Later ones compare as greater."""
+
+    forced_starts: int = 0
+    term: int = 0
+
+
 class History(Struct, frozen=True):
     last: Entry
     holders: list[NodeId]
@@ -37,6 +44,8 @@ class History(Struct, frozen=True):
     """Whether another record may have been active in its place."""
     later: Hint | None = None
     """A record that was active after `last`, and that no gathered node has."""
+    entered_later: Mapping[NodeId, EnteredTerm] = {}
+    """The gathered nodes whose storage nodes took part in a term after `last`, which their logs have lost."""
 
     @property
     def missing(self) -> list[Member]:
@@ -44,7 +53,7 @@ class History(Struct, frozen=True):
 
     @property
     def complete(self) -> bool:
-        return not self.missing and not self.ambiguous and not self.later
+        return not self.missing and not self.ambiguous and not self.later and not self.entered_later
 
 
 class Gathering(Struct, frozen=True):
@@ -63,7 +72,10 @@ def follows(tip: Tip, last: Record) -> bool:
 
 
 def gather(
-    tips: Mapping[NodeId, Tip], entries: Mapping[bytes, Entry], hints: Sequence[Hint] = ()
+    tips: Mapping[NodeId, Tip],
+    entries: Mapping[bytes, Entry],
+    hints: Sequence[Hint] = (),
+    entered: Mapping[NodeId, EnteredTerm] = frozendict(),
 ) -> Gathering:
     """Applies the rule to the gathered nodes. `entries` holds, by hash, the records that are at hand."""
     ends = {node: LogEnd(tip.term, tip.hash, tip.lineage) for node, tip in tips.items()}
@@ -94,6 +106,7 @@ def gather(
             lost_state=_lacking(entries[end.hash], ends),
             ambiguous=candidates[end.lineage] > 1,
             later=next((hint for hint in newest_first if hint.is_beyond(entries[end.hash])), None),
+            entered_later=_entered_later(entries[end.hash].record, tips, entered),
         )
         for end, nodes in holders.items()
     ]
@@ -103,6 +116,17 @@ def gather(
 
 def never_active(last: Entry, ends: Mapping[NodeId, LogEnd]) -> bool:
     return bool(_lacking(last, ends))
+
+
+def _entered_later(
+    last: Record, tips: Mapping[NodeId, Tip], entered: Mapping[NodeId, EnteredTerm]
+) -> dict[NodeId, EnteredTerm]:
+    """The terms of a blank node, or of one from another history, say nothing of this history."""
+    return {
+        node: term
+        for node, term in entered.items()
+        if term > (last.forced_starts, last.term) and tips[node].served_term and follows(tips[node], last)
+    }
 
 
 def _lacking(last: Entry, ends: Mapping[NodeId, LogEnd]) -> list[Member]:

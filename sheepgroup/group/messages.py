@@ -5,6 +5,7 @@ from msgspec import Struct
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Incarnation
 from sheepgroup.group.check_messages import CheckMessage
+from sheepgroup.group.gather import EnteredTerm
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.lock_messages import LeaseOver, LockMessage
 from sheepgroup.group.log import Tip
@@ -49,6 +50,7 @@ class Hello(_Message):
     """The last active record that its driver remembers, unless its log has that as served."""
     timeout_s: float = 0.0
     """For how long it may be silent; for people only."""
+    entered: EnteredTerm = EnteredTerm()
 
 
 class Refuse(_Message):

@@ -104,6 +104,7 @@ class Proposer:
             context.absence_reason,
             unserved_hint(context.recall(), context.log),
             context.timeout_s(),
+            context.entered,
         )
 
     def _leases_over(self, now: float) -> list[ProposerMessage]:
@@ -123,7 +124,7 @@ class Proposer:
         return due or proposals.finished_drains(state, self._participant.reports)
 
     def _cold_start_messages(self, state: GroupState, me: Incarnation) -> list[ProposerMessage]:
-        gathering = gather(state.tips, state.shared_records, state.hints)
+        gathering = gather(state.tips, state.shared_records, state.hints, state.entered)
         due = proposals.cold_start_messages(state, me, gathering, self._context.log, self._context.time_ms())
         if gathering.needed_records:
             return due

@@ -7,6 +7,7 @@ from msgspec import Struct, field, structs
 from sheepgroup.codec import Codec
 from sheepgroup.driver import Departure, Incarnation, View
 from sheepgroup.group.check_messages import Mark, Verdict
+from sheepgroup.group.gather import EnteredTerm
 from sheepgroup.group.health import drain_refusal
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.locks import LockTable
@@ -90,6 +91,10 @@ class GroupState(Struct, array_like=True):
     @property
     def tips(self) -> dict[NodeId, Tip]:
         return {hello.member.id: hello.tip for hello in self.announced.values()}
+
+    @property
+    def entered(self) -> dict[NodeId, EnteredTerm]:
+        return {hello.member.id: hello.entered for hello in self.announced.values()}
 
     @property
     def hints(self) -> list[Hint]:

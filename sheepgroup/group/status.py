@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from sheepgroup.group.gather import History
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.node import Node
 from sheepgroup.group.proposer import GatherSummary
@@ -139,6 +140,8 @@ def _waiting(summary: GatherSummary, last_known_epoch: Entry | None) -> StatusRe
         return StatusReport(Status.WAITING, reason, last_known_epoch, steps, summary.present, missing)
     if history.later:
         return _behind(summary, history.last, history.later)
+    if history.entered_later:
+        return _behind_storage(summary, history)
     epoch = history.last.record.epoch
     here = {
         key: member for member in summary.present + summary.strangers for key in (member.name, member.address)
@@ -196,6 +199,30 @@ def _behind(summary: GatherSummary, last: Entry, later: Hint) -> StatusReport:
         steps.append(f"Give {names_of(lost_state)} the newest directory back.")
     return StatusReport(
         Status.WAITING, reason, last, [*steps, _FORCE], summary.present, missing, summary.strangers
+    )
+
+
+def _behind_storage(summary: GatherSummary, history: History) -> StatusReport:
+    behind = [member for member in summary.present if member.id in history.entered_later]
+    last, later = history.last.record, max(history.entered_later.values())
+    forced = ", after a forced start" if later.forced_starts > last.forced_starts else ""
+    reason = (
+        f"The cluster is stopped, and these nodes lack the end of its history. They know it up to epoch "
+        f"{last.epoch} (term {last.term}), but the storage node of {names_of(behind)} took part in term "
+        f"{later.term}{forced}. So the epoch log is older than the data, as when a backup is restored."
+    )
+    missing = [(member, _absence(member, None)) for member in history.absent]
+    missing += [
+        (member, f"is here, but has lost its record of term {history.entered_later[member.id].term}")
+        for member in behind
+    ]
+    steps = [
+        "Start the nodes that ran last; their logs have the rest.",
+        f"Give {names_of(behind)} the newest directory back.",
+        _FORCE,
+    ]
+    return StatusReport(
+        Status.WAITING, reason, history.last, steps, summary.present, missing, summary.strangers
     )
 
 

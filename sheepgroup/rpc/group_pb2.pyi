@@ -339,6 +339,8 @@ class StorageReport(_message.Message):
     FORECAST_FIELD_NUMBER: _builtins.int
     DATA_ONLY_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    LAST_TERM_FIELD_NUMBER: _builtins.int
+    LAST_FORCED_STARTS_FIELD_NUMBER: _builtins.int
     store_address: _builtins.str
     """HOST:PORT to publish in the epochs. Read from the first report only; may be empty."""
     used_bytes: _builtins.int
@@ -353,6 +355,11 @@ class StorageReport(_message.Message):
     """Set it to send `data` or `forecast` between the regular reports. The other fields are then ignored, and
     the report does not count as a sign that the disk works.
     """
+    last_term: _builtins.int
+    """The last term that the storage node has entered, and that term's forced_starts; 0 if none. A stopped
+    cluster does not start from logs that end before it, unless it is forced. Read from the first report only.
+    """
+    last_forced_starts: _builtins.int
     @_builtins.property
     def data(self) -> Global___DataReport:
         """It holds until you send another, so leave it out while nothing has changed."""
@@ -376,10 +383,12 @@ class StorageReport(_message.Message):
         forecast: Global___Forecast | None = ...,
         data_only: _builtins.bool = ...,
         metrics: Global___StorageMetrics | None = ...,
+        last_term: _builtins.int = ...,
+        last_forced_starts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "forecast", b"forecast", "metrics", b"metrics"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers_forecasts", b"answers_forecasts", "data", b"data", "data_only", b"data_only", "failure", b"failure", "forecast", b"forecast", "free_bytes", b"free_bytes", "metrics", b"metrics", "reports_data", b"reports_data", "store_address", b"store_address", "used_bytes", b"used_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers_forecasts", b"answers_forecasts", "data", b"data", "data_only", b"data_only", "failure", b"failure", "forecast", b"forecast", "free_bytes", b"free_bytes", "last_forced_starts", b"last_forced_starts", "last_term", b"last_term", "metrics", b"metrics", "reports_data", b"reports_data", "store_address", b"store_address", "used_bytes", b"used_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,8 @@ from sheepgroup.store.messages import (
     Refusal,
     Refused,
     ScrubNow,
+    forced_starts_in,
+    term_in,
 )
 from sheepgroup.store.options import StoreOptions
 from sheepgroup.store.scrub import Scrub
@@ -81,6 +83,8 @@ class StorageNode:
         report.metrics.objects = max(total.rows - total.tombstones - total.missing, 0)
         report.metrics.operations.extend(self.requests.operations())
         report.metrics.recovered_objects, report.metrics.recovered_bytes = recovered.objects, recovered.size
+        fence = max(self.disk.index.superblock.fence, self.disk.marked_fence())
+        report.last_forced_starts, report.last_term = forced_starts_in(fence), term_in(fence)
         return report
 
     async def forecast(self, request: group.ForecastRequest) -> group.Forecast:

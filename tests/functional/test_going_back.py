@@ -116,3 +116,28 @@ def test_a_watch_that_resumes_beyond_a_restored_history_is_refused(cluster):
     restore(cluster.stop(0), 0)
     with pytest.raises(WrongState, match="restored"), cluster.start(0).client().watch(seen + 1) as events:
         next(iter(events))
+
+
+def stopped_with_a_log_older_than_its_store(make_cluster, stop):
+    cluster = make_cluster("knet", store=True).start(0).format(copies=2)
+    older = {name: (cluster[0].dir / name).read_bytes() for name in ("epochs", "epochs.tail")}
+    cluster.start(1).objects().put("key", b"new")
+    stop(cluster)
+    for name, content in older.items():
+        (cluster[0].dir / name).write_bytes(content)
+    return cluster
+
+
+@pytest.mark.drivers("knet")
+def test_a_log_that_is_older_than_its_store_starts_only_by_force(make_cluster):
+    cluster = stopped_with_a_log_older_than_its_store(make_cluster, lambda it: it.shutdown())
+    info = cluster.start(0).info()
+    assert info.status == "waiting" and "storage node of n0 took part in term 2" in info.reason
+    assert cluster.recover().objects().get("key") == b"new"
+    assert cluster.stop(0).start(0).info().status == "running"
+
+
+@pytest.mark.drivers("knet")
+def test_a_log_that_is_older_than_its_store_still_joins_a_running_cluster(make_cluster):
+    cluster = stopped_with_a_log_older_than_its_store(make_cluster, lambda it: it.stop(0).wait_running())
+    assert cluster.start(0).wait_running().objects(0).get("key") == b"new"

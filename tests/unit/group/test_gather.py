@@ -2,7 +2,7 @@
 
 import pytest
 
-from sheepgroup.group.gather import gather
+from sheepgroup.group.gather import EnteredTerm, gather
 from sheepgroup.group.hint import Hint
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Branch, Entry, Member, Record, Start
@@ -115,3 +115,20 @@ def test_a_remembered_record_holds_up_only_a_start_that_would_fork_its_history(h
     tips = dict.fromkeys("ab", tip(*log(here)))
     (history,) = gather(tips, {entry.hash: entry for entry in entries}, [hint]).histories
     assert history.complete == starts
+
+
+@pytest.mark.parametrize(
+    ("other", "entered", "waits"),
+    [
+        (log("ab"), (0, 2), False),
+        (log("ab"), (0, 3), True),
+        (log("ab"), (1, 2), True),
+        (log(""), (0, 3), False),
+        (log("b", cluster="another"), (0, 3), False),
+    ],
+)
+def test_a_history_waits_for_a_later_term_that_one_of_its_storage_nodes_entered(other, entered, waits):
+    ours = log("ab a")
+    entries = {entry.hash: entry for entry in (*ours[0], *other[0])}
+    gathering = gather({"a": tip(*ours), "b": tip(*other)}, entries, entered={"b": EnteredTerm(*entered)})
+    assert gathering.history_for(tip(*ours)).complete is not waits
