@@ -31,6 +31,10 @@ class TimedOut(Unavailable):
     """The caller's deadline passed."""
 
 
+class LockLost(Unavailable):
+    """The lock was lost before its holder gave it back. A message that it fenced was not delivered."""
+
+
 class Denied(SheepgroupError):
     """The key or certificate does not allow this."""
 

@@ -12,7 +12,7 @@ from sheepgroup.rpc import group_pb2
 from sheepgroup.rpc.group_pb2 import DataReport, Forecast, ForecastRequest, StorageReport
 lazy from sheepgroup.rpc.group_pb2_grpc import GroupAsyncStub
 
-Reporter = Callable[[], StorageReport]
+ReportCallback = Callable[[], StorageReport]
 Forecaster = Callable[[ForecastRequest], Awaitable[Forecast]]
 
 _DATA_GAP_S = 0.02
@@ -59,7 +59,7 @@ class AsyncAttachment:
         self._outbox.put(StorageReport(failure=str(self._failure)))
         self._outbox.close()
 
-    async def _keep_reporting(self, report: Reporter, every_s: float) -> None:
+    async def _keep_reporting(self, report: ReportCallback, every_s: float) -> None:
         while True:
             await asyncio.sleep(every_s)
             try:
@@ -102,7 +102,7 @@ async def attached(
     connection: Connection,
     group: GroupAsyncStub,
     store_address: str,
-    report: Reporter,
+    report: ReportCallback,
     reports_data: bool,
     forecast: Forecaster | None,
 ) -> AsyncIterator[AsyncAttachment]:

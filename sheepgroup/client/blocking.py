@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
-from sheepgroup.client.attachment import AsyncAttachment, Reporter
+from sheepgroup.client.attachment import AsyncAttachment, ReportCallback
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S
 from sheepgroup.client.group import BLOCK_LOCK, AsyncClient
 from sheepgroup.client.locks import AsyncLock
@@ -151,7 +151,7 @@ class Client(Blocking[AsyncClient]):
     def attach(
         self,
         store_address: str = "",
-        report: Reporter = StorageReport,
+        report: ReportCallback = StorageReport,
         *,
         reports_data: bool = False,
         forecast: Callable[[ForecastRequest], Forecast] | None = None,

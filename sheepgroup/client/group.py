@@ -12,7 +12,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
 
 from sheepgroup import limits
-from sheepgroup.client.attachment import AsyncAttachment, Forecaster, Reporter, attached
+from sheepgroup.client.attachment import AsyncAttachment, Forecaster, ReportCallback, attached
 from sheepgroup.client.connection import DEFAULT_TIMEOUT_S, Connection
 from sheepgroup.client.lock_session import LockSession
 from sheepgroup.client.locks import AsyncLock
@@ -286,9 +286,15 @@ class AsyncClient:
                 for event in batch.events:
                     yield event
 
-    async def notify(self, *payloads: bytes) -> None:
-        """Delivers messages to the watchers on all members. Returns when they have their place in order."""
-        notes = group.Notes(payloads=map(limits.check_note, payloads))
+    async def notify(self, *payloads: bytes, fence: AsyncLock | None = None) -> None:
+        """Delivers messages to the watchers on all members. Returns when they have their place in order.
+
+        With `fence`, it delivers nothing and raises `LockLost` unless that lock is still held at that place.
+        """
+        notes = group.Notes(
+            payloads=map(limits.check_note, payloads),
+            fence=group.Fence(lock=fence.name, token=fence.token) if fence else None,
+        )
         if len(payloads) > 1 and (size := notes.ByteSize()) > limits.MAX_RPC_BYTES:
             raise InvalidInput(f"One call may carry {limits.MAX_RPC_BYTES} bytes, not {size}; use a sender.")
         await self._nodes.change(lambda node: node.answer(_group(node).Notify(notes)))
@@ -351,11 +357,10 @@ class AsyncClient:
         return await self.acquire(name, wait=wait)
 
     async def unblock(self, turn: AsyncLock, result: bytes) -> None:
-        """Delivers the operation's result to all members, before the next one's turn begins."""
+        """Ends the turn with a result, which is ordered before the next turn, or else raises `LockLost`."""
         try:
             turn.check()
-            await self.notify(result)
-            turn.check()
+            await self.notify(result, fence=turn)
         finally:
             await turn.release()
 
@@ -374,7 +379,7 @@ class AsyncClient:
     async def attach(
         self,
         store_address: str = "",
-        report: Reporter = group.StorageReport,
+        report: ReportCallback = group.StorageReport,
         *,
         reports_data: bool = False,
         forecast: Forecaster | None = None,

@@ -5,12 +5,8 @@ import math
 from collections.abc import Callable
 
 from sheepgroup.clock import boot_time, suspended_s
-from sheepgroup.errors import SheepgroupError, Unavailable
+from sheepgroup.errors import LockLost, SheepgroupError
 lazy from sheepgroup.client.lock_session import LockSession
-
-
-class LockLost(Unavailable):
-    """The lock was lost before its holder gave it back."""
 
 
 class _LostEvent(asyncio.Event):

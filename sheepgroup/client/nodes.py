@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from sheepgroup.client.connection import Connection
-from sheepgroup.errors import InvalidInput, Unavailable
+from sheepgroup.errors import InvalidInput, LockLost, Unavailable
 from sheepgroup.rpc.admin_pb2 import InfoRequest
 from sheepgroup.rpc.admin_pb2_grpc import AdminStub
 from sheepgroup.rpc.credentials import Credentials
@@ -63,6 +63,8 @@ class Nodes:
         connection = self.current
         try:
             return await call(connection)
+        except LockLost:
+            raise  # The node has answered.
         except Unavailable:
             self.failed(connection)
             raise

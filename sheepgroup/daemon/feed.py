@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from sheepgroup.daemon.translate import epoch_message
 from sheepgroup.errors import LimitReached, WrongState
+from sheepgroup.group.lock_messages import Fence
 from sheepgroup.group.log import Log
 from sheepgroup.limits import MAX_SUBSCRIBER_BACKLOG_BYTES, MAX_SUBSCRIBERS
 from sheepgroup.rpc.group_pb2 import STATUS_RUNNING, STATUS_SHUTDOWN, Event, Events
@@ -125,11 +126,13 @@ class Feed:
         for subscriber in self.subscribers:
             subscriber.put(event, _EVENT_OVERHEAD_BYTES)
 
-    def publish_notes(self, sender_id: str, payloads: list[bytes]) -> None:
+    def publish_notes(self, sender_id: str, payloads: list[bytes], fence: Fence | None = None) -> None:
         if listeners := [subscriber for subscriber in self.subscribers if subscriber.wants_notes]:
             event = Event()
             event.notes.sender_id = sender_id
             event.notes.payloads.extend(payloads)
+            if fence:
+                event.notes.fence.lock, event.notes.fence.token = fence.lock, fence.token
             size = sum(map(len, payloads)) + 16 * len(payloads) + _EVENT_OVERHEAD_BYTES
             for subscriber in listeners:
                 subscriber.put(event, size)

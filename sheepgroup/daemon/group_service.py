@@ -12,6 +12,7 @@ from sheepgroup.daemon.runner import Runner
 from sheepgroup.daemon.translate import epoch_message
 from sheepgroup.errors import InvalidInput
 from sheepgroup.group import messages
+from sheepgroup.group.lock_messages import Fence
 from sheepgroup.group.log import Log
 from sheepgroup.group.records import Entry
 from sheepgroup.limits import MAX_NOTE_BYTES, check_name, check_note, check_weight
@@ -51,7 +52,10 @@ class GroupService(GroupServicer):
 
     @requires(Role.WRITER)
     async def Notify(self, request: pb.Notes, context: Context) -> pb.NotifyReply:
-        await requests.answered(self._runner, await self._send(request.payloads))
+        fence = None
+        if request.HasField("fence"):
+            fence = Fence(check_name("lock name", request.fence.lock), request.fence.token)
+        await requests.answered(self._runner, await self._send(request.payloads, fence))
         return pb.NotifyReply(delivered=len(request.payloads))
 
     @requires(Role.WRITER)
@@ -64,6 +68,10 @@ class GroupService(GroupServicer):
             sent, participant = 0, None
             try:
                 async for batch in batches:
+                    if batch.HasField("fence"):
+                        raise InvalidInput(
+                            "A stream of messages cannot have a fence; send those with Notify."
+                        )
                     # If the node has rejoined, earlier messages may be lost; going on would leave a gap.
                     if participant and participant is not self._runner.node.participant:
                         raise requests.not_serving(self._runner)
@@ -95,14 +103,16 @@ class GroupService(GroupServicer):
         weight = check_weight(request.weight) if request.HasField("weight") else None
         return epoch_message(await requests.place(self._runner, request.node, zone, weight))
 
-    async def _send(self, notes: Sequence[bytes]) -> asyncio.Future[None]:
+    async def _send(self, notes: Sequence[bytes], fence: Fence | None = None) -> asyncio.Future[None]:
         """Queues the notes with no other sender's between them, and returns the answer to the last."""
         parts = list(_parts(list(notes)))
+        if fence and len(parts) > 1:
+            raise InvalidInput(f"Messages with a fence may have {MAX_NOTE_BYTES} bytes in all; send fewer.")
         await requests.membership(self._runner)
         await requests.answered(self._runner, asyncio.ensure_future(self._runner.driver.drain()))
         for part in parts[:-1]:
             self._runner.node.request(messages.Notes(part))
-        return requests.submit(self._runner, messages.Notes(parts[-1]))
+        return requests.submit(self._runner, messages.Notes(parts[-1], fence))
 
 
 def _parts(notes: list[bytes]) -> Iterator[list[bytes]]:

@@ -165,9 +165,9 @@ class Runner:
         match effect:
             case effects.Send(payload):
                 self.driver.send(payload)
-            case effects.Deliver(sender, payloads):
+            case effects.Deliver(sender, payloads, fence):
                 self.notes_delivered += len(payloads)
-                self.feed.publish_notes(sender.id, payloads)
+                self.feed.publish_notes(sender.id, payloads, fence)
             case effects.Answer(ticket, error):
                 self._answer(ticket, error)
             case SessionReply(session):

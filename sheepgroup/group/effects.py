@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sheepgroup.driver import Incarnation
-from sheepgroup.group.lock_messages import SessionReply
+from sheepgroup.group.lock_messages import Fence, SessionReply
 from sheepgroup.group.log import LogWrite
 from sheepgroup.group.records import Entry, Member, NodeId
 
@@ -61,6 +61,7 @@ class Serve(Struct, frozen=True):
 class Deliver(Struct, frozen=True):
     sender: Member
     payloads: list[bytes]
+    fence: Fence | None = None
 
 
 class Answer(Struct, frozen=True):

@@ -7,6 +7,13 @@ from msgspec import Struct
 SESSION_BYTES = 16
 
 
+class Fence(Struct, frozen=True, array_like=True):
+    """One grant of a lock."""
+
+    lock: str
+    token: int
+
+
 class _Message(Struct, array_like=True, tag=True):
     pass
 

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from sheepgroup.driver import Incarnation
 from sheepgroup.group import tokens
-from sheepgroup.group.lock_messages import SESSION_BYTES, Acquire, Break, Open
+from sheepgroup.group.lock_messages import SESSION_BYTES, Acquire, Break, Fence, Open
 from sheepgroup.group.records import Record
 
 MAX_FORCED_STARTS = tokens.MAX_RANK
@@ -87,6 +87,10 @@ class LockTable(Struct, array_like=True, dict=True):
         if not (entry := self.sessions.get(session)):
             return 0.0
         return self.owners.get(entry.home) or self.leases[entry.home]
+
+    def holds(self, fence: Fence) -> bool:
+        lock = self.locks.get(fence.lock)
+        return lock is not None and any(claim.token == fence.token for claim in lock.holders.values())
 
     def is_home(self, session: bytes, member: Incarnation, attempt: int) -> bool:
         entry = self.sessions.get(session)

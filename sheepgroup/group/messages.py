@@ -7,7 +7,7 @@ from sheepgroup.driver import Incarnation
 from sheepgroup.group.check_messages import CheckMessage
 from sheepgroup.group.gather import EnteredTerm
 from sheepgroup.group.hint import Hint
-from sheepgroup.group.lock_messages import LeaseOver, LockMessage
+from sheepgroup.group.lock_messages import Fence, LeaseOver, LockMessage
 from sheepgroup.group.log import Tip
 from sheepgroup.group.records import Entry, Member, NodeId
 from sheepgroup.group.reports import DataReport
@@ -158,6 +158,8 @@ class Shutdown(_Message):
 
 class Notes(_Message):
     payloads: list[bytes]
+    fence: Fence | None = None
+    """If set, they are dropped unless that grant still holds at their place in the order."""
 
 
 ProposerMessage = Hello | Refuse | ShareRecord | CatchUp | Proposal | StartOrder | LeaseOver | Drained

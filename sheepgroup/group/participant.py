@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sheepgroup.codec import DecodeError
 from sheepgroup.driver import INCARNATION_BYTES, Incarnation, Message, View
-from sheepgroup.errors import Unavailable
+from sheepgroup.errors import LockLost, Unavailable
 from sheepgroup.group import join_checks, messages
 from sheepgroup.group.check_messages import AskCheck, Check, Checked, CheckMessage, Verdict
 from sheepgroup.group.context import Context
@@ -177,9 +177,12 @@ class Participant:
             self._held_back.clear()
 
     def _apply(self, state: GroupState, sender: Incarnation, message: GroupMessage, now: float) -> None:
+        refusal: Exception | None = None
         if isinstance(message, Notes):
-            if sender in state.active_members and self.is_active:
-                delivery = Deliver(state.announced[sender].member, message.payloads)
+            if message.fence and not state.locks.holds(message.fence):
+                refusal = LockLost(f"The lock {message.fence.lock!r} was lost, so nothing was delivered.")
+            elif sender in state.active_members and self.is_active:
+                delivery = Deliver(state.announced[sender].member, message.payloads, message.fence)
                 self._context.barrier.then(now, lambda: self._emit(delivery))
         elif isinstance(message, LockMessage):
             if sender in state.active_members:
@@ -205,7 +208,9 @@ class Participant:
             # A live sender stops being an active member only by a shutdown, which voids its request.
             lost = not isinstance(message, Shutdown) and not self.is_active
             self._emit(
-                Answer(self._tickets.popleft(), Unavailable("The cluster has shut down.") if lost else None)
+                Answer(
+                    self._tickets.popleft(), Unavailable("The cluster has shut down.") if lost else refusal
+                )
             )
 
     def _apply_to_members(

@@ -23,6 +23,7 @@ STATUS_CODES: dict[type[errors.SheepgroupError], grpc.StatusCode] = {
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
     errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
     errors.TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.LockLost: grpc.StatusCode.ABORTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
     errors.Denied: grpc.StatusCode.PERMISSION_DENIED,
     errors.LimitReached: grpc.StatusCode.RESOURCE_EXHAUSTED,

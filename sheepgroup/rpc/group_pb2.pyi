@@ -601,25 +601,56 @@ class Notes(_message.Message):
 
     PAYLOADS_FIELD_NUMBER: _builtins.int
     SENDER_ID_FIELD_NUMBER: _builtins.int
+    FENCE_FIELD_NUMBER: _builtins.int
     sender_id: _builtins.str
     """The id of the node that sent them. Set on delivery."""
     @_builtins.property
     def payloads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Up to 1 MiB each, and 4 MiB a batch."""
 
+    @_builtins.property
+    def fence(self) -> Global___Fence:
+        """If set, they are delivered only if the token holds the lock when they get their place in the order;
+        otherwise Notify fails with ABORTED. They may then have 1 MiB in all, and there may be none. It is set on
+        delivery too. NotifyStream refuses it.
+        """
+
     def __init__(
         self,
         *,
         payloads: _abc.Iterable[_builtins.bytes] | None = ...,
         sender_id: _builtins.str = ...,
+        fence: Global___Fence | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["payloads", b"payloads", "sender_id", b"sender_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "payloads", b"payloads", "sender_id", b"sender_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Notes: _TypeAlias = Notes  # noqa: Y015
+
+@_typing.final
+class Fence(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOCK_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    lock: _builtins.str
+    token: _builtins.int
+    def __init__(
+        self,
+        *,
+        lock: _builtins.str = ...,
+        token: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lock", b"lock", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fence: _TypeAlias = Fence  # noqa: Y015
 
 @_typing.final
 class NotifyReply(_message.Message):

@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from sheepgroup import limits
+from sheepgroup.client import LockLost
 from sheepgroup.client.runner import run
 from sheepgroup.errors import InvalidInput, LimitReached, SheepgroupError, Unavailable
 from sheepgroup.rpc import group_pb2
@@ -132,3 +133,35 @@ def test_a_new_zone_or_weight_makes_one_epoch_and_outlasts_a_restart(cluster):
     last = cluster.wait_running().crash().start(0, 1).info().reply.last
     assert last.epoch == 3
     assert [(node.zone, node.weight) for node in last.members if node.name == "n1"] == [(zone, 2.5)]
+
+
+@pytest.mark.drivers("local")
+def test_a_result_that_is_sent_after_its_turn_has_passed_on_reaches_nobody(cluster):
+    cluster.start(0, 1).format()
+    stream, late = cluster.client(1).watch(notes=True), cluster.client(0).block()
+    late.release()
+    turn = cluster.client(1).block()
+    late.inner.check = lambda: None  # As if its holder had been paused just after that check.
+    with pytest.raises(LockLost, match="nothing was delivered"):
+        cluster.client(0).unblock(late, b"late")
+    with pytest.raises(InvalidInput, match="in all"):
+        cluster.client(1).notify(bytes(limits.MAX_NOTE_BYTES), b"more", fence=turn)
+    cluster.client(1).unblock(turn, b"in time")
+    assert read_until(stream, b"in time")[1:] == [b"in time"]
+
+
+@pytest.mark.drivers("local")
+def test_a_holder_that_reads_up_to_its_fence_has_seen_all_earlier_results(cluster):
+    cluster.start(0, 1).format()
+    streams = [cluster.client(number % 2).watch(notes=True) for number in range(8)]
+
+    def count_on(number):
+        client, seen = cluster.client(number % 2), 0
+        client.notify(fence=(turn := client.block()))
+        while (notes := streams[number].next(PATIENCE_S).notes).fence.token != turn.token:
+            seen += len(notes.payloads)
+        client.unblock(turn, b"one more")
+        return seen
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(count_on, range(8))) == list(range(8))
