@@ -30,7 +30,9 @@ class JoinBackoff:
         )
 
     def entered(self, now: float) -> None:
-        self._entered_at = now
+        # A return after silence follows no failure, so the time that has passed without one still counts.
+        if self._entered_at is None:
+            self._entered_at = now
 
     def failed(self, now: float, cause: str) -> None:
         """The delay grows only if it was too short to keep the node out, so a cure takes effect quickly."""
