@@ -66,9 +66,11 @@ class Stalls:
         """The storage node's longest sync of late. Only a rise is news."""
         rose, self._slowest_sync_s = length_s > self._slowest_sync_s, length_s
         self.look(now)
-        if rose and length_s >= self.stall_s and self._is_new(now - length_s - _REPORT_DELAY_S):
-            self._count(now)
-            self._slow_at = self._stalled_at = self._count_from = now
+        if rose and length_s >= self.stall_s / 2 and self._is_new(now - length_s - _REPORT_DELAY_S):
+            self._slow_at = now
+            if length_s >= self.stall_s:
+                self._count(now)
+                self._stalled_at = self._count_from = now
 
     def forget(self) -> None:
         self._recent.clear()

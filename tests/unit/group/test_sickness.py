@@ -48,6 +48,15 @@ def test_a_sync_that_is_reported_while_it_lasts_is_one_stall():
     assert stalls.total == 2
 
 
+def test_a_storage_node_whose_syncs_are_nearly_stalls_is_not_well():
+    """Or on a disk that all share, the node whose syncs took a little longer would be blamed."""
+    stalls = Stalls(3)
+    stalls.take_slowest_sync(5, 0.4)
+    assert not stalls.was_slow(5)
+    stalls.take_slowest_sync(6, 0.9)
+    assert stalls.was_slow(15) and not stalls.has_stalled(6) and not stalls.total
+
+
 def member(node):
     """Those in capitals are witnesses."""
     return Member(node, node, "", float(node.islower()), "", "")
