@@ -137,10 +137,8 @@ class ReportTable:
         self._record, self.reporters = record, reporters
 
     def needed(self) -> set[NodeId]:
-        """The nodes without which data may be unavailable. Until all have peered, earlier terms count too."""
+        """The nodes that the data needs, by the reports. Until all have peered, earlier terms count too."""
         storing = {m.id for m in (self._record.members if self._record else ()) if m.stores_data}
-        if storing != self.reporters:
-            return storing
         found, settled = set[NodeId](), self.complete
         for report in self.reports.values():
             settled &= report.state is not DataState.UNKNOWN

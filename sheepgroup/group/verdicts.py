@@ -21,7 +21,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     """A node that has not answered is neither well nor sick."""
     returning: Collection[NodeId] = ()
     needed: Set[NodeId] = frozenset()
-    """Those without which some data would be unavailable."""
+    """Those without which, by the reports, some data would be unavailable."""
     cut: Set[Path] = frozenset()
     lasting: Set[Path] = frozenset()
     """The cuts that have lasted long enough to act on. The younger ones only help to find the culprit."""
@@ -41,11 +41,18 @@ def judge(findings: Findings) -> Verdict:
         spared = [node for node in unwell if node in findings.needed]
         accused = {node: STALLING for node in unwell if answers[node].sick}
     accused |= _cut_off(findings, nodes)
+    # Without reports any storage node may be needed, and nothing would call it back.
+    unreported = any(member.stores_data and not member.reports_data for member in findings.nodes)
+    leaving_zones = set[tuple[str, str]]()
     for node, reason in accused.items():
-        if node in findings.needed:
+        member = nodes[node]
+        if node in findings.needed or (unreported and member.stores_data):
             continue
-        if all(_is_minority(group & {node, *aside}, group) for group in groups if node in group):
-            aside[node] = Mark(nodes[node], reason)
+        # The reports say whom the data can do without singly. Two zones may hold all copies of a shard.
+        zones = leaving_zones | {_zone_of(member)} if member.stores_data else leaving_zones
+        is_few = all(_is_minority(group & {node, *aside}, group) for group in groups if node in group)
+        if is_few and len(zones) <= 1:
+            aside[node], leaving_zones = Mark(member, reason), zones
         elif node not in well:
             spared.append(node)
     return Verdict(aside, sorted({*spared} - aside.keys()))
@@ -73,13 +80,17 @@ def wanted_back(
 
 def _may_return(node: NodeId, findings: Findings) -> bool:
     answer = findings.answers.get(node)
-    return (
-        node in findings.returning
-        and answer is not None
-        and answer.well
-        and not answer.unreached
-        and not any(node in other.unreached for other in findings.answers.values())
-    )
+    if node not in findings.returning or not answer or not answer.well:
+        return False
+    # A dial says nothing of a disk, and fails for ever at a storage node that only its peers can reach.
+    if findings.aside[node].reason == STALLING:
+        return True
+    peers = {m.id for m in findings.nodes if m.stores_data} - findings.aside.keys()
+    accusers = {peer for peer, each in findings.answers.items() if node in each.unreached}
+    failed = peers & {*answer.unreached, *accusers}
+    # A member that is cut off from other members may be the one at fault, if the node gets on with another.
+    suspects = {end for path in findings.lasting for end in path}
+    return not failed or (failed <= suspects and bool(peers - failed))
 
 
 def _cut_off(findings: Findings, nodes: Mapping[NodeId, Member]) -> dict[NodeId, str]:
@@ -93,6 +104,11 @@ def _cut_off(findings: Findings, nodes: Mapping[NodeId, Member]) -> dict[NodeId,
             where = f" at {nodes[node].store_address}" if nodes[node].store_address else ""
             reasons[node] = f"its storage node{where} is cut off from {names_of(peers)}"
     return reasons
+
+
+def _zone_of(member: Member) -> tuple[str, str]:
+    """A node without a zone is its own."""
+    return member.zone, "" if member.zone else member.id
 
 
 def _is_minority(part: Set[NodeId], whole: Set[NodeId]) -> bool:

@@ -1,12 +1,14 @@
 """One sick node of three costs only that node, and it is the one that is named."""
 
-from contextlib import closing, suppress
+import threading
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
 from sheepgroup.client.store import StoreClient
 from sheepgroup.errors import SheepgroupError
 from sheepgroup.rpc.admin_pb2 import HEALTH_DEGRADED, HEALTH_OK
+from sheepgroup.rpc.group_pb2 import StorageReport
 from sheepgroup.testing.cluster import wait_until
 from tests.functional.store.disks import contents, put_all, read_all
 
@@ -106,6 +108,30 @@ def test_a_node_whose_storage_fails_at_every_start_backs_off_and_says_so_once(cl
 
     with cluster.client(1).attach():
         cluster.wait_running()
+
+
+@pytest.mark.drivers("local")
+@pytest.mark.cluster(store=False)
+def test_a_storage_node_that_makes_no_data_reports_and_hangs_gets_one_timeout(cluster):
+    works = threading.Event()
+    works.set()
+
+    def report():
+        works.wait()
+        return StorageReport()
+
+    with ExitStack() as stack:
+        for number in range(2):
+            cluster[number].args = ["--attach"]
+            cluster.launch(number)
+        for number in range(2):
+            wait_until(lambda number=number: cluster.info(number))
+            stack.enter_context(cluster.client(number).attach(report=report if number else StorageReport))
+        stack.callback(works.set)
+        cluster.settle().format()
+        works.clear()
+        cluster.wait_log(1, "its storage node was silent")
+        assert "its storage node was silent for 3.0 s" in cluster[1].log()
 
 
 @pytest.mark.drivers("local")

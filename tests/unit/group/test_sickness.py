@@ -3,10 +3,10 @@
 import pytest
 
 from sheepgroup.group.check_messages import Checked, Mark
-from sheepgroup.group.records import Member
+from sheepgroup.group.records import Member, StorageKind
 from sheepgroup.group.reports import DataReport, DataState, ShardReport
 from sheepgroup.group.stalls import Source, Stalls
-from sheepgroup.group.verdicts import Findings, judge, wanted_back
+from sheepgroup.group.verdicts import STALLING, Findings, judge, wanted_back
 
 
 def run(stalls, *waits):
@@ -58,12 +58,16 @@ def test_a_storage_node_whose_syncs_are_nearly_stalls_is_not_well():
 
 
 def member(node):
-    """Those in capitals are witnesses."""
-    return Member(node, node, "", float(node.islower()), "", "")
+    """Those in capitals are witnesses, `u` makes no reports, and `y` and `z` share a zone."""
+    storage = {"u": StorageKind.UNREPORTED}.get(node, StorageKind.REPORTING)
+    zone = "rack" if node in "yz" else ""
+    return Member(
+        node, node, zone, float(node.islower()), "", "", storage if node.islower() else StorageKind.NONE
+    )
 
 
-def marks(nodes):
-    return {node: Mark(member(node), "") for node in nodes}
+def marks(nodes, reason=""):
+    return {node: Mark(member(node), reason) for node in nodes}
 
 
 def verdict(
@@ -74,6 +78,7 @@ def verdict(
     slow="",
     mute="",
     aside="",
+    because="",
     needed="",
     cut=(),
     unreached=frozendict(),
@@ -92,7 +97,7 @@ def verdict(
     }
     paths = {tuple(path) for path in cut}
     known = {
-        "aside": marks(aside),
+        "aside": marks(aside, because),
         "answers": answers,
         "needed": set(needed),
         "cut": paths,
@@ -115,6 +120,13 @@ def verdict(
         ("abXYZ", {"sick": "ab"}, "", "ab"),
         ("aXY", {"sick": "a"}, "", "a"),
         ("abcd", {"sick": "cd"}, "c", "d"),
+        ("abcde", {"sick": "de"}, "d", "e"),
+        ("abcde", {"cut": ["ad", "bd", "ae", "be", "ce", "cd"]}, "e", ""),
+        ("abcyz", {"sick": "yz"}, "yz", ""),
+        ("abcXY", {"sick": "cX"}, "Xc", ""),
+        ("abu", {"sick": "u"}, "", ""),
+        ("abu", {"sick": "b"}, "", ""),
+        ("auX", {"sick": "X"}, "X", ""),
         ("ab", {"cut": ["ab"], "aside": "c"}, "c", ""),
         ("abc", {"cut": ["ac", "bc"]}, "c", ""),
         ("abc", {"cut": ["ca", "cb"]}, "c", ""),
@@ -130,10 +142,23 @@ def verdict(
         ("abc", {"aside": "c", "returning": "c", "unwell": "c"}, "c", ""),
         ("abc", {"aside": "c", "returning": "c", "unreached": {"a": "c"}}, "c", ""),
         ("abc", {"aside": "c", "returning": "c", "unreached": {"c": "a"}}, "c", ""),
+        ("abc", {"aside": "c", "because": STALLING, "returning": "c", "unreached": {"a": "c"}}, "", ""),
+        ("abc", {"aside": "c", "because": STALLING, "returning": "c", "unwell": "c"}, "c", ""),
     ],
 )
 def test_verdicts(nodes, facts, aside, spared):
     assert verdict(nodes, **facts) == (aside, spared)
+
+
+def test_a_member_that_is_cut_off_itself_keeps_nobody_aside():
+    facts = {"aside": "c", "returning": "c", "needed": "ab", "cut": ["ba"]}
+    assert verdict("abc", **facts, unreached={"b": "c"}) == ("", "")
+    assert verdict("abc", **facts, unreached={"b": "c"}, lasting=set()) == ("c", "")
+    assert verdict("abc", **facts, unreached={"a": "c", "b": "c"}) == ("c", "")
+
+
+def test_a_node_that_is_aside_keeps_no_other_aside():
+    assert verdict("abcde", aside="de", returning="d", unreached={"e": "d"}) == ("e", "")
 
 
 def test_a_node_is_called_back_when_data_or_the_group_would_wait_for_it():
