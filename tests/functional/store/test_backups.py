@@ -38,7 +38,7 @@ def back_up_while_it_runs(cluster, number, backup):
 
 @pytest.mark.parametrize("put_back", [restore, restore_the_database_in_place])
 def test_a_backup_from_the_last_term_waits_for_another_copy(make_cluster, connect, tmp_path, put_back):
-    cluster = make_cluster()
+    cluster = make_cluster(timeout_s=10)  # The copy must not outlast it, or a new term begins.
     store = connect(cluster.start(0, 1, 2).format(copies=2))
     store.put(key := key_on(store, "n1", "n2"), b"old")
     back_up_while_it_runs(cluster, 1, tmp_path / "backup")
