@@ -18,7 +18,7 @@ class AdaptiveTimeout:
 
     def seconds(self, now: float, members: int) -> float:
         size_factor = 1 if members <= 16 else 2 if members <= 32 else 4
-        return min(self._longest_s, max(self._base_s * size_factor, self._stretched(now)))
+        return min(self._longest_s, size_factor * self._stretched(now))
 
     def dropped(self, now: float, confirmed_at: float) -> None:
         """Notes a drop for silence. It was a false alarm if the longest timeout would have avoided it."""

@@ -16,6 +16,12 @@ def test_each_false_alarm_doubles_the_timeout_until_five_quiet_minutes_have_pass
     assert timeout.seconds(700, 3) == 1.5
 
 
+def test_a_false_alarm_doubles_the_longer_timeout_of_a_large_group_too():
+    timeout = AdaptiveTimeout(0.75, adaptive=True)
+    timeout.dropped(100, confirmed_at=98)
+    assert [timeout.seconds(now, 20) for now in (100, 400)] == [3, 1.5]
+
+
 def test_a_long_outage_is_no_false_alarm():
     timeout = AdaptiveTimeout(0.75, adaptive=True)
     timeout.dropped(100, confirmed_at=96)
