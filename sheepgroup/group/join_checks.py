@@ -16,6 +16,8 @@ def conflicts(state: GroupState) -> Iterator[tuple[Incarnation, Refuse]]:
     For a duplicate that is the earlier node, which proves by sending that it is alive. If it were sent by
     another, a node that restarts quickly would be refused as a duplicate of its own dead process.
     """
+    if state.announced.keys() <= state.active_members:
+        return  # They were checked before they were admitted, and every member runs this at each change.
     by_id: dict[str, Incarnation] = {}
     by_name: dict[str, list[Incarnation]] = {}
     spoken = state.protocols
