@@ -3,7 +3,7 @@
 import pytest
 
 from sheepgroup.driver import Departure
-from sheepgroup_drivers.knet.messages import Order
+from sheepgroup_drivers.knet.messages import Order, Submit
 from sheepgroup_drivers.knet.view_state import ViewState
 from simulators.knet.faults import block, partition
 from simulators.knet.network import Cut
@@ -113,3 +113,27 @@ def test_messages_that_all_send_at_once_share_a_few_slots():
     cluster.run(0.02)
     assert len({packet.slot for packet in sent if isinstance(packet, Order)}) <= 2
     assert len(nodes[-1].history.views[-1].messages) > 20
+
+
+@pytest.mark.parametrize("victim", [0, 5])
+def test_after_a_death_no_member_repeats_the_standing_to_the_sequencer(victim):
+    cluster, nodes = on_defaults(10)
+    rest, sent = but(nodes, nodes[victim]), []
+    for machine in rest:
+        machine.process.before_send = sent.append
+    nodes[victim].kill()
+    cluster.settle(rest, 0.1)
+    cluster.run(0.1)
+    assert [len(packet.standing.admitted) for packet in sent if isinstance(packet, Order) and packet.standing]
+    assert not any(isinstance(packet, Submit) and packet.standing for packet in sent)
+
+
+def test_a_standing_that_is_changed_and_changed_back_at_once_ends_as_it_began():
+    cluster, nodes = on_defaults(10)
+    everyone = frozenset(nodes[0].history.view.members)
+    for admitted in frozenset([nodes[5].history.incarnation]), everyone:
+        nodes[5].process.set_standing(admitted, True)
+        cluster.run(0.0001)
+    cluster.run(0.1)
+    nodes[5].kill()
+    cluster.settle(but(nodes, nodes[5]), 0.1)

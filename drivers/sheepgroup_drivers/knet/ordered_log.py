@@ -7,7 +7,7 @@ hold.
 
 from collections import deque
 
-from sheepgroup.driver import Event, Message
+from sheepgroup.driver import INCARNATION_BYTES, Event, Message
 from sheepgroup_drivers.knet.channel import ViewChannel
 from sheepgroup_drivers.knet.messages import Order, SlotAck, Standing, Submit
 from sheepgroup_drivers.knet.quorum import Voters, voters_of
@@ -26,6 +26,7 @@ class OrderedLog:
         self._sequencer = Sequencer(channel) if channel.me == SEQUENCER else None
         self._held: deque[Order] = deque()
         self._submitted = 0
+        self._has_submitted_standing = False
         self._acked = 0
         self._stable = 0
         self._standings = [(0, channel.config.standing)]
@@ -84,6 +85,9 @@ class OrderedLog:
             self.deliver(self._stable, events)
 
     def _submit(self) -> None:
+        if self.unsent_standing and self._is_redundant(self.unsent_standing):
+            self.unsent_standing = None
+        self._has_submitted_standing |= self.unsent_standing is not None
         queue = self._queue
         while (
             room := bool(queue.waiting) and queue.in_flight_bytes < self._window_bytes
@@ -96,6 +100,20 @@ class OrderedLog:
                 self._sequencer.submit(SEQUENCER, submit)
             else:
                 self._channel.send([SEQUENCER], submit)
+
+    def _is_redundant(self, standing: Standing) -> bool:
+        """Whether the log says the same already, but for members that have left. After a view it mostly does.
+
+        A standing of our own may still be on its way, and would need undoing. And the sequencer's costs no
+        packet, and raises the basis that keeps a slow member's older standing out.
+        """
+        latest = self._standings[-1][1]
+        if self._sequencer or self._has_submitted_standing or standing.running != latest.running:
+            return False
+        present = {member.incarnation for member in self._channel.members}
+        return present.isdisjoint(
+            entry[:INCARNATION_BYTES] for entry in set(standing.admitted) ^ set(latest.admitted)
+        )
 
     def deliver(self, last_slot: int, events: list[Event]) -> None:
         members, me = self._channel.members, self._channel.me
