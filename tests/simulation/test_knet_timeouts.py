@@ -95,6 +95,15 @@ def test_a_view_change_over_far_links_ends_no_lease(size, victim):
     assert never_lapses(cluster, rest := but(nodes, nodes[victim]), 3) and cluster.together(rest)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_change_to_relays_over_far_links_ends_no_lease(seed):
+    cluster, nodes = on_defaults(8, seed, delay_s=0.08)
+    cluster.network.jitter = 0.1
+    cluster.run(2)
+    (ninth := Machine(cluster, "new")).start()
+    assert never_lapses(cluster, nodes, 4) and cluster.together([*nodes, ninth])
+
+
 @pytest.mark.parametrize("size", [3, 16])
 def test_links_with_80_ms_of_delay_and_2_percent_loss_cost_no_view_and_no_lease(size):
     def half_a_minute(world):

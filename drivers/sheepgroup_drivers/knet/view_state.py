@@ -69,6 +69,9 @@ class ViewState:
         if earlier is None:
             # A joiner announces its timeout at once, learns everyone's, and renews its lease.
             self.heartbeater.ask_everyone(now)
+        elif channel.relies_on_relays and not earlier.channel.relays:
+            # The first relayed renewal takes two round trips, which a lease may not last on far links.
+            self.heartbeater.ask_everyone(now)
 
     def _update_watched(self, now: float) -> None:
         detector, proposing = self.detector, self.view_change.proposer is not None
