@@ -36,7 +36,9 @@ def hold(cluster, name):
 
 def test_the_command_has_its_arguments_input_environment_and_status(running):
     script = 'cat; printf "[%s]" "$@" "${GRPC_VERBOSITY-unset}${GRPC_DNS_RESOLVER-}"; kill -PIPE $$'
-    running.env.pop("GRPC_VERBOSITY", None)
+    # The workers of a parallel run inherit the resolver from pytest, which has imported the client.
+    for name in ("GRPC_VERBOSITY", "GRPC_DNS_RESOLVER"):
+        running.env.pop(name, None)
     done = running.run(
         "lock", "run", "a", "--", "sh", "-c", script, "sh", "--help", "", input="in", status=141
     )
