@@ -41,6 +41,14 @@ def test_a_short_pause_of_one_node_and_a_long_one_of_all_change_nothing(cluster)
     assert cluster.info().term == term
 
 
+def test_a_blank_node_that_sees_a_stalled_group_waits_and_cannot_be_formatted(cluster):
+    cluster.start(0).format().start(1).freeze(0).wait_status("isolated", 1)
+    cluster.launch(2).wait_status("waiting", 2)
+    assert "cannot be joined: n1" in cluster.client(2).info().reason
+    assert "cannot be joined: n1" in cluster.run("cluster", "format", node=2, status=1).stderr
+    assert cluster.thaw(0).wait_running().info(2).members == ["n0", "n1", "n2"]
+
+
 def test_pauses_under_traffic_leave_memory_flat(cluster):
     cluster.start(0).format().start(1, 2)
     with Traffic(cluster, [0, 1], (128 << 10,)) as traffic:
