@@ -35,6 +35,7 @@ class LockSession:
         self._runner = runner
         self._sessions = runner.node.sessions
         self._id = self._sessions.connect()
+        self._movable = False
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._replies: asyncio.Queue[LockReply] = asyncio.Queue()
 
@@ -97,6 +98,7 @@ class LockSession:
             raise InvalidInput("An Open lists each kept request once.")
         if not requests.is_member(self._runner):
             raise requests.not_serving(self._runner)
+        self._movable = True
         kept = [Kept(each.id, each.token, time.monotonic() + _wait_s(each)) for each in opening.kept]
         self._runner.step(
             lambda _: self._sessions.open(self._id, Open(opening.session, opening.attempt), kept)
@@ -125,7 +127,8 @@ class LockSession:
         except InvalidInput as error:
             self._refuse(wanted.id, LockReply.Refused.WHY_INVALID, str(error))
             return
-        if not requests.is_member(self._runner):
+        # A session that can move takes the request along, if this node stays cut off.
+        if not self._movable and not requests.is_member(self._runner):
             self._refuse(
                 wanted.id, LockReply.Refused.WHY_UNAVAILABLE, str(requests.not_serving(self._runner))
             )

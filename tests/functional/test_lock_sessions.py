@@ -83,6 +83,18 @@ def test_lock_run_goes_on_through_the_members_that_it_has_learned(cluster):
         assert not observer.list_locks()
 
 
+@pytest.mark.drivers("knet")
+def test_a_lock_asked_of_a_node_that_has_just_been_cut_off_is_asked_of_the_next(cluster):
+    cluster.start(0, 1, 2).format()
+    with client_of(cluster, 0, 1, 2, timeout=PATIENCE_S) as client, ThreadPoolExecutor() as pool:
+        client.acquire("keeps the session")
+        cluster.freeze(1, 2).wait_status("isolated", 0)
+        asking = pool.submit(client.acquire, "disk")
+        wait_until(lambda: asking.done() or client.address != cluster[0].address)
+        cluster.thaw(1, 2)
+        assert asking.result(PATIENCE_S).token
+
+
 @pytest.mark.drivers("local")
 def test_a_holder_with_one_address_keeps_its_lock_while_its_daemon_joins_again(cluster):
     cluster.start(0, 1).format()
