@@ -13,6 +13,7 @@ from sheepgroup.errors import InvalidInput, LockLost, Unavailable
 from sheepgroup.rpc.admin_pb2 import InfoRequest
 from sheepgroup.rpc.admin_pb2_grpc import AdminStub
 from sheepgroup.rpc.credentials import Credentials
+from sheepgroup.rpc.group_pb2 import Epoch
 
 type Call[T] = Callable[[Connection], Awaitable[T]]
 
@@ -93,19 +94,26 @@ class Nodes:
                 yield reply
 
     async def discover(self) -> None:
-        """Adds the members of the latest epoch, in place of those that were added before."""
+        """Learns the members of the latest epoch."""
 
-        async def learn(connection: Connection) -> None:
+        async def ask(connection: Connection) -> None:
             info = await connection.answer(connection.stub(AdminStub).Info(InfoRequest()))
-            if self._closed:
-                return
             if connection in self._given:
                 self._given_ids.add(info.node.id)  # It may be listed under another address.
-            found = [member.address for member in info.last.members if member.id not in self._given_ids]
-            self._opened |= {each: self._connect(each) for each in found if each not in self._opened}
-            self._usable = list(dict.fromkeys([*self._given, *(self._opened[each] for each in found)]))
+            self.learn(info.last)
 
-        await self.read(learn)
+        await self.read(ask)
+
+    def learn(self, epoch: Epoch) -> None:
+        """Adds the epoch's members, in place of those that were added before.
+
+        If it has no others, those stay: they may come back, and a session that can move relies on `several`.
+        """
+        found = [member.address for member in epoch.members if member.id not in self._given_ids]
+        if self._closed or set(found) <= {each.address for each in self._given}:
+            return
+        self._opened |= {each: self._connect(each) for each in found if each not in self._opened}
+        self._usable = list(dict.fromkeys([*self._given, *(self._opened[each] for each in found)]))
 
     async def close(self) -> None:
         self._closed = True

@@ -83,6 +83,20 @@ def test_lock_run_goes_on_through_the_members_that_it_has_learned(cluster):
         assert not observer.list_locks()
 
 
+@pytest.mark.drivers("local")
+def test_a_lock_stays_when_the_only_other_member_leaves_and_moves_there_once_it_is_back(cluster):
+    cluster.start(0, 1).format()
+    with client_of(cluster, 0, discover=True) as client:
+        lock, events = client.acquire("disk"), client.watch()
+        cluster.stop(1)
+        next(event for event in events if len(event.epoch.members) == 1)
+        next(events)  # By now the client has learned from that epoch.
+        assert outlives_its_lease(lock), lock.why_lost
+        cluster.start(1).kill(0)
+        wait_until(lambda: not lock.held or claims(cluster.client(1)) == ([("n1", lock.token)], []))
+        assert lock.held
+
+
 @pytest.mark.drivers("knet")
 def test_a_lock_asked_of_a_node_that_has_just_been_cut_off_is_asked_of_the_next(cluster):
     cluster.start(0, 1, 2).format()
