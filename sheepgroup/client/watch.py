@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 import grpc
@@ -17,7 +17,7 @@ from sheepgroup.rpc.group_pb2_grpc import GroupStub
 _HEARTBEAT_S = 1.0
 _SILENCE_S = 3 * _HEARTBEAT_S
 _BETWEEN_ROUNDS_S = 0.25
-_NOT_SERVING = (pb.STATUS_ISOLATED, pb.STATUS_WAITING, pb.STATUS_SHUTDOWN)
+_NOT_SERVING = (pb.STATUS_UNFORMATTED, pb.STATUS_ISOLATED, pb.STATUS_WAITING, pb.STATUS_SHUTDOWN)
 
 
 class _Forked(WrongState):
@@ -85,10 +85,8 @@ class ResumingWatch:
         async with aclosing(self._read(connection)) as events:
             async for event in events:
                 if event.HasField("epoch"):
-                    self._check(event.epoch, connection)
-                    yield event
-                    if self._served:
-                        await self._learn_members()
+                    if self._take(event.epoch, connection):
+                        yield event
                 elif not event.HasField("state"):
                     if self._served:
                         yield event
@@ -98,9 +96,16 @@ class ResumingWatch:
                 elif event.state.term >= self._next_term - 1:
                     self._served = True
                     yield self._state(event.state)
+                elif event.state.status == pb.STATUS_RUNNING:
+                    raise WrongState(
+                        f"This watch has seen term {self._next_term - 1}, but {connection.address} "
+                        f"runs term {event.state.term}. Compare the histories, and watch again."
+                    )
 
     async def _read(self, connection: Connection) -> AsyncGenerator[pb.Event]:
-        request = pb.WatchRequest(from_term=self._next_term, notes=self._notes, heartbeat_s=_HEARTBEAT_S)
+        # The last epoch is read again: another history that ends at the same term has no later one to check.
+        from_term = self._next_term - 1 if self._last_hash else self._next_term
+        request = pb.WatchRequest(from_term=from_term, notes=self._notes, heartbeat_s=_HEARTBEAT_S)
         call = connection.stub(GroupStub).Watch(request)
         seconds: float | None = min(_SILENCE_S, connection.timeout)
         beats = False  # A node of 0.1.1 sends none.
@@ -117,19 +122,19 @@ class ResumingWatch:
         finally:
             call.cancel()
 
-    async def _learn_members(self) -> None:
-        if self._nodes.discovers:
-            with suppress(Unavailable):
-                await self._nodes.discover()
-
-    def _check(self, epoch: pb.Epoch, connection: Connection) -> None:
-        if self._last_hash and epoch.parent_hash != self._last_hash:
+    def _take(self, epoch: pb.Epoch, connection: Connection) -> bool:
+        """Checks the epoch against the last one, and says whether it is new."""
+        is_new = epoch.term >= self._next_term
+        if self._last_hash and self._last_hash != (epoch.parent_hash if is_new else epoch.hash):
             raise _Forked(
-                f"Term {epoch.term} at {connection.address} does not follow the last one that this watch has "
+                f"Term {epoch.term} at {connection.address} is not of the history that this watch has "
                 "seen: the node is of another cluster, or a start was forced. Compare the histories, and "
                 "watch again."
             )
         self._next_term, self._last_hash = epoch.term + 1, epoch.hash
+        if self._served and self._nodes.discovers:
+            self._nodes.learn(epoch)
+        return is_new
 
     def _state(self, state: pb.State) -> pb.Event:
         self._told = state

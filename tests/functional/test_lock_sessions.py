@@ -187,15 +187,31 @@ def test_a_watch_resumes_with_no_gap_in_the_epochs_and_ends_with_the_cluster(clu
 
 
 @pytest.mark.drivers("local")
-def test_a_watch_does_not_resume_in_another_history(cluster):
-    cluster.start(0, 1).format().stop(1)
+def test_a_watch_passes_a_node_that_knows_of_no_cluster(cluster):
+    cluster.start(0, 2).format()
+    cluster[1].spec = f"local:{cluster.folder / 'another ring'}"
+    cluster.launch(1).wait_status("unformatted", 1)
+    with client_of(cluster, 0, 1, 2) as client:
+        events = client.watch()
+        cluster.kill(0)
+        while len(events.next(PATIENCE_S).epoch.members) != 1:
+            pass
+
+
+@pytest.mark.drivers("local")
+@pytest.mark.parametrize("longer", [False, True], ids=["as long", "longer"])
+def test_a_watch_does_not_resume_in_another_history(cluster, longer):
+    cluster.start(0, 1).format().stop(1).wait_running()
     with client_of(cluster, 0, 1) as client:
         events = client.watch()
         next(event for event in events if event.epoch.term and len(event.epoch.members) == 1)
         cluster.kill(0).start(1).recover()
-        cluster.client(1).set_placement(zone="elsewhere")
+        if longer:
+            cluster.client(1).set_placement(zone="elsewhere")
+        assert events.next(PATIENCE_S).state.status == pb.STATUS_RUNNING  # Still from the first node.
         with pytest.raises(WrongState):
-            list(events)
+            while events.next(PATIENCE_S).state.status != pb.STATUS_RUNNING:
+                pass
 
 
 @pytest.mark.drivers("local")
