@@ -14,6 +14,8 @@ from sheepgroup.group.reports import DataReport
 
 NEWS_GAP_S = 0.02
 """For each storage member."""
+TURNS = 8
+"""Members report in at most so many turns. Reports that are sent together share the packets to everyone."""
 COUNTS_GAP_S = 0.2
 LEAST_COUNTS_GAP_S = 1.0
 
@@ -38,7 +40,8 @@ class Reporter:
             self._send(Report(report, participant.polls_to_answer.pop()), now)
         if me in table.reporters and table.first_term != self._first_term:
             self._first_term = table.first_term
-            self._first_at = now + NEWS_GAP_S * sorted(table.reporters).index(me)
+            rank, per_turn = sorted(table.reporters).index(me), math.ceil(len(table.reporters) / TURNS)
+            self._first_at = now + NEWS_GAP_S * (rank - rank % per_turn)
         state = participant.state
         assert state
         # A report must not go ahead of the messages that a change of members waits for.

@@ -50,3 +50,21 @@ def test_a_joiner_that_never_stores_its_record_is_shown_as_a_failed_join(site):
     assert wait(site, lambda: first.log.served_term > 1)
     [epoch] = fold(entry.record for entry in first.log.entries(1, 2))
     assert epoch.summary() == "formatted by operator; then n3 failed to join"
+
+
+def test_the_reports_of_a_large_cluster_come_in_a_few_bursts(site):
+    for _ in range(29):
+        site.add_machine().start()
+    assert wait(site, lambda: all_run(site.machines))
+    site.world.run(1)
+    site.machines[-1].lose_power()
+    term = site.processes[0].log.served_term
+    assert site.world.run(5, lambda: all(process.log.served_term > term for process in site.processes))
+    for process in site.processes:
+        report(process, DataState.RECOVERED)
+    table, versions = site.processes[0].node.participant.reports, set()
+    for _ in range(50):
+        site.world.run(0.02)
+        versions.add(table.version)
+    # A burst may straddle two of these steps.
+    assert table.complete and len(versions) <= 2 * 8
