@@ -111,7 +111,8 @@ class Sessions:
         session = self._streams[stream]
         if not self._state or self._stopping or session.ended or session.unconfirmed:
             return 0.0
-        until = confirmed_at + self.lease_s
+        # A member that is a quorum by itself is confirmed at the moment of asking, which is after `now`.
+        until = min(confirmed_at, now) + self.lease_s
         session.lease_until = max(session.lease_until, until)
         return max(0.0, until - now)
 

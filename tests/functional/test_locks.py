@@ -154,3 +154,8 @@ def test_lock_run_gives_a_token_passes_on_the_status_and_ends_the_command_with_t
     _, errors = running.communicate(timeout=PATIENCE_S)  # The pipes close only when `sleep` has ended.
     assert running.returncode == 1
     assert "lost" in errors
+
+
+def test_a_node_that_is_alone_grants_a_lock(cluster):
+    with cluster.start(0).format().client().lock("a", wait=10) as lock:
+        assert lock.held

@@ -33,6 +33,8 @@ def values(kind):
     origin = getattr(kind, "__origin__", None)
     if origin is list or parts[-1] is ...:
         return st.lists(values(parts[0]), max_size=3).map(origin)
+    if origin is dict:
+        return st.dictionaries(*map(values, parts), max_size=3)
     return st.tuples(*map(values, parts)) if origin is tuple else st.one_of(*map(values, parts))
 
 
