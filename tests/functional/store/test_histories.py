@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from sheepgroup.errors import Unavailable
 from sheepgroup.testing import needs
 from sheepgroup.testing.network import Network
 from sheepgroup.testing.store_load import Load
@@ -77,11 +78,11 @@ def test_a_partition(network, make_cluster, cluster_driver, request, tmp_path, c
         if cluster_driver == "zookeeper":
             network[2].nft(f"add rule inet faults input tcp sport {server.port} drop")
         if cluster_driver == "local":
-            waiting = cluster.run("object", "put", "key", "-", "--timeout", 1, input="x", status=1)
-            assert "storage node" in waiting.stderr
-        else:
-            cluster.wait_running(0, 1)
-            load.wait_for_progress()
+            # A write says for whom it waits, until that node is set aside.
+            with pytest.raises(Unavailable, match="storage node"):
+                connect(cluster, timeout=1).put("key", b"x")
+        cluster.wait_running(0, 1)
+        load.wait_for_progress()
         network.heal()
         cluster.wait_running()
         load.wait_for_progress()
