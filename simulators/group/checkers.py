@@ -158,7 +158,7 @@ class HistoryChecker:
         dropped = parent.draining - fact.draining - fact.removed.keys() - self.given_a_weight
         require(not dropped, "%s forgets a drain", fact)
         require(fact.draining.isdisjoint(fact.removed), "%s drains a node that it has removed", fact)
-        for node_id in (node_id for node_id, detail in fact.removed.items() if detail == f"by {DRAINER}"):
+        for node_id in (node_id for node_id, why in fact.removed.items() if why.endswith(f"by {DRAINER}")):
             require(self._was_emptied(node_id, parent), "%s removes a node that was not emptied", fact)
 
     def _was_emptied(self, node_id: str, fact: Fact) -> bool:
