@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests mostly wait, so more run at once than there are cores.
-JOBS ?= 4
+JOBS ?= 6
 SEEDS ?= 0:100000
 
 .PHONY: demo quick test soak bench lint stubs lock

@@ -219,6 +219,8 @@ def test_a_node_follows_its_name_to_another_address(machines, host):
     cluster[2].host = new
     if host == "m2":
         cluster.start(2)
-    # On a wildcard the node runs on, once its connections from the old address have timed out.
-    wait_until(lambda: cluster.run("object", "put", "a", "-", input="", status=None).returncode == 0, "a put")
+    # On a wildcard the node is dropped for its silence, and joins again from the new address.
+    wait_until(lambda: cluster.info(0).term > 1, "a new term")
+    cluster.run("cluster", "wait", "--recovered")
+    cluster.run("cluster", "wait", node=2)
     assert stores_and_reads(cluster, 2, 0)
