@@ -147,7 +147,7 @@ class Retirement:
             # So it is a cancellation only once this node runs again.
             if state and node.id not in state.draining and runner.status() is Status.RUNNING:
                 raise WrongState(self._why_unmarked(state, was_marked=marked))
-            marked = True
+            marked |= state is not None and node.id in state.draining
             term = runner.log.served_term
             # The first progress promises that the drain outlives a restart, so the log must have it.
             if any(each.id == node.id for each in runner.log.entry(term).record.draining):
